@@ -1,0 +1,118 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Note,
+    Warning,
+    Error,
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The kind of a diagnostic. It is shown and stored in kebab case, as `file-corrupt`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Code {
+    // Loading a checkpoint.
+    ArchitectureUnsupported,
+    ConfigInvalid,
+    ContextLimited,
+    DeviceFallback,
+    DeviceUnavailable,
+    FileCorrupt,
+    GroupMaskSkipped,
+    GroupSizeMissing,
+    IndexerAbsent,
+    KernelFallback,
+    MemoryShort,
+    MtpLayersIgnored,
+    QuantBiasesMismatch,
+    QuantLayoutMismatch,
+    QuantMethodUnsupported,
+    QuantModeRejected,
+    QuantParamsRejected,
+    TensorMissing,
+    TensorShape,
+    TensorUnused,
+    VisionIgnored,
+
+    // Answering.
+    AnswerEmpty,
+    ContextExceeded,
+    ContextTrimmed,
+    InputInvalid,
+    InternalError,
+    NonFiniteLogits,
+    TemplateFailed,
+    TemplateMissing,
+    TokenizerUnusable,
+
+    // Finding models, and the user's own files.
+    DownloadFailed,
+    ModelNotFound,
+    SettingsInvalid,
+}
+
+impl Code {
+    pub fn severity(self) -> Severity {
+        match self {
+            Self::IndexerAbsent | Self::MtpLayersIgnored | Self::VisionIgnored => Severity::Note,
+            Self::AnswerEmpty
+            | Self::ContextLimited
+            | Self::ContextTrimmed
+            | Self::DeviceFallback
+            | Self::GroupMaskSkipped
+            | Self::KernelFallback
+            | Self::SettingsInvalid
+            | Self::TemplateMissing
+            | Self::TensorUnused => Severity::Warning,
+            _ => Severity::Error,
+        }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// One thing that the user should know, with the facts in it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Diagnostic {
+    pub severity: Severity,
+    pub code: Code,
+    /// The config key, tensor prefix or file at fault.
+    pub subject: String,
+    /// What was found, with the values.
+    pub message: String,
+    /// What the user can do. Only a note may leave it empty.
+    pub hint: String,
+}
+
+impl Diagnostic {
+    pub fn new(code: Code, subject: impl Into<String>, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { severity: code.severity(), code, subject: subject.into(), message: message.into(), hint: hint.into() }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} · {}: {}", self.severity, self.code, self.subject, self.message)
+    }
+}
+
+impl std::error::Error for Diagnostic {}

@@ -1,0 +1,148 @@
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Device, Diagnostic, Kernels, Sampling};
+
+/// What happens while a request runs.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    Progress(Progress),
+    Diagnostic(Diagnostic),
+    /// The next piece of the model's reasoning, without its markers.
+    Reasoning(String),
+    /// The next piece of the answer.
+    Text(String),
+    /// Once for each request, and last.
+    Finished(Outcome),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    pub stage: Stage,
+    pub done: u64,
+    pub total: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// In bytes.
+    Downloading,
+    /// In layers.
+    Loading,
+    /// In tokens.
+    ReadingPrompt,
+    /// In runs of a benchmark.
+    Measuring,
+}
+
+/// How a request ended.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Of `Load` and `Check`.
+    Loaded(Box<LoadReport>),
+    /// A reply that began, however it ended.
+    Replied {
+        finish_reason: FinishReason,
+        usage: Usage,
+    },
+    Prompt {
+        text: String,
+        tokens: Vec<u32>,
+    },
+    /// `logprobs[i]` is the natural log of the probability of `tokens[i + 1]`.
+    Scored {
+        tokens: Vec<u32>,
+        logprobs: Vec<f64>,
+    },
+    Benched(BenchRates),
+    /// Stopped before it had a result.
+    Cancelled,
+    /// Refused or failed. At least one error diagnostic came before.
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct LoadReport {
+    /// The family, as `model_type` spells it.
+    pub architecture: String,
+    pub layers: usize,
+    /// How the weights are stored, as `bf16` or `Q4_K_M`.
+    pub format: String,
+    /// Never `Auto`.
+    pub device: Device,
+    pub kernels: Kernels,
+    /// The instruction set of the CPU kernels, as `avx2`.
+    pub instruction_set: String,
+    pub threads: usize,
+    /// In tokens.
+    pub context: usize,
+    /// The longest context that the model declares.
+    pub context_limit: usize,
+    pub memory: Memory,
+    /// Whether the model is known to reason before it answers.
+    pub reasons: bool,
+    /// Whether it does so when the request leaves that open.
+    pub reasons_by_default: bool,
+    /// Whether its template can switch reasoning on and off.
+    pub reasoning_switch: bool,
+    /// The model's own defaults.
+    pub sampling: Sampling,
+    pub load_ms: u64,
+}
+
+/// What a model needs with a full context.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Memory {
+    pub weights_bytes: u64,
+    pub cache_bytes: u64,
+    pub working_bytes: u64,
+}
+
+impl Memory {
+    pub fn total_bytes(&self) -> u64 {
+        self.weights_bytes.saturating_add(self.cache_bytes).saturating_add(self.working_bytes)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FinishReason {
+    Stop,
+    Length,
+    Cancelled,
+    /// An error diagnostic came before.
+    Error,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    /// The part of the prompt that was not read again.
+    pub cached_tokens: usize,
+    /// Reasoning and the end token included.
+    pub completion_tokens: usize,
+    pub reasoning_tokens: usize,
+    /// From the request to the first token.
+    pub prompt_time: Duration,
+    /// From the first token to the last.
+    pub generation_time: Duration,
+}
+
+/// Medians in tokens a second. A skipped phase has none.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct BenchRates {
+    pub prefill_tps: Option<f64>,
+    pub decode_tps: Option<f64>,
+}

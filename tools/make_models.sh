@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Write the GGUF files that speed and perplexity are measured on into a folder (about 5 GB).
+#   make_models.sh DIR
+# Needs: llama-quantize on PATH; python with gguf, torch and transformers.
+set -euo pipefail
+tools=$(dirname "$0") out=$1
+mkdir -p "$out"
+
+convert() { # NAME HUB_ID TYPE...
+  local name=$1 id=$2 folder
+  shift 2
+  folder=$(python - "$id" <<'PY'
+import sys
+from pathlib import Path
+from huggingface_hub import hf_hub_download, model_info
+names = [file.rfilename for file in model_info(sys.argv[1]).siblings]
+wanted = [name for name in names if "/" not in name and name.endswith((".json", ".jinja", ".safetensors"))]
+print([Path(hf_hub_download(sys.argv[1], name)).parent for name in wanted][0])
+PY
+  )
+  python "$tools/to_gguf.py" "$folder" "$out/$name-BF16.gguf"
+  for type in "$@"; do
+    llama-quantize "$out/$name-BF16.gguf" "$out/$name-$type.gguf" "$type" > /dev/null 2>&1
+  done
+}
+
+convert smollm2 HuggingFaceTB/SmolLM2-135M-Instruct Q8_0 Q4_0 Q4_K_M
+convert granite ibm-granite/granite-3.1-1b-a400m-instruct Q4_K_M
+convert smollm3 HuggingFaceTB/SmolLM3-3B Q4_K_M
+rm "$out"/{granite,smollm3}-BF16.gguf
+python "$tools/synth_gguf.py" llama-1b "$out/llama-1b.gguf"

@@ -46,6 +46,8 @@ pub enum Code {
 
     // Answering.
     AnswerEmpty,
+    CacheNotSaved,
+    CacheStale,
     ContextExceeded,
     ContextTrimmed,
     InputInvalid,
@@ -53,6 +55,9 @@ pub enum Code {
     NonFiniteLogits,
     TemplateFailed,
     TemplateMissing,
+    TextDropped,
+    TokenizerGuessed,
+    TokenizerMissing,
     TokenizerUnusable,
 
     // Finding models, and the user's own files.
@@ -64,7 +69,12 @@ pub enum Code {
 impl Code {
     pub fn severity(self) -> Severity {
         match self {
-            Self::IndexerAbsent | Self::MtpLayersIgnored | Self::VisionIgnored => Severity::Note,
+            Self::CacheNotSaved
+            | Self::CacheStale
+            | Self::IndexerAbsent
+            | Self::MtpLayersIgnored
+            | Self::TokenizerMissing
+            | Self::VisionIgnored => Severity::Note,
             Self::AnswerEmpty
             | Self::ContextLimited
             | Self::ContextTrimmed
@@ -73,7 +83,9 @@ impl Code {
             | Self::KernelFallback
             | Self::SettingsInvalid
             | Self::TemplateMissing
-            | Self::TensorUnused => Severity::Warning,
+            | Self::TensorUnused
+            | Self::TextDropped
+            | Self::TokenizerGuessed => Severity::Warning,
             _ => Severity::Error,
         }
     }

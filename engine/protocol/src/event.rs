@@ -14,8 +14,35 @@ pub enum Event {
     Reasoning(String),
     /// The next piece of the answer.
     Text(String),
+    /// A generated token, markers and the end token included, if the request asked for probabilities.
+    Token(TokenChoice),
     /// Once for each request, and last.
     Finished(Outcome),
+}
+
+/// One step of a reply. Probabilities are the model's own, before any sampler setting.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TokenChoice {
+    pub chosen: Candidate,
+    /// The five likeliest other tokens, likeliest first.
+    pub alternatives: Vec<Candidate>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// A byte that is only part of a character is spelled as `<0xF0>`.
+    pub text: String,
+    pub probability: f32,
+}
+
+impl Candidate {
+    pub fn new(text: impl Into<String>, probability: f32) -> Self {
+        Self { text: text.into(), probability }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +86,17 @@ pub enum Outcome {
         logprobs: Vec<f64>,
     },
     Benched(BenchRates),
+    Counted {
+        tokens: usize,
+    },
+    /// Both are zero if nothing was written.
+    CacheSaved {
+        tokens: usize,
+        bytes: u64,
+    },
+    CacheRestored {
+        tokens: usize,
+    },
     /// Stopped before it had a result.
     Cancelled,
     /// Refused or failed. At least one error diagnostic came before.
@@ -137,6 +175,14 @@ pub struct Usage {
     pub prompt_time: Duration,
     /// From the first token to the last.
     pub generation_time: Duration,
+    /// The part of `generation_time` that went into reasoning.
+    pub reasoning_time: Duration,
+    /// Whether a budget or "answer now" closed the reasoning.
+    pub reasoning_cut_short: bool,
+    /// Tokens that the cache held and that the prompt could not use, as after an edit or a trim.
+    pub discarded_tokens: usize,
+    /// The part of the reply's time that went into choosing tokens rather than running the model.
+    pub sampling_time: Duration,
 }
 
 /// Medians in tokens a second. A skipped phase has none.

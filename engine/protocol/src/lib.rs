@@ -9,6 +9,8 @@ mod message;
 mod request;
 
 pub use diagnostic::{Code, Diagnostic, Severity};
-pub use event::{BenchRates, Event, FinishReason, LoadReport, Memory, Outcome, Progress, Stage, Usage};
+pub use event::{
+    BenchRates, Candidate, Event, FinishReason, LoadReport, Memory, Outcome, Progress, Stage, TokenChoice, Usage,
+};
 pub use message::{Message, Role};
 pub use request::{BenchPlan, Device, Kernels, LoadOptions, ReplyOptions, Request, Sampling, ScoreInput};

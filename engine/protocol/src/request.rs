@@ -21,6 +21,12 @@ pub enum Request {
     Score { input: ScoreInput, chunk: Option<usize> },
     /// Measure speed on random tokens.
     Bench(BenchPlan),
+    /// Count the tokens that a text takes inside a message.
+    Count { text: String },
+    /// Write what the loaded model has read to `path`, whole or not at all, unless it takes over `limit_bytes`.
+    SaveCache { path: PathBuf, limit_bytes: Option<u64> },
+    /// Read back a file of `SaveCache`. One that is absent, stale or damaged restores nothing, and is not a failure.
+    RestoreCache { path: PathBuf },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +131,11 @@ pub struct ReplyOptions {
     /// The time that templates see, in seconds since 1970. Keep it fixed in a conversation: a template that prints the
     /// date would void the cache at midnight. If unset, now.
     pub started_at: Option<i64>,
+    /// The last message is a reply that was cut: go on with it, inside its reasoning if it has no answer yet. Events
+    /// carry only what is new, to be appended as it is.
+    pub continue_last: bool,
+    /// Send an [`Event::Token`](crate::Event::Token) for each generated token.
+    pub token_probabilities: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,0 +1,189 @@
+//! A conversation as a tree: retrying or editing adds a sibling, so no version is ever lost.
+
+use std::collections::HashMap;
+
+use sconce_protocol::{Diagnostic, FinishReason, Message, Role, Usage};
+use serde::{Deserialize, Serialize};
+
+use crate::Settings;
+
+/// Names a conversation or a turn. Each run counts up from its own random start, so two open chats never collide.
+pub type Id = i64;
+
+/// All of a conversation but its turns.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Header {
+    pub id: Id,
+    pub title: String,
+    /// In seconds since 1970.
+    pub started_at: i64,
+    /// The model used last, as `/model` takes it.
+    pub model: Option<String>,
+    pub settings: Settings,
+    /// The last turn of the versions on screen.
+    pub head: Option<Id>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Turn {
+    pub id: Id,
+    /// Turns with the same parent are versions of each other.
+    pub parent: Option<Id>,
+    /// Without its attachments.
+    pub message: Message,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<Attachment>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reply: Option<ReplyFacts>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Attachment {
+    pub name: String,
+    pub text: String,
+    pub tokens: Option<usize>,
+}
+
+/// How a reply came about.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReplyFacts {
+    pub model: String,
+    /// Unset while it streams, and for good if the program was killed meanwhile.
+    pub finish_reason: Option<FinishReason>,
+    pub usage: Usage,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+/// A conversation as it is stored.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SavedConversation {
+    pub header: Header,
+    /// Oldest first.
+    pub turns: Vec<Turn>,
+}
+
+/// One row of `/resume`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Summary {
+    pub id: Id,
+    pub title: String,
+    pub model: Option<String>,
+    /// In seconds since 1970.
+    pub updated_at: i64,
+    pub turns: usize,
+    /// The text around a search's match, if any.
+    pub excerpt: String,
+}
+
+impl Turn {
+    pub fn is_user(&self) -> bool {
+        self.message.role == Role::User
+    }
+
+    /// The message as the model reads it, attachments first.
+    pub fn to_message(&self) -> Message {
+        let mut message = self.message.clone();
+        let files = self.attachments.iter().map(|file| format!("File {}:\n{}\n\n", file.name, file.text.trim_end()));
+        message.content.insert_str(0, &files.collect::<String>());
+        message
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Conversation {
+    pub header: Header,
+    turns: HashMap<Id, Turn>,
+    /// Oldest first.
+    children: HashMap<Option<Id>, Vec<Id>>,
+}
+
+impl From<SavedConversation> for Conversation {
+    fn from(saved: SavedConversation) -> Self {
+        let head = saved.header.head;
+        let mut conversation = Self::new(saved.header);
+        conversation.header.head = None;
+        for mut turn in saved.turns {
+            // Parents come first, so no stored file can make a cycle.
+            if turn.parent.is_some_and(|parent| conversation.get(parent).is_none()) {
+                turn.parent = conversation.header.head;
+            }
+            if conversation.get(turn.id).is_none() {
+                conversation.add(turn);
+            }
+        }
+        if let Some(head) = head.filter(|head| conversation.get(*head).is_some()) {
+            conversation.select(head);
+        }
+        conversation
+    }
+}
+
+impl Conversation {
+    pub fn new(header: Header) -> Self {
+        Self { header, ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.turns.is_empty()
+    }
+
+    pub fn get(&self, id: Id) -> Option<&Turn> {
+        self.turns.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: Id) -> Option<&mut Turn> {
+        self.turns.get_mut(&id)
+    }
+
+    /// Adds the turn and makes it the head.
+    pub fn add(&mut self, turn: Turn) {
+        self.children.entry(turn.parent).or_default().push(turn.id);
+        self.header.head = Some(turn.id);
+        self.turns.insert(turn.id, turn);
+    }
+
+    /// Takes back a turn that nothing follows.
+    pub fn remove(&mut self, id: Id) -> Option<Turn> {
+        let turn = self.turns.remove(&id)?;
+        self.children.entry(turn.parent).or_default().retain(|child| *child != id);
+        Some(turn)
+    }
+
+    /// Shows this version, and the newest of all that follows it.
+    pub fn select(&mut self, mut id: Id) {
+        while let Some(child) = self.children.get(&Some(id)).and_then(|children| children.last()) {
+            id = *child;
+        }
+        self.header.head = Some(id);
+    }
+
+    /// The turn and its siblings, oldest first.
+    pub fn versions(&self, turn: &Turn) -> &[Id] {
+        self.children.get(&turn.parent).map_or(&[], Vec::as_slice)
+    }
+
+    /// The turns on screen, newest first.
+    pub fn backwards(&self) -> impl Iterator<Item = &Turn> {
+        std::iter::successors(self.header.head.and_then(|head| self.get(head)), |turn| self.get(turn.parent?))
+    }
+
+    /// The turns on screen, oldest first.
+    pub fn path(&self) -> Vec<&Turn> {
+        let mut path: Vec<_> = self.backwards().collect();
+        path.reverse();
+        path
+    }
+
+    pub fn last_reply(&self) -> Option<&Turn> {
+        self.backwards().find(|turn| !turn.is_user())
+    }
+
+    /// The system prompt and the turns on screen.
+    pub fn messages(&self) -> Vec<Message> {
+        let system = self.header.settings.system.iter().map(|text| Message::new(Role::System, text));
+        system.chain(self.path().into_iter().map(Turn::to_message)).collect()
+    }
+}

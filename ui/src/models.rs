@@ -1,0 +1,40 @@
+//! What the picker knows about a model.
+
+use sconce_protocol::LoadReport;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ModelEntry {
+    /// As `/model` takes it.
+    pub name: String,
+    /// As `Q4_K_M`; empty if unknown.
+    pub format: String,
+    pub bytes: Option<u64>,
+    pub place: Place,
+    /// The store, the licence of a download, or a server's host.
+    pub origin: String,
+    /// Unset until the headers have been read.
+    pub verdict: Option<Verdict>,
+    /// What the headers say.
+    pub report: Option<LoadReport>,
+    /// A sentence about the model, or why it is unsupported.
+    pub about: String,
+    /// The catalogue's choice for this machine.
+    pub recommended: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    #[default]
+    Local,
+    Server,
+    Download,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Fits,
+    Tight,
+    CpuOnly,
+    TooBig { by_bytes: u64 },
+    Unsupported,
+}

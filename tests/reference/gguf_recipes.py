@@ -1,0 +1,166 @@
+"""The `gguf` group: each architecture and each tensor type."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from random import Random
+
+import numpy as np
+
+import families
+import newer
+import quantized
+from checkpoint import Checkpoint, Json, Library
+from families import MTP_NOTE, TIED
+from gguf_file import Gguf, Stored
+from parts import body, yarn
+from weights import randomised
+
+Build = Callable[[Random], Checkpoint]
+MATRICES = r"(?<!\.gate)\.weight$"
+DIRECT_Q = {"attention.q_lora_rank": 0}
+
+
+@dataclass(frozen=True)
+class GgufRecipe:
+    name: str
+    build: Build
+    library: Library = "transformers"
+    diagnostics: tuple[Json, ...] = ()
+    file_type: str = "MOSTLY_BF16"
+    kinds: dict[str, str] = field(default_factory=dict)
+    """Tensor types by pattern of the source's names; the first match wins."""
+    options: dict[str, bool] = field(default_factory=dict)
+    """For the converter."""
+    older: Callable[[Gguf], Gguf] = replace
+    """Makes the converter's file into what an earlier one wrote for published models."""
+    tensors_a_part: int = 0
+    by_size: dict[str, int] = field(default_factory=dict)
+    """What llama.cpp infers from a published model's layer count. Only its own copy of the file has these keys."""
+    llama_cpp_errs: bool = False
+    """llama.cpp is known to compute another model than the source's, so the source's library gives the answer."""
+
+
+def usual_yarn(build: Build, **settings: object) -> Build:
+    """llama.cpp always takes YaRN's default betas, and truncates its range."""
+
+    def built(rng: Random) -> Checkpoint:
+        model = build(rng)
+        scaling = {key: value for key, value in model.config["rope_scaling"].items() if not key.startswith("beta_")}
+        return replace(model, config=model.config | {"rope_scaling": scaling | settings})
+
+    return built
+
+
+def without(*keys: str) -> Callable[[Gguf], Gguf]:
+    return lambda file: file.with_keys(dict.fromkeys(keys))
+
+
+def deepseek_v2_lite(rng: Random) -> Checkpoint:
+    config = families.moonlight_config(rng) | yarn("type", mscale=0.707, mscale_all_dim=0.707)
+    routing = {"topk_method": "greedy", "scoring_func": "softmax", "norm_topk_prob": False, "n_group": 1}
+    names = {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForCausalLM"]}
+    return randomised(
+        rng, config | routing | names | {"topk_group": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    )
+
+
+def whole_kv_b(file: Gguf) -> Gguf:
+    """Before llama.cpp cached latents: one `attn_kv_b`, the sizes of expanded heads, and no key for the router."""
+    tensors = dict(file.dequantized().tensors)
+    for layer in range(file["block_count"]):
+        keys, values = (tensors.pop(f"blk.{layer}.attn_{half}_b.weight") for half in "kv")
+        heads = np.concatenate([keys.data.swapaxes(1, 2), values.data], 1)
+        tensors[f"blk.{layer}.attn_kv_b.weight"] = Stored(keys.kind, heads.reshape(-1, heads.shape[-1]))
+    sizes = {
+        "attention.head_count_kv": file["attention.head_count"],
+        "attention.key_length": file["attention.key_length_mla"],
+        "attention.value_length": file["attention.value_length_mla"],
+    }
+    routing = ("expert_gating_func", "expert_group_count", "expert_group_used_count")
+    newer_keys = without("attention.key_length_mla", "attention.value_length_mla", *routing)
+    tensors = {name: file.tensors.get(name, tensor) for name, tensor in tensors.items()}
+    return newer_keys(replace(file, tensors=tensors).with_keys(sizes))
+
+
+def glm4_moe_with_trailer(rng: Random) -> Checkpoint:
+    return families.with_trailer(families.glm4_moe(rng, num_hidden_layers=3))
+
+
+def sparse(kind: str, name: str, settings: Json, rng: Random) -> Checkpoint:
+    """llama.cpp's rotation of the indexer's keys needs heads of 64."""
+    return randomised(rng, newer.sparse_config(rng, kind, name) | {"index_head_dim": 64} | settings)
+
+
+def narrow(rng: Random) -> Checkpoint:
+    """Rows of two and of three blocks of 32."""
+    return randomised(rng, body(rng, "llama", "Llama", 64) | TIED)
+
+
+def wide(rng: Random) -> Checkpoint:
+    """Rows of one and of two blocks of 256."""
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 1}
+    return randomised(rng, body(rng, "llama", "Llama", 256) | TIED | sizes)
+
+
+def wide_experts(rng: Random) -> Checkpoint:
+    sizes = {"num_hidden_layers": 1, "moe_intermediate_size": 256, "num_experts": 3, "num_experts_per_tok": 2}
+    return randomised(rng, families.qwen3_moe_config(rng, 256) | TIED | sizes)
+
+
+def aligned_latent(rng: Random) -> Checkpoint:
+    sizes = quantized.ALIGNED_LATENT | {"q_lora_rank": 32}
+    return randomised(rng, families.deepseek_v3_config(rng, 64) | sizes)
+
+
+def typed(name: str, build: Build, kinds: dict[str, str], **options: bool) -> GgufRecipe:
+    return GgufRecipe(name, build, file_type="ALL_F32", kinds=kinds, options=options)
+
+
+deepseek32 = partial(sparse, "deepseek_v32", "DeepseekV32", yarn("type", mscale=1.0, mscale_all_dim=1.0))
+glm_dsa = partial(
+    sparse, "glm_moe_dsa", "GlmMoeDsa", {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
+)
+
+ARCHITECTURES = [
+    GgufRecipe("llama", families.llama, file_type="ALL_F32"),
+    GgufRecipe("llama-split", families.llama_sharded, file_type="MOSTLY_F16", tensors_a_part=15),
+    GgufRecipe("llama-rope_freqs", families.llama3),
+    GgufRecipe("llama-mixtral", families.mixtral),
+    GgufRecipe("llama-fused", families.llama3, options={"fuse_qkv": True}),
+    GgufRecipe("qwen2", families.qwen2),
+    GgufRecipe("qwen3", usual_yarn(families.qwen3)),
+    GgufRecipe("smollm3", partial(families.smollm3, pattern=(5, 4)), older=without("attention.rope_pattern")),
+    GgufRecipe("smollm3-pattern", families.smollm3, llama_cpp_errs=True),
+    GgufRecipe("granite", families.granite),
+    GgufRecipe("granitemoe", families.granitemoe),
+    GgufRecipe("qwen3moe", families.qwen3_moe),
+    GgufRecipe("gpt-oss", usual_yarn(quantized.openai_gpt_oss, truncate=True)),
+    GgufRecipe(
+        "gpt-oss-untruncated",
+        usual_yarn(quantized.openai_gpt_oss),
+        older=without("rope.scaling.yarn_truncate"),
+        llama_cpp_errs=True,
+    ),
+    GgufRecipe("deepseek2-v2-kv_b", usual_yarn(deepseek_v2_lite), older=whole_kv_b, by_size=DIRECT_Q),
+    GgufRecipe("deepseek2-v2-groups", families.deepseek_v2, llama_cpp_errs=True),
+    GgufRecipe("deepseek2-v3", usual_yarn(families.deepseek_v3)),
+    GgufRecipe("deepseek2-direct-q", families.deepseek_v3_direct_q, by_size=DIRECT_Q),
+    GgufRecipe("deepseek2-youtu", families.youtu),
+    GgufRecipe("deepseek2-glm4_moe_lite", families.glm4_moe_lite, by_size={"expert_gating_func": 2}),
+    GgufRecipe("glm4moe", glm4_moe_with_trailer, diagnostics=MTP_NOTE),
+    GgufRecipe("glm4moe-solar_open", usual_yarn(families.solar_open)),
+    GgufRecipe("dots1", families.dots1),
+    GgufRecipe("exaone-moe", families.exaone_moe),
+    GgufRecipe("bailingmoe", families.bailing_moe_softmax, "mlx-lm"),
+    GgufRecipe("bailingmoe2", families.bailing_moe, "mlx-lm"),
+    GgufRecipe("deepseek32", usual_yarn(deepseek32)),
+    GgufRecipe("glm-dsa", glm_dsa),
+]
+TYPES = [
+    *(typed(kind, narrow, {MATRICES: kind}) for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4")),
+    *(typed(kind, wide, {MATRICES: kind}) for kind in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")),
+    typed("mixed-experts", wide_experts, {"o_proj": "Q5_0", "gate_proj": "Q2_K", "up_": "Q3_K", MATRICES: "Q4_K"}),
+    typed("mixed-latent", aligned_latent, {"kv_b_proj": "Q8_0", MATRICES: "Q4_0"}, fuse_gate_up_exps=True),
+]
+RECIPES = ARCHITECTURES + TYPES

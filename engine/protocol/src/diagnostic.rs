@@ -62,8 +62,13 @@ pub enum Code {
 
     // Finding models, and the user's own files.
     DownloadFailed,
+    HistoryUnreadable,
     ModelNotFound,
+    ServerFailed,
+    SettingIgnored,
     SettingsInvalid,
+    UpdateSkipped,
+    WriteFailed,
 }
 
 impl Code {
@@ -81,11 +86,13 @@ impl Code {
             | Self::DeviceFallback
             | Self::GroupMaskSkipped
             | Self::KernelFallback
+            | Self::SettingIgnored
             | Self::SettingsInvalid
             | Self::TemplateMissing
             | Self::TensorUnused
             | Self::TextDropped
-            | Self::TokenizerGuessed => Severity::Warning,
+            | Self::TokenizerGuessed
+            | Self::UpdateSkipped => Severity::Warning,
             _ => Severity::Error,
         }
     }

@@ -18,6 +18,9 @@ from weights import randomised
 
 Build = Callable[[Random], Checkpoint]
 MATRICES = r"(?<!\.gate)\.weight$"
+SHORT_ROWS = {"o_proj|down_proj": "Q4_0"}
+BLOCKS_OF_32 = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4")
+BLOCKS_OF_256 = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
 DIRECT_Q = {"attention.q_lora_rank": 0}
 
 
@@ -98,9 +101,9 @@ def narrow(rng: Random) -> Checkpoint:
 
 
 def wide(rng: Random) -> Checkpoint:
-    """Rows of one and of two blocks of 256."""
-    sizes = {"num_hidden_layers": 1, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 1}
-    return randomised(rng, body(rng, "llama", "Llama", 256) | TIED | sizes)
+    """Rows of two blocks of 256. The `SHORT_ROWS` take another type, as in published files."""
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return randomised(rng, body(rng, "llama", "Llama", 512, 16) | TIED | sizes)
 
 
 def wide_experts(rng: Random) -> Checkpoint:
@@ -113,8 +116,8 @@ def aligned_latent(rng: Random) -> Checkpoint:
     return randomised(rng, families.deepseek_v3_config(rng, 64) | sizes)
 
 
-def typed(name: str, build: Build, kinds: dict[str, str], **options: bool) -> GgufRecipe:
-    return GgufRecipe(name, build, file_type="ALL_F32", kinds=kinds, options=options)
+def typed(name: str, build: Build, kinds: dict[str, str]) -> GgufRecipe:
+    return GgufRecipe(name, build, file_type="ALL_F32", kinds=kinds)
 
 
 deepseek32 = partial(sparse, "deepseek_v32", "DeepseekV32", yarn("type", mscale=1.0, mscale_all_dim=1.0))
@@ -153,14 +156,15 @@ ARCHITECTURES = [
     GgufRecipe("dots1", families.dots1),
     GgufRecipe("exaone-moe", families.exaone_moe),
     GgufRecipe("bailingmoe", families.bailing_moe_softmax, "mlx-lm"),
-    GgufRecipe("bailingmoe2", families.bailing_moe, "mlx-lm"),
+    # llama.cpp cannot load what its converter writes for two shared experts. Published models have one.
+    GgufRecipe("bailingmoe2", partial(families.bailing_moe, num_shared_experts=1), "mlx-lm"),
     GgufRecipe("deepseek32", usual_yarn(deepseek32)),
     GgufRecipe("glm-dsa", glm_dsa),
 ]
 TYPES = [
-    *(typed(kind, narrow, {MATRICES: kind}) for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4")),
-    *(typed(kind, wide, {MATRICES: kind}) for kind in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")),
+    *(typed(kind, narrow, {MATRICES: kind}) for kind in BLOCKS_OF_32),
+    *(typed(kind, wide, SHORT_ROWS | {MATRICES: kind}) for kind in BLOCKS_OF_256),
     typed("mixed-experts", wide_experts, {"o_proj": "Q5_0", "gate_proj": "Q2_K", "up_": "Q3_K", MATRICES: "Q4_K"}),
-    typed("mixed-latent", aligned_latent, {"kv_b_proj": "Q8_0", MATRICES: "Q4_0"}, fuse_gate_up_exps=True),
+    typed("mixed-latent", aligned_latent, {"kv_b_proj": "Q8_0", MATRICES: "Q4_0"}),
 ]
 RECIPES = ARCHITECTURES + TYPES

@@ -1,0 +1,215 @@
+//! What it means for a case to hold. `check.py` applies the same rules and bounds.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::assemble::{assemble, expected};
+
+/// Bounds the largest error of a log-probability under the reference kernels.
+const REFERENCE_BOUND: f64 = 2e-3;
+/// Bounds the mean error under the fast kernels.
+const FAST_BOUND: f64 = 0.15;
+const CHUNKS: [&[&str]; 3] = [&[], &["--chunk", "1"], &["--chunk", "7"]];
+/// Always allowed, since tiny models have odd shapes.
+const FALLBACK: &str = "kernel-fallback";
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The first thing that is wrong, if any.
+pub type Verdict<T = ()> = Result<T, String>;
+
+macro_rules! require {
+    ($condition:expr, $($complaint:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err(format!($($complaint)+)),
+        }
+    };
+}
+
+/// The keys of `expected.json` that say what sconce must answer.
+#[derive(Deserialize)]
+pub struct Expected {
+    pub group: String,
+    pub loaded: bool,
+    pub layers: Option<u64>,
+    pub tokens: Vec<u32>,
+    pub logprobs: Option<Vec<f64>>,
+    pub diagnostics: Vec<Wanted>,
+    #[serde(default)]
+    pub tolerated: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Wanted {
+    pub code: String,
+    pub subject: Option<String>,
+    pub mentions: Vec<Value>,
+    /// Set if loading alone cannot find the fault.
+    pub during: Option<String>,
+}
+
+impl Expected {
+    pub fn of(case: &str) -> Self {
+        serde_json::from_value(expected(case)).unwrap()
+    }
+}
+
+#[derive(Deserialize)]
+struct Report {
+    loaded: Option<bool>,
+    layers: Option<u64>,
+    tokens: Option<Vec<u32>>,
+    logprobs: Option<Vec<f64>>,
+    perplexity: Option<f64>,
+    diagnostics: Vec<Found>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Found {
+    severity: String,
+    code: String,
+    subject: Option<String>,
+    message: String,
+    hint: Option<String>,
+}
+
+/// Runs `inspect`, then `score` with both kernels at each chunk size.
+pub fn check(case: &str, expected: &Expected) -> Verdict {
+    let scratch = TempDir::new().unwrap();
+    let sconce = Sconce { model: assemble(case, &scratch.path().join("model")), scratch };
+    check_inspect(&sconce, expected).map_err(|fault| format!("inspect: {fault}"))?;
+    for kernels in ["reference", "fast"] {
+        for chunk in if expected.loaded { &CHUNKS[..] } else { &CHUNKS[..1] } {
+            check_score(&sconce, expected, kernels, chunk)
+                .map_err(|fault| format!("score --kernels {kernels} {}: {fault}", chunk.join(" ")))?;
+        }
+    }
+    Ok(())
+}
+
+fn check_inspect(sconce: &Sconce, expected: &Expected) -> Verdict {
+    let report = sconce.run("inspect", &[], expected.loaded)?;
+    require!(report.loaded == Some(expected.loaded), "loaded is {:?}", report.loaded);
+    require!(!expected.loaded || report.layers == expected.layers, "layers is {:?}", report.layers);
+    let at_load = expected.diagnostics.iter().filter(|wanted| wanted.during.is_none());
+    check_diagnostics(&report.diagnostics, at_load, &expected.tolerated)
+}
+
+fn check_score(sconce: &Sconce, expected: &Expected, kernels: &str, chunk: &[&str]) -> Verdict {
+    let tokens = expected.tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+    let flags = [&["--tokens", &tokens, "--kernels", kernels], chunk].concat();
+    let report = sconce.run("score", &flags, expected.logprobs.is_some())?;
+    check_diagnostics(&report.diagnostics, expected.diagnostics.iter(), &expected.tolerated)?;
+    let Some(wanted) = &expected.logprobs else { return Ok(()) };
+
+    let found = report.logprobs.unwrap_or_default();
+    require!(report.tokens.as_ref() == Some(&expected.tokens), "tokens are not the ones given");
+    require!(found.len() == wanted.len(), "logprobs is not a list of {}", wanted.len());
+    let errors: Vec<f64> = found.iter().zip(wanted).map(|(found, wanted)| (found - wanted).abs()).collect();
+    let (measure, error, bound) = match kernels {
+        "reference" => ("max", errors.iter().copied().fold(0.0, f64::max), REFERENCE_BOUND),
+        _ => ("mean", mean(&errors), FAST_BOUND),
+    };
+    let first = errors.iter().take_while(|&&error| error <= bound).count();
+    require!(error <= bound, "{measure} error {error:.4} > {bound}, first at position {first}");
+
+    let (perplexity, implied) = (report.perplexity.unwrap_or(f64::NAN), (-mean(&found)).exp());
+    let agrees = (perplexity - implied).abs() <= 1e-2 * perplexity.max(implied);
+    require!(agrees, "perplexity {perplexity} does not follow from the log-probabilities");
+    Ok(())
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+fn check_diagnostics<'a>(found: &[Found], wanted: impl Iterator<Item = &'a Wanted>, tolerated: &[String]) -> Verdict {
+    let mut allowed: Vec<&str> = tolerated.iter().map(String::as_str).chain([FALLBACK]).collect();
+    for one in wanted {
+        let same: Vec<_> = found.iter().filter(|it| it.code == one.code).collect();
+        require!(same.len() == 1, "{} {}, not one, among {found:?}", same.len(), one.code);
+        check_diagnostic(same[0], one)?;
+        allowed.push(&one.code);
+    }
+    for it in found {
+        let harmless = it.severity == "note" && mild_severity(&it.code).is_none();
+        require!(harmless || allowed.contains(&it.code.as_str()), "unexpected {}: {:?}", it.code, it.message);
+    }
+    Ok(())
+}
+
+/// The severity of the codes that cases ask for and that are not errors.
+fn mild_severity(code: &str) -> Option<&'static str> {
+    match code {
+        "mtp-layers-ignored" => Some("note"),
+        "group-mask-skipped" | "tensor-unused" => Some("warning"),
+        _ => None,
+    }
+}
+
+fn check_diagnostic(found: &Found, wanted: &Wanted) -> Verdict {
+    let Found { code, message, .. } = found;
+    let severity = mild_severity(code).unwrap_or("error");
+    require!(found.severity == severity, "{code} has severity {}, not {severity}", found.severity);
+    require!(severity == "note" || found.hint.as_ref().is_some_and(|hint| !hint.is_empty()), "{code} has no hint");
+    if let Some(subject) = &wanted.subject {
+        let blamed = found.subject.as_deref().unwrap_or_default();
+        require!(Path::new(blamed).ends_with(subject), "{code} blames {blamed:?}, not {subject:?}");
+    }
+    for mention in &wanted.mentions {
+        require!(mentions(message, mention), "{code} does not mention {mention}: {message:?}");
+    }
+    Ok(())
+}
+
+/// A number counts only where it stands whole: 4 is not in "-4" or "64".
+fn mentions(message: &str, mention: &Value) -> bool {
+    if let Some(text) = mention.as_str() {
+        return message.contains(text);
+    }
+    message.match_indices(&mention.to_string()).any(|(start, number)| {
+        !message[..start].ends_with(|c: char| c.is_ascii_digit() || c == '-')
+            && !message[start + number.len()..].starts_with(|c: char| c.is_ascii_digit())
+    })
+}
+
+struct Sconce {
+    model: PathBuf,
+    scratch: TempDir,
+}
+
+impl Sconce {
+    fn run(&self, command: &str, flags: &[&str], succeeds: bool) -> Verdict<Report> {
+        let [stdout, stderr, home] = ["stdout", "stderr", "home"].map(|name| self.scratch.path().join(name));
+        let mut child = Command::new(env!("CARGO_BIN_EXE_sconce"))
+            .arg(command)
+            .arg(&self.model)
+            .args(flags)
+            .args(["--device", "cpu", "--json"])
+            .env("SCONCE_HOME", home)
+            .env("HF_HUB_OFFLINE", "1")
+            .stdin(Stdio::null())
+            .stdout(File::create(&stdout).unwrap())
+            .stderr(File::create(&stderr).unwrap())
+            .spawn()
+            .unwrap();
+        let deadline = Instant::now() + TIMEOUT;
+        while child.try_wait().unwrap().is_none() {
+            if Instant::now() > deadline {
+                child.kill().unwrap();
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let status = child.wait().unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|path| fs::read_to_string(path).unwrap());
+        require!(Instant::now() <= deadline, "no answer in {TIMEOUT:?}");
+        require!(status.code() == Some(i32::from(!succeeds)), "{status}: {stderr:.300} {stdout:.300}");
+        serde_json::from_str(&stdout).map_err(|error| format!("standard output is no report: {error}: {stdout:.80}"))
+    }
+}

@@ -1,0 +1,84 @@
+//! The requests that open a model's files.
+
+use std::path::Path;
+use std::time::Instant;
+
+use sconce_protocol::{Code, Diagnostic, Event, LoadOptions, LoadReport, Message, Outcome, ReplyOptions, Stage};
+
+use super::cache_file::Identity;
+use super::window::Conversation;
+use super::{Job, Loaded, Stop, sampler};
+use crate::checkpoint::{Checkpoint, Source};
+use crate::model::Plan;
+use crate::text::ChatFormat;
+
+/// A model that passed every check, and holds no weights yet.
+struct Checked {
+    plan: Plan,
+    chat: Option<ChatFormat>,
+    report: LoadReport,
+}
+
+/// Reports every problem that headers and small files can show, and not only the first.
+fn examine(path: &Path, options: &LoadOptions, job: &mut Job<'_>) -> Result<Checked, Stop> {
+    let checkpoint = Checkpoint::open(path).map_err(Stop::Failed)?;
+    let mut found = Vec::new();
+    let plan = Plan::new(&checkpoint, options, &mut found);
+    let chat = ChatFormat::load(checkpoint.source(), &mut found).map_err(|error| found.push(error));
+    let (Some(plan), Ok(chat)) = (plan, chat) else { return Err(Stop::Failed(found)) };
+    found.into_iter().for_each(|diagnostic| job.report(diagnostic));
+
+    let mut report = plan.report();
+    match &chat {
+        Some(chat) => {
+            chat.describe_reasoning(&mut report);
+            report.sampling = sampler::with_defaults(&chat.sampling);
+        }
+        None => job.report(no_tokenizer(Code::TokenizerMissing, path)),
+    }
+    Ok(Checked { plan, chat, report })
+}
+
+fn no_tokenizer(code: Code, path: &Path) -> Diagnostic {
+    let message =
+        "The model has no tokenizer. It can score token ids and be measured, but it cannot read or write text.";
+    let hint = "Put the model's tokenizer.json in its folder, or use a GGUF that has a vocabulary.";
+    Diagnostic::new(code, path.display().to_string(), message, hint)
+}
+
+pub fn check(path: &Path, options: &LoadOptions, job: &mut Job<'_>) -> Result<Outcome, Stop> {
+    Ok(Outcome::Loaded(Box::new(examine(path, options, job)?.report)))
+}
+
+pub fn load(slot: &mut Option<Loaded>, path: &Path, options: &LoadOptions, job: &mut Job<'_>) -> Result<Outcome, Stop> {
+    let start = Instant::now();
+    let Checked { plan, chat, mut report } = examine(path, options, job)?;
+    if job.control.is_cancelled() {
+        return Err(Stop::Cancelled);
+    }
+    // Two models may not fit at once. This event tells the caller that the old one is gone.
+    *slot = None;
+    job.progress(Stage::Loading, 0, report.layers);
+    let model = plan.start(&mut |progress| {
+        job.send(Event::Progress(progress));
+        !job.control.is_cancelled()
+    })?;
+    let chat = chat.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path));
+    *slot = Some(Loaded { model, chat, identity: Identity::new(path, &report) });
+    report.load_ms = start.elapsed().as_millis() as u64;
+    Ok(Outcome::Loaded(Box::new(report)))
+}
+
+pub fn prompt(path: &Path, messages: &[Message], options: &ReplyOptions, job: &mut Job<'_>) -> Result<Outcome, Stop> {
+    let mut notices = Vec::new();
+    // The weights of a folder need not even be there.
+    let chat = if path.is_dir() {
+        ChatFormat::load(Source::Folder(path), &mut notices)
+    } else {
+        ChatFormat::load(Checkpoint::open(path).map_err(Stop::Failed)?.source(), &mut notices)
+    };
+    notices.into_iter().for_each(|notice| job.report(notice));
+    let chat = chat?.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path))?;
+    let prompt = chat.encode(Conversation::new(messages, options)?.render(&chat, 0)?)?;
+    Ok(Outcome::Prompt { text: prompt.text, tokens: prompt.tokens })
+}

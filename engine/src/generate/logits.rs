@@ -1,0 +1,119 @@
+//! Passes over a row of logits. They run once a token on 100,000 numbers or more, so each is written to vectorize.
+
+use std::ops::Range;
+
+use sconce_protocol::{Code, Diagnostic};
+
+use super::Stop;
+use crate::model::Model;
+
+const LANES: usize = 32;
+
+/// The logits of `rows` of the model's last step. If any is not finite, the cache is dropped, as NaN may live in it.
+pub fn finite(model: &mut Model, rows: Range<usize>) -> Result<Vec<f32>, Stop> {
+    let logits = model.logits(rows)?;
+    if logits.iter().fold(true, |all, logit| all & logit.is_finite()) {
+        return Ok(logits);
+    }
+    let bad = logits.iter().filter(|logit| !logit.is_finite()).count();
+    let (read, all) = (model.tokens().len(), logits.len());
+    model.rewind(0);
+    let message = format!("{bad} of {all} logits are NaN or infinite after {read} tokens. The cache was dropped.");
+    let hint = "The weights may be damaged or badly converted: download them again, or try another quantization. If \
+                --kernels reference works, please report it as a bug.";
+    Err(Diagnostic::new(Code::NonFiniteLogits, "logits", message, hint).into())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scored {
+    pub id: u32,
+    pub score: f32,
+}
+
+/// Sorts the highest score first, and the lowest id of equals.
+pub fn best_first(a: &Scored, b: &Scored) -> std::cmp::Ordering {
+    b.score.total_cmp(&a.score).then(a.id.cmp(&b.id))
+}
+
+/// The `count` highest of `logits`, best first. After the first few hundred, nearly every run of logits is below the
+/// worst one kept, and costs one comparison.
+pub fn top(logits: &[f32], count: usize) -> Vec<Scored> {
+    let mut kept: Vec<Scored> = Vec::new();
+    let mut floor = f32::NEG_INFINITY;
+    for (first, run) in (0..).step_by(LANES).zip(logits.chunks(LANES)) {
+        if !run.iter().fold(false, |any, &logit| any | (logit > floor)) {
+            continue;
+        }
+        kept.extend((first..).zip(run).filter(|&(_, &score)| score > floor).map(|(id, &score)| Scored { id, score }));
+        if kept.len() >= 2 * count {
+            floor = kept.select_nth_unstable_by(count - 1, best_first).1.score;
+            kept.truncate(count);
+        }
+    }
+    kept.sort_unstable_by(best_first);
+    kept.truncate(count);
+    kept
+}
+
+/// `ln Σ exp(logit)`, given the highest logit.
+pub fn log_sum_exp(logits: &[f32], highest: f32) -> f64 {
+    let mut sum = 0.0;
+    for block in logits.chunks(8 * LANES) {
+        let mut lanes = [0.0f32; LANES];
+        for run in block.chunks(LANES) {
+            lanes.iter_mut().zip(run).for_each(|(lane, logit)| *lane += exp(logit - highest));
+        }
+        sum += lanes.iter().map(|&lane| f64::from(lane)).sum::<f64>();
+    }
+    f64::from(highest) + sum.ln()
+}
+
+/// `eˣ` for `x ≤ 0` within a few units in the last place, and 0 below -87. Unlike the C library's, it vectorizes.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    /// Adding this rounds to an integer, and leaves that integer in the low bits.
+    const ROUND: f32 = 12_582_912.0;
+    /// ln 2 in two parts. The first has so few bits that its products are exact.
+    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    let shifted = x * std::f32::consts::LOG2_E + ROUND;
+    let power = shifted - ROUND;
+    let r = x - power * LN_2.0 - power * LN_2.1;
+    let series =
+        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    let scale = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x >= -87.0 { series * scale } else { 0.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn top_equals_a_full_sort_also_with_ties() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let logits: Vec<_> = (0..random.usize(1..700)).map(|_| f32::from(random.i8(-20..20))).collect();
+            let count = random.usize(1..=logits.len() + 3);
+            let mut sorted: Vec<_> = (0..).zip(&logits).map(|(id, &score)| Scored { id, score }).collect();
+            sorted.sort_by(|a, b| b.score.total_cmp(&a.score));
+            sorted.truncate(count);
+            assert_eq!(top(&logits, count), sorted);
+        }
+    }
+
+    #[test]
+    fn exp_follows_the_standard_library() {
+        for x in (0..87_000).map(|step| step as f32 / -1000.0) {
+            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 4e-7, "at {x}");
+        }
+        assert_eq!([0.0, -88.0, -1e30, f32::NEG_INFINITY].map(exp), [1.0, 0.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn log_sum_exp_is_accurate_on_a_large_vocabulary() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let logits: Vec<_> = (0..128_257).map(|_| random.f32() * 30.0 - 10.0).collect();
+        let expected = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        assert!((log_sum_exp(&logits, top(&logits, 1)[0].score) - expected).abs() < 1e-6);
+    }
+}

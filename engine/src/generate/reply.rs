@@ -1,0 +1,243 @@
+//! Answering: read what is new in the prompt, then choose, decode and feed one token at a time.
+
+use std::time::Instant;
+
+use sconce_protocol::{
+    Candidate, Code, Diagnostic, Event, FinishReason, Message, Outcome, ReplyOptions, Role, Stage, TokenChoice, Usage,
+};
+
+use super::sampler::Sampler;
+use super::window::Conversation;
+use super::{Job, Loaded, Stop, invalid, logits};
+use crate::model::Model;
+use crate::text::{ChatFormat, Decoder, Part, Splitter, unencodable};
+
+const ALTERNATIVES: usize = 5;
+
+pub fn reply(
+    loaded: &mut Loaded,
+    messages: &[Message],
+    options: &ReplyOptions,
+    job: &mut Job<'_>,
+) -> Result<Outcome, Stop> {
+    let start = Instant::now();
+    let (model, chat) = (&mut loaded.model, loaded.chat.as_ref().map_err(Diagnostic::clone)?);
+    options.sampling.check().map_err(|reason| invalid("sampling", format!("{reason}."), "Choose a value in range."))?;
+    let prompt = Conversation::new(messages, options)?.fit(chat, model.context(), options.max_tokens, job)?;
+    if prompt.dropped > 0 {
+        report_dropped_text(chat, messages, job);
+    }
+
+    let mut usage = Usage::default();
+    let last_row = read_prompt(model, &prompt.tokens, &mut usage, job)?;
+    let mut sampler = Sampler::new(&options.sampling.or(&chat.sampling));
+    sampler.observe(&prompt.tokens);
+    let continues = messages.last().filter(|_| options.continue_last);
+    let cannot_switch_off = options.think == Some(false) && !chat.has_reasoning_switch();
+    let mut reply = Reply {
+        decoder: Decoder::new(&chat.tokenizer, continues.is_none()),
+        splitter: prompt.splitter,
+        budget: if cannot_switch_off { Some(0) } else { options.think_budget },
+        reasoned: false,
+        answered: continues.is_some_and(|cut| !cut.content.is_empty()),
+        last_token_at: start,
+        model,
+        chat,
+        options,
+        sampler,
+        usage,
+        job,
+    };
+    let ending = reply.generate(last_row);
+    Ok(reply.finish(ending))
+}
+
+/// Brings the cache to hold exactly `tokens`. Returns the row of the last one in the last step.
+fn read_prompt(model: &mut Model, tokens: &[u32], usage: &mut Usage, job: &mut Job<'_>) -> Result<usize, Stop> {
+    let held = model.tokens().len();
+    // The last token is always read, as its logits are not kept.
+    let shared = model.tokens().iter().zip(&tokens[..tokens.len() - 1]).take_while(|(a, b)| a == b).count();
+    model.rewind(shared);
+    usage.prompt_tokens = tokens.len();
+    usage.cached_tokens = model.tokens().len();
+    usage.discarded_tokens = held - usage.cached_tokens;
+
+    let mut last_row = 0;
+    for chunk in tokens[usage.cached_tokens..].chunks(model.chunk()) {
+        job.progress(Stage::ReadingPrompt, model.tokens().len(), tokens.len());
+        job.feed(model, chunk)?;
+        last_row = chunk.len() - 1;
+    }
+    job.progress(Stage::ReadingPrompt, tokens.len(), tokens.len());
+    Ok(last_row)
+}
+
+/// Only the newest message is looked at, so that a conversation warns once for each.
+fn report_dropped_text(chat: &ChatFormat, messages: &[Message], job: &mut Job<'_>) {
+    let newest = messages.last().filter(|message| message.role != Role::Assistant);
+    let encoding = newest.and_then(|message| chat.tokenizer.encode_plain(&message.content).ok());
+    if let Some(dropped) = encoding.map(|encoding| encoding.dropped).filter(|&dropped| dropped > 0) {
+        let message =
+            format!("The model's vocabulary has no token for {dropped} of the message's characters or bytes.");
+        let hint = "The model does not see them. Spell them another way if they matter.";
+        job.report(Diagnostic::new(Code::TextDropped, "message", message, hint));
+    }
+}
+
+struct Reply<'a, 'job> {
+    model: &'a mut Model,
+    chat: &'a ChatFormat,
+    options: &'a ReplyOptions,
+    job: &'a mut Job<'job>,
+    sampler: Sampler,
+    decoder: Decoder<'a>,
+    splitter: Splitter,
+    /// The most tokens that reasoning may take.
+    budget: Option<usize>,
+    reasoned: bool,
+    answered: bool,
+    usage: Usage,
+    last_token_at: Instant,
+}
+
+impl Reply<'_, '_> {
+    fn generate(&mut self, mut last_row: usize) -> Result<FinishReason, Stop> {
+        // Tokens of the reply that the model has yet to read.
+        let mut unread = Vec::new();
+        loop {
+            self.reasoned |= self.splitter.part() == Part::Reasoning;
+            if self.usage.completion_tokens >= self.options.max_tokens.unwrap_or(usize::MAX) {
+                return Ok(FinishReason::Length);
+            }
+            let closing = self.reasoning_must_end().then(|| self.closing_tokens()).transpose()?;
+            unread.extend(closing.iter().flatten());
+            if self.model.tokens().len() + unread.len() >= self.model.context() {
+                return Ok(FinishReason::Length);
+            }
+            if closing.is_some() {
+                self.split(|splitter, emit| splitter.interrupt(emit));
+                self.usage.reasoning_cut_short = true;
+            }
+            for chunk in unread.chunks(self.model.chunk()) {
+                self.job.feed(self.model, chunk)?;
+                self.sampler.observe(chunk);
+                last_row = chunk.len() - 1;
+            }
+
+            let logits = logits::finite(self.model, last_row..last_row + 1)?;
+            let token = self.choose(&logits);
+            let was_reasoning = self.splitter.part() == Part::Reasoning;
+            let ends = self.chat.ends_reply(token);
+            if !ends {
+                self.show(token);
+            }
+            self.count(was_reasoning && self.splitter.part() == Part::Reasoning && !ends);
+            if ends {
+                return Ok(FinishReason::Stop);
+            }
+            unread = vec![token];
+        }
+    }
+
+    fn reasoning_must_end(&self) -> bool {
+        let spent = self.budget.is_some_and(|budget| self.usage.reasoning_tokens >= budget);
+        self.splitter.part() == Part::Reasoning && (spent || self.job.control.wants_answer())
+    }
+
+    fn closing_tokens(&self) -> Result<Vec<u32>, Diagnostic> {
+        self.chat.tokenizer.encode_following(&self.splitter.format().closing()).map_err(unencodable)
+    }
+
+    fn choose(&mut self, logits: &[f32]) -> u32 {
+        let start = Instant::now();
+        let token = self.sampler.sample(logits);
+        if self.options.token_probabilities {
+            self.job.send(Event::Token(self.describe(token, logits)));
+        }
+        self.usage.sampling_time += start.elapsed();
+        token
+    }
+
+    fn describe(&self, token: u32, logits: &[f32]) -> TokenChoice {
+        let best = logits::top(logits, ALTERNATIVES + 1);
+        let total = logits::log_sum_exp(logits, best[0].score);
+        let candidate = |id: u32| {
+            Candidate::new(self.chat.tokenizer.label(id), (f64::from(logits[id as usize]) - total).exp() as f32)
+        };
+        let mut choice = TokenChoice::default();
+        choice.chosen = candidate(token);
+        choice.alternatives =
+            best.iter().map(|other| other.id).filter(|&id| id != token).take(ALTERNATIVES).map(candidate).collect();
+        choice
+    }
+
+    fn show(&mut self, token: u32) {
+        let tokenizer = &self.chat.tokenizer;
+        if !tokenizer.is_control(token) || self.splitter.heeds(tokenizer.spelling(token)) {
+            let text = self.decoder.push(token);
+            self.split(|splitter, emit| splitter.push(&text, emit));
+        }
+    }
+
+    /// Runs one action of the splitter, and sends on the text that it releases.
+    fn split(&mut self, action: impl FnOnce(&mut Splitter, &mut dyn FnMut(Part, &str))) {
+        action(&mut self.splitter, &mut |part, text| {
+            self.reasoned |= part == Part::Reasoning;
+            self.answered |= part == Part::Answer;
+            self.job.send(if part == Part::Reasoning { Event::Reasoning } else { Event::Text }(text.to_owned()));
+        });
+    }
+
+    fn count(&mut self, reasoning: bool) {
+        let now = Instant::now();
+        let spent = now - std::mem::replace(&mut self.last_token_at, now);
+        let usage = &mut self.usage;
+        if usage.completion_tokens == 0 {
+            usage.prompt_time = spent;
+        } else {
+            usage.generation_time += spent;
+            usage.reasoning_time += spent * u32::from(reasoning);
+        }
+        usage.completion_tokens += 1;
+        usage.reasoning_tokens += usize::from(reasoning);
+    }
+
+    fn finish(mut self, ending: Result<FinishReason, Stop>) -> Outcome {
+        let rest = self.decoder.flush();
+        self.split(|splitter, emit| {
+            splitter.push(&rest, emit);
+            splitter.finish(emit);
+        });
+        let finish_reason = match ending {
+            Ok(reason) => {
+                if self.reasoned && !self.answered {
+                    self.job.report(self.answer_empty(reason));
+                }
+                reason
+            }
+            Err(Stop::Cancelled) => FinishReason::Cancelled,
+            Err(Stop::Failed(diagnostics)) => {
+                diagnostics.into_iter().for_each(|diagnostic| self.job.report(diagnostic));
+                FinishReason::Error
+            }
+        };
+        Outcome::Replied { finish_reason, usage: self.usage }
+    }
+
+    fn answer_empty(&self, reason: FinishReason) -> Diagnostic {
+        let tokens = self.usage.completion_tokens;
+        let limited = self.options.max_tokens == Some(tokens);
+        let (subject, cause, remedy) = match reason {
+            FinishReason::Length if limited => ("max-tokens", "reached its limit", "Raise max-tokens"),
+            FinishReason::Length => ("context", "filled the context", "Raise the context"),
+            _ => ("reasoning", "was ended by the model", "Try again"),
+        };
+        let place = if self.splitter.part() == Part::Reasoning { "inside" } else { "right after" };
+        Diagnostic::new(
+            Code::AnswerEmpty,
+            subject,
+            format!("The reply {cause} after {tokens} tokens, {place} its reasoning, so there is no answer."),
+            format!("{remedy}, give reasoning a budget (--think-budget, or /think N), or turn it off."),
+        )
+    }
+}

@@ -1,0 +1,124 @@
+use super::*;
+
+fn sampling(set: impl FnOnce(&mut Sampling)) -> Sampling {
+    let mut sampling = Sampling::default();
+    (sampling.temperature, sampling.top_k, sampling.seed) = (Some(1.0), Some(0), Some(7));
+    set(&mut sampling);
+    sampling
+}
+
+fn distribution(sampling: &Sampling, logits: &[f32]) -> Vec<f64> {
+    let candidates = Sampler::new(sampling).candidates(logits, sampling.xtc_probability == Some(1.0));
+    let mut probabilities = vec![0.0; logits.len()];
+    for candidate in &candidates {
+        probabilities[candidate.id as usize] = f64::from(candidate.score) / total(&candidates);
+    }
+    probabilities
+}
+
+#[track_caller]
+fn assert_close(found: &[f64], expected: &[f64]) {
+    assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-6), "{found:?} is not {expected:?}");
+}
+
+fn normalized(weights: impl IntoIterator<Item = f64>) -> Vec<f64> {
+    let weights: Vec<_> = weights.into_iter().collect();
+    weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect()
+}
+
+fn random_logits(random: &mut fastrand::Rng, count: usize) -> Vec<f32> {
+    (0..count).map(|_| random.f32() * 8.0 - 4.0).collect()
+}
+
+#[test]
+fn top_k_at_or_above_the_vocabulary_is_no_top_k() {
+    let logits = random_logits(&mut fastrand::Rng::with_seed(3), 64);
+    let softmax = normalized(logits.iter().map(|&logit| (f64::from(logit) / 0.7).exp()));
+    for xtc in [0.0, 1.0] {
+        let with = |top_k| {
+            let settings = sampling(|s| {
+                (s.temperature, s.top_k) = (Some(0.7), Some(top_k));
+                (s.xtc_probability, s.xtc_threshold) = (Some(xtc), Some(0.05));
+            });
+            distribution(&settings, &logits)
+        };
+        for top_k in [64, 65, 1_000_000, 1 << 32, u64::MAX] {
+            assert_close(&with(top_k), &with(0));
+        }
+        assert_eq!(with(0).iter().zip(&softmax).all(|(a, b)| (a - b).abs() < 1e-6), xtc == 0.0);
+    }
+}
+
+#[test]
+fn each_filter_keeps_what_its_definition_says() {
+    let logits = [0.05f32, 0.4, 0.1, 0.25, 0.2].map(f32::ln);
+    let check = |set: fn(&mut Sampling), weights: [f64; 5]| {
+        assert_close(&distribution(&sampling(set), &logits), &normalized(weights));
+    };
+    check(|s| s.top_k = Some(2), [0.0, 0.4, 0.0, 0.25, 0.0]);
+    check(|s| s.top_p = Some(0.7), [0.0, 0.4, 0.0, 0.25, 0.2]);
+    check(|s| s.top_p = Some(0.0), [0.0, 1.0, 0.0, 0.0, 0.0]);
+    check(|s| s.min_p = Some(0.2), [0.0, 0.4, 0.1, 0.25, 0.2]);
+    check(|s| s.min_p = Some(1.0), [0.0, 1.0, 0.0, 0.0, 0.0]);
+    check(|s| s.temperature = Some(0.5), [0.0025, 0.16, 0.01, 0.0625, 0.04]);
+    check(|s| s.temperature = Some(0.0), [0.0, 1.0, 0.0, 0.0, 0.0]);
+    check(|s| (s.top_k, s.top_p) = (Some(3), Some(0.7)), [0.0, 0.4, 0.0, 0.25, 0.0]);
+    check(|s| (s.xtc_probability, s.xtc_threshold) = (Some(1.0), Some(0.15)), [0.05, 0.0, 0.1, 0.0, 0.2]);
+    check(|s| (s.xtc_probability, s.xtc_threshold) = (Some(1.0), Some(0.3)), [0.05, 0.4, 0.1, 0.25, 0.2]);
+}
+
+#[test]
+fn the_nucleus_equals_that_of_a_full_sort() {
+    let mut random = fastrand::Rng::with_seed(4);
+    for _ in 0..100 {
+        let (logits, top_p) = (random_logits(&mut random, 300), random.f32());
+        let all = normalized(logits.iter().map(|&logit| f64::from(logit).exp()));
+        let above = |own: f64| all.iter().filter(|&&other| other > own).sum::<f64>();
+        let expected = normalized(all.iter().map(|&own| if above(own) < f64::from(top_p) { own } else { 0.0 }));
+        assert_close(&distribution(&sampling(|s| s.top_p = Some(top_p)), &logits), &expected);
+    }
+}
+
+#[test]
+fn the_repeat_penalty_lowers_seen_tokens_once_whatever_their_sign() {
+    let mut sampler = Sampler::new(&sampling(|s| s.repeat_penalty = Some(2.0)));
+    sampler.observe(&[0, 0, 1, 99]);
+    assert_eq!(sampler.penalized(&[3.0, -1.0, 2.0]), Some(vec![1.5, -2.0, 2.0]));
+}
+
+#[test]
+fn a_token_survives_any_mix_of_edge_values() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for _ in 0..5000 {
+        let mut pick = |values: &[f32]| random.choice(values).copied();
+        let mut settings = sampling(|s| {
+            s.temperature = pick(&[0.0, 1e-45, 1e-9, 1.0, 100.0]);
+            s.repeat_penalty = pick(&[0.01, 1.0, 100.0]);
+            for share in [&mut s.top_p, &mut s.min_p, &mut s.xtc_probability, &mut s.xtc_threshold] {
+                *share = pick(&[0.0, 1e-9, 0.5, 1.0]);
+            }
+        });
+        let logits: Vec<_> = (0..5).filter_map(|_| pick(&[f32::MIN, -1.0, -0.0, 0.0, 80.0, f32::MAX])).collect();
+        settings.top_k = Some(random.u64(0..7));
+        let mut sampler = Sampler::new(&settings);
+        sampler.observe(&[1, 2]);
+        assert!(sampler.sample(&logits) < 5);
+        let candidates = sampler.candidates(&logits, true);
+        assert!(total(&candidates).is_normal(), "{settings:?} on {logits:?}");
+    }
+}
+
+#[test]
+fn draws_follow_the_distribution_and_a_seed_repeats_them() {
+    let logits = [0.5f32, 0.3, 0.2].map(f32::ln);
+    let draws = |seed| {
+        let mut sampler = Sampler::new(&sampling(|s| s.seed = Some(seed)));
+        (0..20_000).map(|_| sampler.sample(&logits)).collect::<Vec<_>>()
+    };
+    for (id, expected) in [(0, 0.5), (1, 0.3), (2, 0.2)] {
+        let share = draws(1).iter().filter(|&&drawn| drawn == id).count() as f64 / 20_000.0;
+        assert!((share - expected).abs() < 0.015, "token {id} has a share of {share}");
+    }
+    assert_eq!(draws(1), draws(1));
+    assert_ne!(draws(1), draws(2));
+}

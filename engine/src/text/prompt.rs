@@ -1,0 +1,130 @@
+//! A conversation as token ids, in which only the template makes control tokens.
+//!
+//! A template may trim, split or repeat a message, so its output cannot be matched against the messages afterwards.
+//! Instead, a guard character goes inside each control token that a message spells. It travels through the template
+//! with the text, and is taken out again before encoding, leaving a note of where it was.
+
+use std::collections::HashSet;
+
+use sconce_protocol::{Code, Diagnostic, Message, Role};
+
+use super::ChatFormat;
+use super::reasoning::{Part, Splitter};
+use super::template::Switches;
+use super::tokenizer::Encoding;
+
+pub struct Prompt {
+    pub text: String,
+    pub tokens: Vec<u32>,
+    /// How many characters or bytes the vocabulary has no token for.
+    pub dropped: usize,
+    /// Stands where the text leaves off.
+    pub splitter: Splitter,
+}
+
+/// A prompt before it is encoded.
+pub struct Rendered {
+    pub text: String,
+    /// The bytes at which a message spells a control token.
+    plain: HashSet<usize>,
+    splitter: Splitter,
+}
+
+impl ChatFormat {
+    /// Renders `messages` for the model's next turn, followed by the `cut` reply that it is to go on with.
+    pub fn render(
+        &self,
+        mut messages: Vec<Message>,
+        cut: Option<&Message>,
+        switches: Switches,
+    ) -> Result<Rendered, Diagnostic> {
+        messages.extend(cut.cloned());
+        let guard = self.guard_messages(&mut messages)?;
+        let cut = cut.and_then(|_| messages.pop());
+
+        let mut text = self.template.render(&messages, switches)?;
+        if text.is_empty() {
+            return Err(self.template.failure("wrote nothing for this conversation."));
+        }
+        // A template without a prompt for the next turn leaves off in the user's words, which open no reasoning.
+        let last = messages.last().filter(|last| last.role != Role::Assistant).map_or("", |last| last.content.trim());
+        let ends_in_message = !last.is_empty() && text.trim_end().ends_with(last) && !self.opens_reasoning(switches);
+        let mut splitter = Splitter::new(self.reasoning, if ends_in_message { "" } else { &text });
+        if let Some(cut) = cut {
+            append_cut_reply(&mut text, &cut, &mut splitter);
+        }
+        let (text, plain) = remove_guards(text, guard);
+        Ok(Rendered { text, plain, splitter })
+    }
+
+    pub fn encode(&self, rendered: Rendered) -> Result<Prompt, Diagnostic> {
+        let Rendered { text, plain, splitter } = rendered;
+        let Encoding { tokens, dropped } =
+            self.tokenizer.encode(&text, |start| !plain.contains(&start)).map_err(unencodable)?;
+        if tokens.is_empty() {
+            return Err(unencodable("the vocabulary has no token for any of it".into()));
+        }
+        Ok(Prompt { text, tokens, dropped, splitter })
+    }
+
+    fn opens_reasoning(&self, switches: Switches) -> bool {
+        self.probe(switches).is_some_and(|text| Splitter::new(self.reasoning, &text).part() == Part::Reasoning)
+    }
+
+    /// Returns the guard character, if any message needs one.
+    fn guard_messages(&self, messages: &mut [Message]) -> Result<Option<char>, Diagnostic> {
+        let texts: Vec<_> = messages.iter_mut().flat_map(|m| [&mut m.content, &mut m.reasoning_content]).collect();
+        let starts: Vec<_> = texts.iter().map(|text| self.tokenizer.control_starts(text)).collect();
+        if starts.iter().all(Vec::is_empty) {
+            return Ok(None);
+        }
+        let private_use = '\u{F0000}'..=char::MAX;
+        let taken: HashSet<_> =
+            texts.iter().flat_map(|text| text.chars()).filter(|c| private_use.contains(c)).collect();
+        let guard = private_use.clone().find(|c| !taken.contains(c) && !self.template.mentions(&c.to_string()));
+        let guard = guard.ok_or_else(|| unencodable("it holds every private-use character".into()))?;
+        for (text, starts) in texts.into_iter().zip(starts) {
+            let mut starts = starts.into_iter().peekable();
+            let guarded = |(at, character)| [Some(character), starts.next_if_eq(&at).map(|_| guard)];
+            *text = text.char_indices().flat_map(guarded).flatten().collect();
+        }
+        Ok(Some(guard))
+    }
+}
+
+pub fn unencodable(reason: String) -> Diagnostic {
+    let message = format!("The tokenizer cannot encode this text: {reason}.");
+    Diagnostic::new(Code::InputInvalid, "text", message, "Send a shorter or plainer text.")
+}
+
+fn remove_guards(text: String, guard: Option<char>) -> (String, HashSet<usize>) {
+    let Some(guard) = guard else { return (text, HashSet::new()) };
+    let (mut clean, mut plain) = (String::with_capacity(text.len()), HashSet::new());
+    for (index, piece) in text.split(guard).enumerate() {
+        if index > 0 {
+            plain.extend(clean.char_indices().next_back().map(|(start, _)| start));
+        }
+        clean.push_str(piece);
+    }
+    (clean, plain)
+}
+
+/// Writes a reply as the model did, markers included, and leaves it open.
+fn append_cut_reply(text: &mut String, cut: &Message, splitter: &mut Splitter) {
+    if !cut.reasoning_content.is_empty() {
+        if splitter.part() != Part::Reasoning {
+            text.push_str(&splitter.format().opening());
+        }
+        text.push_str(&cut.reasoning_content);
+        splitter.resume(Part::Reasoning);
+    }
+    if !cut.content.is_empty() {
+        match splitter.part() {
+            Part::Reasoning => text.push_str(&splitter.format().closing()),
+            Part::Undecided => text.push_str(splitter.format().answer_opening()),
+            Part::Answer => {}
+        }
+        text.push_str(&cut.content);
+        splitter.resume(Part::Answer);
+    }
+}

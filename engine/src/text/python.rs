@@ -1,0 +1,137 @@
+//! The corners of Python that chat templates lean on, where minijinja has its own ways.
+
+use std::fmt::Write;
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, ErrorKind, State, Value};
+
+/// Python also counts the four separator controls as white space.
+fn is_space(character: char) -> bool {
+    character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
+}
+
+/// Also serves for `sequence`, as Jinja counts strings and maps among those.
+pub fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+pub fn trim(value: &Value, characters: Option<&str>) -> String {
+    let text = value.to_string();
+    text.trim_matches(|character| characters.map_or(is_space(character), |set| set.contains(character))).to_owned()
+}
+
+pub fn call_method(state: &mut State<'_, '_>, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+    let first = args.first().and_then(Value::as_str);
+    Ok(match (value.as_str(), method, first) {
+        (Some(text), "strip", None) => text.trim_matches(is_space).into(),
+        (Some(text), "lstrip", None) => text.trim_start_matches(is_space).into(),
+        (Some(text), "rstrip", None) => text.trim_end_matches(is_space).into(),
+        (Some(text), "removeprefix", Some(prefix)) => text.strip_prefix(prefix).unwrap_or(text).into(),
+        (Some(text), "removesuffix", Some(suffix)) => text.strip_suffix(suffix).unwrap_or(text).into(),
+        (Some(text), "partition", Some(separator)) => {
+            let parts = text.split_once(separator).map_or([text, "", ""], |(left, right)| [left, separator, right]);
+            parts.into_iter().collect()
+        }
+        (Some(text), "rpartition", Some(separator)) => {
+            let parts = text.rsplit_once(separator).map_or(["", "", text], |(left, right)| [left, separator, right]);
+            parts.into_iter().collect()
+        }
+        (Some(text), "rsplit", Some(separator)) => {
+            let most = args.get(1).and_then(Value::as_usize).map_or(usize::MAX, |splits| splits.saturating_add(1));
+            text.rsplitn(most, separator).collect::<Vec<_>>().into_iter().rev().collect()
+        }
+        _ => return minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
+    })
+}
+
+/// `json.dumps` as transformers offers it: keys in their order, and no escaping for HTML.
+pub fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let indent = match options.get::<Option<Value>>("indent")? {
+        Some(indent) if indent.is_number() => Some(" ".repeat(indent.as_usize().unwrap_or(0).min(64))),
+        indent => indent.as_ref().and_then(Value::as_str).map(str::to_owned),
+    };
+    let (comma, colon) = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
+        Some([comma, colon]) => (comma.clone(), colon.clone()),
+        _ => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
+    };
+    let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
+    let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
+    options.assert_all_used()?;
+    let mut json = Json { out: String::new(), indent, comma, colon, ascii, sort_keys };
+    json.write(value, 0)?;
+    Ok(json.out)
+}
+
+struct Json {
+    out: String,
+    indent: Option<String>,
+    comma: String,
+    colon: String,
+    ascii: bool,
+    sort_keys: bool,
+}
+
+impl Json {
+    /// A namespace can hold itself.
+    const MAX_DEPTH: usize = 64;
+
+    fn write(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        match value.kind() {
+            ValueKind::None => self.out.push_str("null"),
+            ValueKind::Bool => self.out.push_str(if value.is_true() { "true" } else { "false" }),
+            ValueKind::Number => self.out.push_str(&value.to_string()),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if depth < Self::MAX_DEPTH => {
+                self.nested(value, depth)?
+            }
+            kind => return Err(Error::new(ErrorKind::InvalidOperation, format!("cannot write this {kind} as JSON"))),
+        }
+        Ok(())
+    }
+
+    fn nested(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        let is_map = value.kind() == ValueKind::Map;
+        let mut members: Vec<_> = value.try_iter()?.collect();
+        if is_map && self.sort_keys {
+            members.sort();
+        }
+        self.out.push(if is_map { '{' } else { '[' });
+        for (index, member) in members.iter().enumerate() {
+            if index > 0 {
+                self.out.push_str(&self.comma);
+            }
+            self.new_line(depth + 1);
+            if is_map {
+                self.string(&member.to_string());
+                self.out.push_str(&self.colon);
+                self.write(&value.get_item(member)?, depth + 1)?;
+            } else {
+                self.write(member, depth + 1)?;
+            }
+        }
+        if !members.is_empty() {
+            self.new_line(depth);
+        }
+        self.out.push(if is_map { '}' } else { ']' });
+        Ok(())
+    }
+
+    fn new_line(&mut self, depth: usize) {
+        if let Some(indent) = &self.indent {
+            self.out.push('\n');
+            self.out.push_str(&indent.repeat(depth));
+        }
+    }
+
+    fn string(&mut self, text: &str) {
+        for character in serde_json::Value::from(text).to_string().chars() {
+            if self.ascii && character > '~' {
+                for unit in character.encode_utf16(&mut [0; 2]) {
+                    let _ = write!(self.out, "\\u{unit:04x}");
+                }
+            } else {
+                self.out.push(character);
+            }
+        }
+    }
+}

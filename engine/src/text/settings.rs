@@ -1,0 +1,193 @@
+//! What a model's files say about chatting: its template, special tokens, end tokens and sampler defaults.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use sconce_protocol::{Code, Diagnostic, Sampling};
+use serde_json::{Map, Value};
+
+use super::tokenizer::Tokenizer;
+use crate::checkpoint::{read_json, read_text};
+
+/// Control tokens that end a turn in some family. Files often fail to declare them.
+const END_SPELLINGS: [&str; 14] = [
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<eos>",
+    "<|return|>",
+    "<|call|>",
+    "<|flush|>",
+    "<|calls|>",
+    "[EOT]",
+];
+
+/// The template variables for special tokens, each with the name that GGUF gives it.
+const TOKEN_NAMES: [(&str, &str); 6] = [
+    ("bos_token", "bos"),
+    ("eos_token", "eos"),
+    ("unk_token", "unknown"),
+    ("pad_token", "padding"),
+    ("sep_token", "seperator"),
+    ("mask_token", "mask"),
+];
+
+pub struct TemplateSource {
+    pub text: String,
+    /// The file or key that holds it.
+    pub origin: String,
+}
+
+pub struct Settings {
+    pub template: Option<TemplateSource>,
+    /// Template variables such as `bos_token`, with their spellings.
+    pub named_tokens: Vec<(&'static str, String)>,
+    pub end_tokens: BTreeSet<u32>,
+    pub sampling: Sampling,
+}
+
+/// A token entry is a string or an object with `content`.
+pub fn token_spelling(entry: &Value) -> Option<&str> {
+    entry.as_str().or_else(|| entry["content"].as_str()).filter(|spelling| !spelling.is_empty())
+}
+
+fn object(folder: &Path, name: &str) -> Result<Value, Diagnostic> {
+    let path = folder.join(name);
+    match read_json(&path)? {
+        Some(value) if value.is_object() => Ok(value),
+        None => Ok(Map::new().into()),
+        Some(_) => Err(Diagnostic::new(
+            Code::FileCorrupt,
+            path.display().to_string(),
+            "The file is not a JSON object.",
+            "Download it again.",
+        )),
+    }
+}
+
+/// `tokenizer_config.json`, with what older folders keep in two files beside it.
+pub fn tokenizer_config(folder: &Path) -> Result<Value, Diagnostic> {
+    let mut config = object(folder, "tokenizer_config.json")?;
+    let older = object(folder, "special_tokens_map.json")?;
+    for (name, _) in TOKEN_NAMES {
+        if config.get(name).is_none() {
+            config[name] = older[name].clone();
+        }
+    }
+    if config.get("added_tokens_decoder").is_none() && !folder.join("tokenizer.json").exists() {
+        let added = object(folder, "added_tokens.json")?;
+        let entries = added.as_object().into_iter().flatten();
+        let entry = |(content, id): (&String, &Value)| (id.to_string(), serde_json::json!({ "content": content }));
+        config["added_tokens_decoder"] = entries.map(entry).collect();
+    }
+    Ok(config)
+}
+
+impl Settings {
+    pub fn from_folder(
+        folder: &Path,
+        config: &Value,
+        tokenizer: &Tokenizer,
+        notices: &mut Vec<Diagnostic>,
+    ) -> Result<Self, Diagnostic> {
+        let (model, generation) = (object(folder, "config.json")?, object(folder, "generation_config.json")?);
+        let template = folder_template(folder, config)?;
+
+        let declared = [&generation, &model, &model["text_config"]].map(|section| &section["eos_token_id"]);
+        let mut end_tokens: BTreeSet<_> = declared.into_iter().flat_map(ids).collect();
+        end_tokens.extend(token_spelling(&config["eos_token"]).and_then(|spelling| tokenizer.id(spelling)));
+        let written = template.as_ref().map_or(super::template::FALLBACK, |template| &template.text);
+        end_tokens.extend(spelled_ends(tokenizer).filter(|&id| written.contains(tokenizer.spelling(id))));
+
+        let keys = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+        let mut sampling = sampling(keys.map(|key| (key.to_owned(), &generation[key])), notices);
+        match generation["do_sample"].as_bool() {
+            Some(false) => sampling.temperature = None,
+            Some(true) => sampling.temperature = sampling.temperature.or(Some(1.0)),
+            None => {}
+        }
+        let named = |(name, _)| Some((name, token_spelling(&config[name])?.to_owned()));
+        Ok(Self { template, named_tokens: TOKEN_NAMES.into_iter().filter_map(named).collect(), end_tokens, sampling })
+    }
+
+    pub fn from_gguf(metadata: &Map<String, Value>, tokenizer: &Tokenizer, notices: &mut Vec<Diagnostic>) -> Self {
+        let get = |key: &str| metadata.get(key).unwrap_or(&Value::Null);
+        let token = |name: &str| ids(get(&format!("tokenizer.ggml.{name}_token_id")));
+        let origin = "tokenizer.chat_template";
+        let named = |(name, key)| Some((name, tokenizer.spelling(*token(key).first()?).to_owned()));
+        let declared =
+            ["eos", "eot", "eom"].into_iter().flat_map(token).chain(ids(get("tokenizer.ggml.eos_token_ids")));
+        let keys = ["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(|key| format!("general.sampling.{key}"));
+        Self {
+            template: template_in(get(origin), origin),
+            named_tokens: TOKEN_NAMES.into_iter().filter_map(named).collect(),
+            end_tokens: declared.chain(spelled_ends(tokenizer)).collect(),
+            sampling: sampling(keys.map(|key| (key.clone(), get(&key))), notices),
+        }
+    }
+}
+
+fn folder_template(folder: &Path, config: &Value) -> Result<Option<TemplateSource>, Diagnostic> {
+    let origin = |name: &str| folder.join(name).display().to_string();
+    let own_file = read_text(&folder.join("chat_template.jinja"))?.map(Value::from).unwrap_or_default();
+    let found = template_in(&own_file, &origin("chat_template.jinja"))
+        .or_else(|| template_in(&config["chat_template"], &origin("tokenizer_config.json")));
+    match found {
+        Some(template) => Ok(Some(template)),
+        None => Ok(template_in(&object(folder, "chat_template.json")?["chat_template"], &origin("chat_template.json"))),
+    }
+}
+
+/// A template is a string, or the one named `default` in a list or a map.
+fn template_in(entry: &Value, origin: &str) -> Option<TemplateSource> {
+    let text = match entry {
+        Value::Array(named) => &named.iter().find(|template| template["name"] == "default")?["template"],
+        Value::Object(_) => &entry["default"],
+        _ => entry,
+    };
+    let text = text.as_str().filter(|text| !text.trim().is_empty())?;
+    Some(TemplateSource { text: text.to_owned(), origin: origin.to_owned() })
+}
+
+/// One id or a list of them.
+fn ids(entry: &Value) -> Vec<u32> {
+    let entries = entry.as_array().map_or(std::slice::from_ref(entry), Vec::as_slice);
+    entries.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
+}
+
+fn spelled_ends(tokenizer: &Tokenizer) -> impl Iterator<Item = u32> {
+    END_SPELLINGS.into_iter().filter_map(|spelling| tokenizer.id(spelling))
+}
+
+/// Takes temperature, top-k, top-p, min-p and the repeat penalty, each with its key. A bad one is reported and left out.
+fn sampling(entries: [(String, &Value); 5], notices: &mut Vec<Diagnostic>) -> Sampling {
+    let setters: [fn(&mut Sampling, f64); 5] = [
+        |sampling, value| sampling.temperature = Some(value as f32),
+        // Some files write -1 for "no top-k". The cast makes that 0, which means the same.
+        |sampling, value| sampling.top_k = Some(value as u64),
+        |sampling, value| sampling.top_p = Some(value as f32),
+        |sampling, value| sampling.min_p = Some(value as f32),
+        |sampling, value| sampling.repeat_penalty = Some(value as f32),
+    ];
+    let mut sampling = Sampling::default();
+    for ((key, entry), set) in entries.into_iter().zip(setters).filter(|((_, entry), _)| !entry.is_null()) {
+        let mut changed = sampling.clone();
+        let checked = entry.as_f64().ok_or_else(|| format!("{entry} is not a number")).and_then(|value| {
+            set(&mut changed, value);
+            changed.check()
+        });
+        match checked {
+            Ok(()) => sampling = changed,
+            Err(reason) => {
+                let message = format!("The model's own default is ignored: {reason}.");
+                notices.push(Diagnostic::new(Code::SettingsInvalid, key, message, "Set the value that you want."));
+            }
+        }
+    }
+    sampling
+}

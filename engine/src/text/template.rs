@@ -1,0 +1,141 @@
+//! Chat templates, in the Jinja environment that transformers gives them.
+
+use std::collections::BTreeMap;
+use std::error::Error as _;
+use std::sync::LazyLock;
+
+use fancy_regex::Regex;
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, Zoned};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use sconce_protocol::{Code, Diagnostic, Message};
+
+use super::python;
+use super::settings::TemplateSource;
+
+/// ChatML, for a model that has no template.
+pub const FALLBACK: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
+                            {% endfor %}<|im_start|>assistant\n\n";
+
+const NAME: &str = "template";
+
+/// Steps that one rendering may take: enough for many thousands of turns, and about a second of an endless loop.
+const FUEL: u64 = 30_000_000;
+
+/// What a request sets for a template, beside the messages.
+#[derive(Clone, Copy, Default)]
+pub struct Switches {
+    pub think: Option<bool>,
+    /// Seconds since 1970, or now.
+    pub time: Option<i64>,
+}
+
+pub struct Template {
+    environment: Environment<'static>,
+    source: TemplateSource,
+}
+
+impl Template {
+    pub fn new(source: TemplateSource, named_tokens: &[(&'static str, String)]) -> Result<Self, Diagnostic> {
+        match environment(&source.text, named_tokens) {
+            Ok(environment) => Ok(Self { environment, source }),
+            Err(error) => Err(Diagnostic::new(
+                Code::TemplateFailed,
+                source.origin,
+                format!("The chat template cannot be read: {error}"),
+                "Download the model again, or put a working chat_template.jinja in its folder.",
+            )),
+        }
+    }
+
+    pub fn mentions(&self, text: &str) -> bool {
+        self.source.text.contains(text)
+    }
+
+    /// The conversation, up to where the model's next turn begins.
+    pub fn render(&self, messages: &[Message], switches: Switches) -> Result<String, Diagnostic> {
+        let strftime_now = move |format: &str| strftime(switches.time, format);
+        let mut context = BTreeMap::from([
+            ("messages", messages.iter().map(message_value).collect()),
+            ("strftime_now", Value::from_function(strftime_now)),
+        ]);
+        if let Some(think) = switches.think {
+            context.extend([("enable_thinking", think.into()), ("thinking", think.into())]);
+        }
+        let rendered = self.environment.get_template(NAME).and_then(|template| template.render(context));
+        rendered.map_err(|error| match error.source().and_then(|source| source.downcast_ref::<Refusal>()) {
+            Some(refusal) => self.failure(&format!("refused the conversation: {refusal}")),
+            None => self.failure(&format!("failed: {error}")),
+        })
+    }
+
+    pub fn failure(&self, what: &str) -> Diagnostic {
+        let hint = "Some templates take no system prompt, or only turns that alternate. Change the conversation, or \
+                    the template.";
+        Diagnostic::new(Code::TemplateFailed, &self.source.origin, format!("The chat template {what}"), hint)
+    }
+}
+
+/// Like transformers, this offers reasoning under both of the names that templates read.
+fn message_value(message: &Message) -> Value {
+    let reasoning = &message.reasoning_content;
+    let own = [("role", Value::from(Serde(message.role))), ("content", message.content.as_str().into())];
+    let under = |name| (!reasoning.is_empty()).then(|| (name, Value::from(reasoning.as_str())));
+    Value::from_pairs(under("thinking").into_iter().chain(own).chain(under("reasoning_content")))
+}
+
+/// The template's own words, from `raise_exception`.
+#[derive(Debug)]
+struct Refusal(String);
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+fn environment(text: &str, named_tokens: &[(&'static str, String)]) -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(FUEL));
+    environment.set_debug(false);
+    environment.set_unknown_method_callback(python::call_method);
+    environment.add_filter("tojson", python::tojson);
+    environment.add_filter("trim", python::trim);
+    environment.add_test("iterable", python::is_iterable);
+    environment.add_test("sequence", python::is_iterable);
+    environment.add_function("raise_exception", |message: &Value| -> Result<Value, Error> {
+        Err(Error::from(ErrorKind::InvalidOperation).with_source(Refusal(message.to_string())))
+    });
+    environment.add_global("add_generation_prompt", true);
+    environment.add_global("tools", ());
+    environment.add_global("documents", ());
+    for (name, spelling) in named_tokens {
+        environment.add_global(*name, spelling.as_str());
+    }
+    environment.add_template_owned(NAME, in_minijinja_dialect(text))?;
+    Ok(environment)
+}
+
+/// Jinja reads every line ending as `\n`, and transformers adds a `generation` block that only renders its body.
+fn in_minijinja_dialect(text: &str) -> String {
+    static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(\{%[-+]?[ \t\n]*)(end)?generation([ \t\n]*[-+]?%\})").expect("the pattern is valid")
+    });
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let as_condition = |tag: &fancy_regex::Captures<'_>| {
+        format!("{}{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" }, &tag[3])
+    };
+    GENERATION.replace_all(&text, as_condition).into_owned()
+}
+
+fn strftime(time: Option<i64>, format: &str) -> Result<String, Error> {
+    let local = time.map_or(Ok(Timestamp::now()), Timestamp::from_second).map(|at| Zoned::new(at, TimeZone::system()));
+    let text = local.and_then(|local| jiff::fmt::strtime::format(format, &local));
+    text.map_err(|error| Error::new(ErrorKind::InvalidOperation, format!("strftime_now: {error}")))
+}

@@ -1,0 +1,85 @@
+//! Tokens that are matched by their spelling, before the text is cut into words.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use aho_corasick::{AhoCorasick, Input, MatchKind};
+use serde::Deserialize;
+
+/// An added token, with the keys of `tokenizer.json`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct AddedToken {
+    pub id: u32,
+    pub content: String,
+    /// Only a template or the model may make this token. In a message its spelling is plain text.
+    #[serde(rename = "special")]
+    pub control: bool,
+    /// It swallows the white space before it.
+    pub lstrip: bool,
+    /// It swallows the white space after it.
+    pub rstrip: bool,
+    /// It is not matched inside a word.
+    pub single_word: bool,
+}
+
+impl AddedToken {
+    pub fn new(id: u32, content: &str, control: bool) -> Self {
+        Self { id, content: content.to_owned(), control, ..Self::default() }
+    }
+
+    /// Some publishers leave turn markers such as `<｜User｜>` unmarked. GGUF converters go by this spelling too.
+    fn looks_like_control(&self) -> bool {
+        [("<|", "|>"), ("<｜", "｜>")].iter().any(|(a, b)| self.content.starts_with(a) && self.content.ends_with(b))
+    }
+}
+
+pub struct AddedTokens {
+    /// In order of id.
+    tokens: Vec<AddedToken>,
+    matcher: AhoCorasick,
+}
+
+impl AddedTokens {
+    pub fn new(tokens: Vec<AddedToken>) -> Result<Self, String> {
+        let by_id: BTreeMap<_, _> = tokens.into_iter().map(|token| (token.id, token)).collect();
+        let mut tokens: Vec<_> = by_id.into_values().filter(|token| !token.content.is_empty()).collect();
+        for token in &mut tokens {
+            token.control |= token.looks_like_control();
+        }
+        let spellings = tokens.iter().map(|token| &token.content);
+        let matcher = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings);
+        Ok(Self { matcher: matcher.map_err(|error| error.to_string())?, tokens })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &AddedToken> {
+        self.tokens.iter()
+    }
+
+    pub fn get(&self, id: u32) -> Option<&AddedToken> {
+        self.tokens.binary_search_by_key(&id, |token| token.id).ok().map(|index| &self.tokens[index])
+    }
+
+    /// The first token from `from` on for which `accept` holds at its start, with the text that it takes.
+    pub fn find(
+        &self,
+        text: &str,
+        from: usize,
+        mut accept: impl FnMut(&AddedToken, usize) -> bool,
+    ) -> Option<(&AddedToken, Range<usize>)> {
+        let is_word = |character: char| character.is_alphanumeric() || character == '_';
+        let mut at = from;
+        loop {
+            let found = self.matcher.find(Input::new(text).range(at..))?;
+            let token = &self.tokens[found.pattern()];
+            let (before, after) = (&text[..found.start()], &text[found.end()..]);
+            let inside_word = token.single_word && (before.ends_with(is_word) || after.starts_with(is_word));
+            if accept(token, found.start()) && !inside_word {
+                let start = if token.lstrip { before.trim_end().len().max(from) } else { found.start() };
+                let end = if token.rstrip { text.len() - after.trim_start().len() } else { found.end() };
+                return Some((token, start..end));
+            }
+            at = text.ceil_char_boundary(found.start() + 1);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Reads the tokenizer in a GGUF file's `tokenizer.ggml.*` keys.
+
+use sconce_protocol::{Code, Diagnostic};
+use serde_json::{Map, Value};
+
+use super::bpe::{Bpe, Ranking};
+use super::sentencepiece::{NORMAL, TokenList};
+use super::vocabulary::Merges;
+use super::words::{Pattern, Prefix, Step};
+use super::{Parts, Tokenizer, patterns};
+
+const HINT: &str = "Use another GGUF of this model, or its safetensors folder.";
+
+struct Keys<'a>(&'a Map<String, Value>);
+
+impl<'a> Keys<'a> {
+    fn get(&self, name: &str) -> &'a Value {
+        self.0.get(&format!("tokenizer.ggml.{name}")).unwrap_or(&Value::Null)
+    }
+
+    fn list(&self, name: &str) -> &'a [Value] {
+        self.get(name).as_array().map_or(&[], Vec::as_slice)
+    }
+
+    fn strings(&self, name: &str) -> impl Iterator<Item = Result<&'a str, String>> {
+        self.list(name).iter().map(|value| value.as_str().ok_or_else(|| format!("it holds {value}, which is not text")))
+    }
+
+    fn tokens(&self) -> Result<TokenList, String> {
+        let kinds = self.list("token_type");
+        let mut list = TokenList::default();
+        for (id, spelling) in self.strings("tokens").enumerate() {
+            list.push(spelling?, kinds.get(id).and_then(Value::as_u64).unwrap_or(NORMAL))?;
+        }
+        Ok(list)
+    }
+
+    fn merges(&self) -> Result<Ranking, Diagnostic> {
+        let mut merges = Merges::default();
+        self.strings("merges").try_for_each(|line| merges.push_line(line?)).map_err(unusable("merges"))?;
+        Ok(Ranking::Listed(merges))
+    }
+}
+
+fn unusable(key: &'static str) -> impl Fn(String) -> Diagnostic {
+    move |reason| {
+        let message = format!("The tokenizer cannot be used: {reason}.");
+        Diagnostic::new(Code::TokenizerUnusable, format!("tokenizer.ggml.{key}"), message, HINT)
+    }
+}
+
+impl Tokenizer {
+    /// `None` if the file has no vocabulary.
+    pub fn from_gguf(metadata: &Map<String, Value>, notices: &mut Vec<Diagnostic>) -> Result<Option<Self>, Diagnostic> {
+        let keys = Keys(metadata);
+        let model = keys.get("model").as_str().unwrap_or("none");
+        if matches!(model, "none" | "no_vocab") {
+            return Ok(None);
+        }
+        let list = keys.tokens().map_err(unusable("tokens"))?;
+        let (mut parts, adds_start) = match model {
+            "gpt2" => byte_level(&keys, list, notices)?,
+            "llama" => {
+                let mut scores: Vec<_> = keys.list("scores").iter().map(|s| s.as_f64().unwrap_or(0.0) as f32).collect();
+                scores.resize(keys.list("tokens").len(), 0.0);
+                let prefix = if keys.get("add_space_prefix") == false { Prefix::Never } else { Prefix::Always };
+                (list.into_parts(Ranking::Scored(scores), prefix), true)
+            }
+            "gemma4" => {
+                let mut parts = list.into_parts(keys.merges()?, Prefix::Never);
+                parts.steps.push(Step::Split(Pattern::new(r"\n+").map_err(unusable("model"))?));
+                (parts, true)
+            }
+            _ => return Err(unusable("model")(format!("its kind is {model:?}, not gpt2, llama or gemma4"))),
+        };
+        if keys.get("add_bos_token").as_bool().unwrap_or(adds_start) {
+            parts.start.extend(keys.get("bos_token_id").as_u64().and_then(|id| u32::try_from(id).ok()));
+        }
+        parts.finish().map(Some).map_err(unusable("tokens"))
+    }
+}
+
+fn byte_level(keys: &Keys<'_>, list: TokenList, notices: &mut Vec<Diagnostic>) -> Result<(Parts, bool), Diagnostic> {
+    let name = keys.get("pre").as_str().filter(|name| !name.is_empty()).unwrap_or_else(|| {
+        let message = "The file does not say how text is cut into words. A general pattern is used, so answers may be \
+                       worse than the model can give.";
+        notices.push(Diagnostic::new(Code::TokenizerGuessed, "tokenizer.ggml.pre", message, HINT));
+        "default"
+    });
+    let unknown = || Err(format!("it cuts text into words by {name:?}, which sconce does not know"));
+    let splitting = patterns::named(name).unwrap_or_else(unknown).map_err(unusable("pre"))?;
+    let bpe = Bpe { whole_words: splitting.whole_words, ..Bpe::new(keys.merges()?) };
+    Ok((Parts { added: list.added, ..Parts::byte_level(list.vocabulary, splitting.steps, bpe) }, splitting.adds_start))
+}

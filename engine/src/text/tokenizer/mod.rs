@@ -1,0 +1,163 @@
+//! Text to token ids and back, for every form that a vocabulary is published in.
+
+mod added;
+mod alphabet;
+mod bpe;
+mod decode;
+mod folder;
+mod gguf;
+mod json;
+mod patterns;
+mod sentencepiece;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
+mod words;
+
+use tokenizers::{Model, ModelWrapper, NormalizedString, Normalizer, NormalizerWrapper};
+
+use added::{AddedToken, AddedTokens};
+use bpe::{Bpe, Ranking};
+pub use decode::Decoder;
+use decode::Spelling;
+use vocabulary::Vocabulary;
+use words::Step;
+
+#[derive(Debug, Default)]
+pub struct Encoding {
+    pub tokens: Vec<u32>,
+    /// How many characters or bytes the vocabulary has no token for.
+    pub dropped: usize,
+}
+
+enum WordModel {
+    Bpe(Bpe),
+    /// A kind that no supported family uses, left to the library that defines it.
+    Library(Box<ModelWrapper>),
+}
+
+/// What a reader of one file format gathers.
+struct Parts {
+    vocabulary: Vocabulary,
+    added: Vec<AddedToken>,
+    normalizer: Option<NormalizerWrapper>,
+    steps: Vec<Step>,
+    model: WordModel,
+    spelling: Spelling,
+    start: Vec<u32>,
+}
+
+impl Parts {
+    fn byte_level(vocabulary: Vocabulary, steps: Vec<Step>, bpe: Bpe) -> Self {
+        let model = WordModel::Bpe(bpe);
+        Self { vocabulary, added: vec![], normalizer: None, steps, model, spelling: Spelling::Bytes, start: vec![] }
+    }
+
+    fn finish(self) -> Result<Tokenizer, String> {
+        let Self { mut vocabulary, added, normalizer, steps, mut model, spelling, start } = self;
+        let added = AddedTokens::new(added)?;
+        for token in added.iter() {
+            vocabulary.insert(token.id, &token.content)?;
+        }
+        // Left in the index, a control token could be reached by merging its plain spelling.
+        vocabulary.build_index(|id| !added.get(id).is_some_and(|token| token.control));
+        if let WordModel::Bpe(Bpe { ranking: Ranking::Listed(merges), .. }) = &mut model {
+            merges.build_index();
+        }
+        let longest = vocabulary.iter().map(|(_, spelling)| spelling.len()).max().ok_or("it has no tokens")?;
+        Ok(Tokenizer { vocabulary, added, normalizer, steps, model, spelling, start, longest })
+    }
+}
+
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    added: AddedTokens,
+    normalizer: Option<NormalizerWrapper>,
+    steps: Vec<Step>,
+    model: WordModel,
+    spelling: Spelling,
+    start: Vec<u32>,
+    /// The most bytes of text that one token stands for.
+    longest: usize,
+}
+
+impl Tokenizer {
+    /// Encodes `text` and adds nothing. A control token is made only where `is_markup` holds for the byte it starts at.
+    pub fn encode(&self, text: &str, is_markup: impl Fn(usize) -> bool) -> Result<Encoding, String> {
+        let mut out = Encoding::default();
+        let mut at = 0;
+        while let Some((token, taken)) = self.added.find(text, at, |token, start| !token.control || is_markup(start)) {
+            self.encode_ordinary(&text[at..taken.start], at == 0, &mut out)?;
+            out.tokens.push(token.id);
+            at = taken.end;
+        }
+        self.encode_ordinary(&text[at..], at == 0, &mut out)?;
+        Ok(out)
+    }
+
+    /// Encodes text that makes no control token, whatever it spells.
+    pub fn encode_plain(&self, text: &str) -> Result<Encoding, String> {
+        self.encode(text, |_| false)
+    }
+
+    /// Encodes markup that follows other tokens, without the space that SentencePiece would put in front of it.
+    pub fn encode_following(&self, markup: &str) -> Result<Vec<u32>, String> {
+        let mut tokens = self.encode(markup, |_| true)?.tokens;
+        tokens.retain(|&id| self.spelling(id) != words::SPACE);
+        Ok(tokens)
+    }
+
+    fn encode_ordinary(&self, text: &str, first: bool, out: &mut Encoding) -> Result<(), String> {
+        let mut normalized;
+        let mut text = text;
+        if let Some(normalizer) = self.normalizer.as_ref().filter(|_| !text.is_empty()) {
+            normalized = NormalizedString::from(text);
+            normalizer.normalize(&mut normalized).map_err(|error| error.to_string())?;
+            text = normalized.get();
+        }
+        words::cut(&self.steps, text, first, &mut |word| {
+            match &self.model {
+                WordModel::Bpe(bpe) => bpe.encode(&self.vocabulary, word, out),
+                WordModel::Library(model) => {
+                    let tokens = model.tokenize(word).map_err(|error| error.to_string())?;
+                    out.tokens.extend(tokens.iter().map(|token| token.id));
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// The bytes at which `text` spells a control token, overlapping ones included.
+    pub fn control_starts(&self, text: &str) -> Vec<usize> {
+        let mut starts = Vec::new();
+        self.added.find(text, 0, |token, start| {
+            starts.extend(token.control.then_some(start));
+            false
+        });
+        starts
+    }
+
+    /// The tokens that lead a text outside a conversation, where a template would write them.
+    pub fn start_tokens(&self) -> &[u32] {
+        &self.start
+    }
+
+    /// No text of `bytes` bytes takes fewer tokens, unless some of it is dropped.
+    pub fn fewest_tokens(&self, bytes: usize) -> usize {
+        bytes / self.longest
+    }
+
+    pub fn is_control(&self, id: u32) -> bool {
+        self.added.get(id).is_some_and(|token| token.control)
+    }
+
+    /// The token that is spelled exactly so.
+    pub fn id(&self, spelling: &str) -> Option<u32> {
+        let added = self.added.iter().find(|token| token.content == spelling);
+        added.map(|token| token.id).or_else(|| self.vocabulary.id(spelling))
+    }
+
+    pub fn spelling(&self, id: u32) -> &str {
+        self.vocabulary.spelling(id)
+    }
+}

@@ -1,0 +1,159 @@
+//! Threads that share the pieces of one operation. The caller works too.
+//!
+//! Pieces are claimed one at a time and the caller waits for pieces, not for threads, so a thread that the system has
+//! set aside holds nobody up unless it is in the middle of one.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+/// Waiting spins for some tens of microseconds, then yields for about as long again, and only then sleeps.
+const SPINS: u32 = 2_000;
+const YIELDS: u32 = 200;
+
+struct Job<'a> {
+    piece: &'a (dyn Fn(usize) + Sync),
+    pieces: usize,
+}
+
+#[derive(Default)]
+struct Shared {
+    job: AtomicPtr<()>,
+    unclaimed: AtomicUsize,
+    unfinished: AtomicUsize,
+    panicked: AtomicBool,
+    closing: AtomicBool,
+}
+
+impl Shared {
+    /// Runs one piece, if any is left.
+    fn help(&self) -> bool {
+        let Ok(left) = self.unclaimed.fetch_update(AcqRel, Acquire, |left| left.checked_sub(1)) else { return false };
+        // SAFETY: the job was stored before its pieces could be claimed, and `Pool::run` keeps it alive and unchanged
+        // until every claimed piece, so this one too, is counted as finished.
+        let job = unsafe { &*self.job.load(Relaxed).cast::<Job>() };
+        if catch_unwind(AssertUnwindSafe(|| (job.piece)(job.pieces - left))).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+        self.unfinished.fetch_sub(1, Release);
+        true
+    }
+
+    fn work(&self) {
+        let mut idle = 0;
+        while !self.closing.load(Acquire) {
+            if self.help() {
+                idle = 0;
+            } else if idle < SPINS + YIELDS {
+                pause(&mut idle);
+            } else {
+                thread::park();
+                idle = 0;
+            }
+        }
+    }
+}
+
+fn pause(idle: &mut u32) {
+    *idle = idle.saturating_add(1);
+    if *idle < SPINS { std::hint::spin_loop() } else { thread::yield_now() }
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    /// Held while a job runs, since `shared` has room for one.
+    turn: Mutex<()>,
+}
+
+impl Pool {
+    pub fn new(threads: usize) -> std::io::Result<Self> {
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), turn: Mutex::default() };
+        for _ in 1..threads {
+            let shared = pool.shared.clone();
+            pool.workers.push(thread::Builder::new().name("sconce-kernels".into()).spawn(move || shared.work())?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `piece` once with each number under `pieces`, starting them in order.
+    pub fn run(&self, pieces: usize, piece: &(dyn Fn(usize) + Sync)) {
+        if pieces < 2 || self.workers.is_empty() {
+            return (0..pieces).for_each(piece);
+        }
+        let turn = self.turn.try_lock().expect("a piece does not start a job");
+        let (shared, job) = (&*self.shared, Job { piece, pieces });
+        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        shared.unfinished.store(pieces, Relaxed);
+        shared.unclaimed.store(pieces, Release);
+        for worker in self.workers.iter().take(pieces - 1) {
+            worker.thread().unpark();
+        }
+        while shared.help() {}
+        let mut idle = 0;
+        while shared.unfinished.load(Acquire) > 0 {
+            pause(&mut idle);
+        }
+        drop(turn);
+        assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
+    }
+
+    /// Calls `piece` with each `size` of `values`, and its number.
+    pub fn chunks<T: Send>(&self, values: &mut [T], size: usize, piece: impl Fn(usize, &mut [T]) + Sync) {
+        if values.len() <= size {
+            return piece(0, values);
+        }
+        let chunks: Vec<_> = values.chunks_mut(size).map(Mutex::new).collect();
+        self.run(chunks.len(), &|index| piece(index, &mut chunks[index].lock().expect("each is locked once")));
+    }
+
+    /// Calls `row` with each `width` of `values`, and its number. Little work stays on this thread.
+    pub fn rows<T: Send>(&self, values: &mut [T], width: usize, row: impl Fn(usize, &mut [T]) + Sync) {
+        const PIECE_BYTES: usize = 64 << 10;
+        let rows = PIECE_BYTES.div_ceil(width * size_of::<T>());
+        self.chunks(values, rows * width, |piece, values| {
+            values.chunks_mut(width).enumerate().for_each(|(index, values)| row(piece * rows + index, values));
+        });
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, Release);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            // A worker catches its pieces' panics, so there is no result to look at.
+            let _ = worker.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_piece_runs_once() {
+        let pool = Pool::new(3).unwrap();
+        for pieces in (0..40).cycle().take(400) {
+            let mut counts = vec![0; pieces];
+            pool.chunks(&mut counts, 1, |index, count| count.iter_mut().for_each(|count| *count += index + 1));
+            assert!(counts.into_iter().eq(1..=pieces));
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
+        let pool = Pool::new(3).unwrap();
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(9, &|index| assert_ne!(index, 5)))).is_err());
+        let total = AtomicUsize::new(0);
+        pool.run(9, &|index| _ = total.fetch_add(index, Relaxed));
+        assert_eq!(total.into_inner(), 36);
+    }
+}

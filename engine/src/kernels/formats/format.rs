@@ -1,0 +1,174 @@
+//! The ways in which a matrix can be stored, as types that hold only valid parameters.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FloatType {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl FloatType {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+/// GGUF's block types: each block holds its own scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockType {
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q2K,
+    Q3K,
+    Q4K,
+    Q5K,
+    Q6K,
+    Iq4Nl,
+    Iq4Xs,
+    Mxfp4,
+}
+
+impl BlockType {
+    /// Its name, the weights in a block, and the bytes.
+    const fn facts(self) -> (&'static str, usize, usize) {
+        match self {
+            Self::Q4_0 => ("Q4_0", 32, 18),
+            Self::Q4_1 => ("Q4_1", 32, 20),
+            Self::Q5_0 => ("Q5_0", 32, 22),
+            Self::Q5_1 => ("Q5_1", 32, 24),
+            Self::Q8_0 => ("Q8_0", 32, 34),
+            Self::Q2K => ("Q2_K", 256, 84),
+            Self::Q3K => ("Q3_K", 256, 110),
+            Self::Q4K => ("Q4_K", 256, 144),
+            Self::Q5K => ("Q5_K", 256, 176),
+            Self::Q6K => ("Q6_K", 256, 210),
+            Self::Iq4Nl => ("IQ4_NL", 32, 18),
+            Self::Iq4Xs => ("IQ4_XS", 256, 136),
+            Self::Mxfp4 => ("MXFP4", 32, 17),
+        }
+    }
+
+    pub const fn weights(self) -> usize {
+        self.facts().1
+    }
+
+    pub const fn bytes(self) -> usize {
+        self.facts().2
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bits {
+    Two = 2,
+    Three = 3,
+    Four = 4,
+    Five = 5,
+    Six = 6,
+    Eight = 8,
+}
+
+impl Bits {
+    pub const ALL: [Self; 6] = [Self::Two, Self::Three, Self::Four, Self::Five, Self::Six, Self::Eight];
+}
+
+/// The columns that share a scale: a positive multiple of 16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupSize(u32);
+
+impl GroupSize {
+    /// Wider than any row, so that one scale serves all of it.
+    pub const WHOLE_ROW: Self = Self(1 << 30);
+
+    pub fn new(columns: usize) -> Option<Self> {
+        let valid = (1..Self::WHOLE_ROW.columns()).contains(&columns) && columns.is_multiple_of(16);
+        valid.then_some(Self(columns as u32))
+    }
+
+    pub const fn columns(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// From `Affine` on, a row is one stream of codes, low bit first, and its scales are stored apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Float(FloatType),
+    Blocks(BlockType),
+    /// MLX: `code · scale + bias`.
+    Affine {
+        bits: Bits,
+        group: GroupSize,
+        scales: FloatType,
+    },
+    /// `e2m1 · e8m0`, in groups of 32.
+    Mxfp4,
+    /// `e2m1 · e4m3 · global_scale`, in groups of 16.
+    Nvfp4 {
+        global_scale: f32,
+    },
+    /// `e4m3 · e8m0`, in groups of 32.
+    Mxfp8,
+    /// `e4m3 · f32`, with one scale for each square of [`FP8_BLOCK`] rows and columns.
+    BlockFp8,
+    /// `i8 · f32`, with one scale a row.
+    Int8,
+    /// `(code − 8) · f32`.
+    Int4(GroupSize),
+}
+
+pub const FP8_BLOCK: usize = 128;
+
+impl Format {
+    /// The bytes that `columns` weights take in the planes of codes, scales and biases.
+    pub fn row_bytes(self, columns: usize) -> [usize; 3] {
+        let groups = |size: usize| columns.div_ceil(size);
+        match self {
+            Self::Float(kind) => [columns * kind.bytes(), 0, 0],
+            Self::Blocks(kind) => [groups(kind.weights()) * kind.bytes(), 0, 0],
+            Self::Affine { bits, group, scales } => {
+                let plane = groups(group.columns()) * scales.bytes();
+                [(columns * bits as usize).div_ceil(8), plane, plane]
+            }
+            Self::Mxfp4 => [groups(2), groups(32), 0],
+            Self::Nvfp4 { .. } => [groups(2), groups(16), 0],
+            Self::Mxfp8 => [columns, groups(32), 0],
+            Self::BlockFp8 => [columns, 4 * groups(FP8_BLOCK), 0],
+            Self::Int8 => [columns, 4, 0],
+            Self::Int4(group) => [groups(2), 4 * groups(group.columns()), 0],
+        }
+    }
+
+    /// The rows that share one row of scales.
+    pub fn rows_to_a_scale(self) -> usize {
+        if self == Self::BlockFp8 { FP8_BLOCK } else { 1 }
+    }
+
+    /// Whether its decoder gives floats, and not small integers with scales.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::Float(_) | Self::Mxfp8 | Self::BlockFp8)
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Float(FloatType::F32) => f.write_str("f32"),
+            Self::Float(FloatType::F16) => f.write_str("f16"),
+            Self::Float(FloatType::Bf16) => f.write_str("bf16"),
+            Self::Blocks(kind) => f.write_str(kind.facts().0),
+            Self::Affine { bits, .. } => write!(f, "MLX {}-bit", bits as usize),
+            Self::Mxfp4 => f.write_str("mxfp4"),
+            Self::Nvfp4 { .. } => f.write_str("nvfp4"),
+            Self::Mxfp8 => f.write_str("mxfp8"),
+            Self::BlockFp8 => f.write_str("fp8"),
+            Self::Int8 => f.write_str("int8"),
+            Self::Int4(GroupSize::WHOLE_ROW) => f.write_str("int4"),
+            Self::Int4(group) => write!(f, "int4 g{}", group.columns()),
+        }
+    }
+}

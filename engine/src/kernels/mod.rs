@@ -1,0 +1,76 @@
+//! The operations that the decoder is written in, and their bodies: `reference` reads like the arithmetic, `cpu` is fast.
+
+mod cpu;
+mod formats;
+mod matrix;
+mod parts;
+mod reference;
+mod routing;
+mod simd;
+#[cfg(test)]
+mod tests;
+
+use std::io::{Read, Write};
+use std::ops::Range;
+
+pub use candle_core::Result;
+pub use cpu::Cpu;
+pub use formats::{Bits, BlockType, FP8_BLOCK, FloatType, Format, GroupSize};
+pub use matrix::{Bytes, Matrix, Vector};
+pub use parts::{Attend, CacheShape, Experts, GateUp, Gating, Linear, Mlp, Norm, Pairing, Selection, Values};
+pub use reference::Reference;
+pub use routing::{GroupFault, GroupScore, Routing, Scoring, plan_group_mask};
+pub use simd::InstructionSet;
+
+/// One body for each operation. Where `heads` is given, a row is that many equal runs of values.
+pub trait Backend: Send + 'static {
+    /// Activations: one row of f32 for each token.
+    type Rows: Send;
+    /// One layer's keys and values.
+    type Cache: Send;
+
+    fn upload(&self, values: &[f32], width: usize) -> Result<Self::Rows>;
+    fn download(&self, x: &Self::Rows) -> Result<Vec<f32>>;
+    fn tokens(&self, x: &Self::Rows, range: Range<usize>) -> Result<Self::Rows>;
+    /// The same `range` of each head.
+    fn columns(&self, x: &Self::Rows, heads: usize, range: Range<usize>) -> Result<Self::Rows>;
+    /// Each head of `a`, followed by the same head of `b`.
+    fn join(&self, a: &Self::Rows, b: &Self::Rows, heads: usize) -> Result<Self::Rows>;
+
+    fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32) -> Result<Self::Rows>;
+    /// `x += scale · y`
+    fn add(&self, x: &mut Self::Rows, y: &Self::Rows, scale: f32) -> Result<()>;
+    fn norm(&self, x: &Self::Rows, norm: &Norm) -> Result<Self::Rows>;
+    /// Several projections of one input.
+    fn project<const N: usize>(&self, x: &Self::Rows, linears: [&Linear; N]) -> Result<[Self::Rows; N]>;
+    /// Projects each head by its own linear.
+    fn project_heads(&self, x: &Self::Rows, linears: &[Linear]) -> Result<Self::Rows>;
+    fn mlp(&self, x: &Self::Rows, mlp: &Mlp) -> Result<Self::Rows>;
+    /// Routes each token, and sums its experts' weighted outputs. Only the chosen experts are read.
+    fn experts(&self, x: &Self::Rows, experts: &Experts) -> Result<Self::Rows>;
+
+    /// Rotates the first `2n` values of each head. A row of `angles` is `n` cosines, then `n` sines.
+    fn rotate(&self, x: &mut Self::Rows, heads: usize, angles: &Self::Rows, pairing: Pairing) -> Result<()>;
+    fn attend(&self, queries: &Self::Rows, cache: &Self::Cache, how: &Attend) -> Result<Self::Rows>;
+    /// Scores each position up to the last query's as `Σ weights[head] · relu(query[head] · key)`.
+    fn index(
+        &self,
+        queries: &Self::Rows,
+        weights: &Self::Rows,
+        cache: &Self::Cache,
+        position: usize,
+    ) -> Result<Vec<f32>>;
+
+    fn cache_bytes(shape: CacheShape, positions: usize) -> u64;
+    fn cache(&self, shape: CacheShape, positions: usize) -> Result<Self::Cache>;
+    /// Writes from `position` on, over whatever was there. `values` are given if the cache has its own.
+    fn store(
+        &self,
+        cache: &mut Self::Cache,
+        position: usize,
+        keys: &Self::Rows,
+        values: Option<&Self::Rows>,
+    ) -> Result<()>;
+    fn export(&self, cache: &Self::Cache, positions: usize, out: &mut dyn Write) -> Result<()>;
+    fn import(&self, cache: &mut Self::Cache, positions: usize, input: &mut dyn Read) -> Result<()>;
+}

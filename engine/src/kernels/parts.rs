@@ -1,0 +1,167 @@
+//! What the operations take: weights, grouped as they are used, and settings.
+
+use std::ops::Range;
+
+use super::{Matrix, Routing, Vector};
+
+/// `W·x + bias`
+#[derive(Clone)]
+pub struct Linear {
+    pub matrix: Matrix,
+    /// The matrix is stored with one row for each input, not for each output.
+    pub transposed: bool,
+    pub bias: Option<Vector>,
+}
+
+impl Linear {
+    pub fn new(matrix: Matrix) -> Self {
+        Self { matrix, transposed: false, bias: None }
+    }
+
+    pub fn inputs(&self) -> usize {
+        if self.transposed { self.matrix.rows() } else { self.matrix.columns() }
+    }
+
+    pub fn outputs(&self) -> usize {
+        if self.transposed { self.matrix.columns() } else { self.matrix.rows() }
+    }
+
+    /// Some of the outputs of a projection that is not transposed.
+    pub fn slice(&self, outputs: Range<usize>) -> Self {
+        let bias = self.bias.as_ref().map(|bias| bias.slice(outputs.clone()));
+        Self { matrix: self.matrix.slice(outputs), transposed: false, bias }
+    }
+}
+
+/// Normalizes each run of as many values as it has weights: a whole row, or each head of it.
+pub struct Norm {
+    pub weights: Vector,
+    pub epsilon: f32,
+    /// With a bias it is a layer norm, which also removes the mean. Without, it is an RMS norm.
+    pub bias: Option<Vector>,
+}
+
+/// How an MLP combines its `gate` and `up` projections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gating {
+    /// `silu(gate) · up`
+    Silu,
+    /// `min(silu(gate), limit) · up`. SiLU never falls under −0.28, so this is a clip at ±`limit`.
+    ClippedSilu { limit: f32 },
+    /// `g · sigmoid(alpha · g) · (clamp(up, ±limit) + 1)`, where `g = min(gate, limit)`
+    Shifted { alpha: f32, limit: f32 },
+}
+
+pub enum GateUp {
+    Apart(Box<[Linear; 2]>),
+    /// One projection, whose even outputs are the gate.
+    Interleaved(Linear),
+}
+
+impl GateUp {
+    pub fn linears(&self) -> &[Linear] {
+        match self {
+            Self::Apart(both) => &**both,
+            Self::Interleaved(one) => std::slice::from_ref(one),
+        }
+    }
+}
+
+pub struct Mlp {
+    pub gate_up: GateUp,
+    pub gating: Gating,
+    pub down: Linear,
+}
+
+/// MLPs of one shape, of which a router picks a few for each token.
+pub struct Experts {
+    pub router: Linear,
+    /// Added to the scores for choosing, but not for weighting.
+    pub choice_bias: Option<Vector>,
+    pub routing: Routing,
+    pub mlps: Vec<Mlp>,
+}
+
+/// Which two of a head's `2n` rotated values turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// `j` and `j + n`
+    Halves,
+    /// `2j` and `2j + 1`
+    Adjacent,
+}
+
+/// What a cache holds for one position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheShape {
+    pub heads: usize,
+    pub key_width: usize,
+    pub values: Values,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Values {
+    /// Stored beside the keys, this wide.
+    Own(usize),
+    /// The first so many values of each key, as in latent attention.
+    KeyPrefix(usize),
+}
+
+impl CacheShape {
+    pub fn value_width(&self) -> usize {
+        let (Values::Own(width) | Values::KeyPrefix(width)) = self.values;
+        width
+    }
+
+    pub fn stored_value_width(&self) -> usize {
+        if let Values::Own(width) = self.values { width } else { 0 }
+    }
+}
+
+/// Causal attention: the query at `position + t` sees positions up to its own.
+pub struct Attend<'a> {
+    pub position: usize,
+    pub scale: f32,
+    /// Counts the query's own position.
+    pub window: Option<usize>,
+    /// One more logit for each head, with no value.
+    pub sinks: Option<&'a Vector>,
+    pub selection: Option<&'a Selection>,
+}
+
+/// For each query, one bit for each position that sparse attention lets it see.
+pub struct Selection(Vec<Vec<u64>>);
+
+impl Selection {
+    /// Keeps the `count` best positions of each query; `scores` has one for each position that it could see.
+    pub fn best<'a>(scores: impl Iterator<Item = &'a [f32]>, count: usize) -> Self {
+        let keep = |scores: &[f32]| {
+            let mut positions: Vec<usize> = (0..scores.len()).collect();
+            if count < scores.len() {
+                positions.select_nth_unstable_by(count, |&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
+            }
+            let mut words = vec![0; scores.len().div_ceil(64)];
+            for position in positions.into_iter().take(count) {
+                words[position / 64] |= 1 << (position % 64);
+            }
+            words
+        };
+        Self(scores.map(keep).collect())
+    }
+}
+
+impl Attend<'_> {
+    /// The positions that query `token` may see, before any selection.
+    pub fn range(&self, token: usize) -> Range<usize> {
+        let end = self.position + token + 1;
+        self.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+
+    /// One bit for each of the 64 positions from `64 · word` on that query `token` sees.
+    pub fn visible(&self, token: usize, word: usize) -> u64 {
+        let from = |position: usize| u64::MAX.unbounded_shl(position.saturating_sub(64 * word).min(64) as u32);
+        let Range { start, end } = self.range(token);
+        let selected = self.selection.map_or(u64::MAX, |it| it.0[token].get(word).copied().unwrap_or(0));
+        from(start) & !from(end) & selected
+    }
+}

@@ -1,0 +1,232 @@
+//! Restates GGUF metadata as the `config.json` that it was converted from, so that one family function serves both.
+//!
+//! Where llama.cpp fixes a setting for an architecture, or defaults it otherwise than transformers, it is written out.
+
+use std::collections::HashMap;
+
+use sconce_protocol::{Code, Diagnostic};
+use serde_json::{Map, Value, json};
+
+use super::Metadata;
+use crate::checkpoint::tensor::Tensors;
+use crate::checkpoint::{Config, Findings, excerpt};
+
+/// `general.architecture`, its `model_type`, and whether its rotary pairs are adjacent.
+const ARCHITECTURES: [(&str, &str, bool); 16] = [
+    ("llama", "llama", true),
+    ("qwen2", "qwen2", false),
+    ("qwen3", "qwen3", false),
+    ("qwen3moe", "qwen3_moe", false),
+    ("smollm3", "smollm3", true),
+    ("granite", "granite", true),
+    ("granitemoe", "granitemoe", true),
+    ("gpt-oss", "gpt_oss", false),
+    ("deepseek2", "deepseek_v3", true),
+    ("deepseek32", "deepseek_v32", true),
+    ("glm-dsa", "glm_moe_dsa", true),
+    ("glm4moe", "glm4_moe", false),
+    ("dots1", "dots1", false),
+    ("exaone-moe", "exaone_moe", false),
+    ("bailingmoe", "bailing_moe", true),
+    ("bailingmoe2", "bailing_moe", false),
+];
+
+/// Keys that mean the same, and whether zero stands for "not set".
+const SAME: [(&str, &str, bool); 34] = [
+    ("num_hidden_layers", "block_count", false),
+    ("num_nextn_predict_layers", "nextn_predict_layers", true),
+    ("max_position_embeddings", "context_length", false),
+    ("hidden_size", "embedding_length", false),
+    ("intermediate_size", "feed_forward_length", false),
+    ("num_attention_heads", "attention.head_count", false),
+    ("num_key_value_heads", "attention.head_count_kv", false),
+    ("head_dim", "attention.key_length", false),
+    ("rms_norm_eps", "attention.layer_norm_rms_epsilon", false),
+    ("sliding_window", "attention.sliding_window", true),
+    ("no_rope_layers", "attention.rope_pattern", false),
+    ("rope_theta", "rope.freq_base", false),
+    ("rotary_dim", "rope.dimension_count", false),
+    ("attention_multiplier", "attention.scale", true),
+    ("embedding_multiplier", "embedding_scale", true),
+    ("residual_multiplier", "residual_scale", true),
+    ("logits_scaling", "logit_scale", true),
+    ("num_experts", "expert_count", true),
+    ("num_experts_per_tok", "expert_used_count", true),
+    ("moe_intermediate_size", "expert_feed_forward_length", true),
+    ("n_shared_experts", "expert_shared_count", false),
+    ("first_k_dense_replace", "leading_dense_block_count", false),
+    ("n_group", "expert_group_count", true),
+    ("topk_group", "expert_group_used_count", false),
+    ("routed_scaling_factor", "expert_weights_scale", true),
+    ("norm_topk_prob", "expert_weights_norm", false),
+    ("q_lora_rank", "attention.q_lora_rank", true),
+    ("kv_lora_rank", "attention.kv_lora_rank", false),
+    ("qk_rope_head_dim", "rope.dimension_count", false),
+    ("v_head_dim", "attention.value_length", false),
+    ("v_head_dim", "attention.value_length_mla", true),
+    ("index_n_heads", "attention.indexer.head_count", false),
+    ("index_head_dim", "attention.indexer.key_length", false),
+    ("index_topk", "attention.indexer.top_k", false),
+];
+
+const ROPE_SCALING: [(&str, &str); 6] = [
+    ("factor", "factor"),
+    ("original_max_position_embeddings", "original_context_length"),
+    ("beta_fast", "yarn_beta_fast"),
+    ("beta_slow", "yarn_beta_slow"),
+    ("truncate", "yarn_truncate"),
+    ("attention_factor", "yarn_attn_factor"),
+];
+
+/// `None` if the architecture is not supported.
+pub fn translate<'a>(metadata: &Metadata, tensors: &Tensors, findings: &'a Findings) -> Option<Config<'a>> {
+    const KEY: &str = "general.architecture";
+    let declared = metadata.get(KEY).unwrap_or(&Value::Null);
+    let Some(&(architecture, model_type, adjacent)) = ARCHITECTURES.iter().find(|it| declared == it.0) else {
+        let known: Vec<_> = ARCHITECTURES.iter().map(|it| it.0).collect();
+        let message = format!("{KEY} is {}, which sconce cannot run.", excerpt(declared));
+        let hint = format!("Choose a GGUF of one of these architectures: {}.", known.join(", "));
+        findings.add(Diagnostic::new(Code::ArchitectureUnsupported, KEY, message, hint));
+        return None;
+    };
+    let mut it = Translation { architecture, metadata, tensors, values: Map::new(), spellings: HashMap::new() };
+    it.set(json!({
+        "model_type": model_type, "rope_interleave": adjacent, "rope_theta": 10000.0, "head_dim": null,
+        "sliding_window": null, "attention_multiplier": null, "q_lora_rank": null, "routed_scaling_factor": 1.0,
+        "norm_topk_prob": architecture == "qwen3moe", "first_k_dense_replace": 0, "n_shared_experts": 0,
+        "tie_word_embeddings": !tensors.contains_key("output.weight"),
+        "use_qk_norm": it.has_tensor("attn_q_norm.weight"),
+        "moe_router_enable_expert_bias": it.has_tensor("exp_probs_b.bias"),
+    }));
+    for (key, stored, zero_is_unset) in SAME {
+        it.spellings.insert(key, format!("{architecture}.{stored}"));
+        if let Some(value) = it.get(stored).filter(|value| !zero_is_unset || value.as_f64() != Some(0.0)) {
+            it.values.insert(key.into(), value.clone());
+        }
+    }
+    it.sizes();
+    it.rope_scaling();
+    it.routing();
+    it.layer_patterns();
+    if it.get("attention.causal") == Some(&Value::Bool(false)) {
+        let (key, hint) = (format!("{architecture}.attention.causal"), "Choose a model that was made for chat.");
+        findings.add(Diagnostic::new(
+            Code::ConfigInvalid,
+            &key,
+            format!("{key} is false: this is not a decoder."),
+            hint,
+        ));
+    }
+    Some(Config::new(it.values, it.spellings, findings))
+}
+
+struct Translation<'a> {
+    architecture: &'static str,
+    metadata: &'a Metadata,
+    tensors: &'a Tensors,
+    values: Map<String, Value>,
+    spellings: HashMap<&'static str, String>,
+}
+
+impl<'a> Translation<'a> {
+    fn get(&self, key: &str) -> Option<&'a Value> {
+        self.metadata.get(&format!("{}.{key}", self.architecture))
+    }
+
+    fn integer(&self, key: &str) -> Option<i64> {
+        self.get(key)?.as_u64().map(|value| value.min(u32::MAX.into()) as i64)
+    }
+
+    fn has_tensor(&self, ending: &str) -> bool {
+        self.tensors.keys().any(|name| name.ends_with(ending))
+    }
+
+    fn set(&mut self, values: Value) {
+        if let Value::Object(values) = values {
+            self.values.extend(values);
+        }
+    }
+
+    fn sizes(&mut self) {
+        let embedded = self.tensors.get("token_embd.weight").and_then(|table| table.shape.first());
+        self.set(json!({ "vocab_size": embedded.map_or(self.get("vocab_size").cloned(), |&rows| Some(rows.into())) }));
+        self.spellings.insert("vocab_size", "the height of token_embd.weight".into());
+        // The count of blocks includes the multi-token-prediction trailer.
+        if let (Some(blocks), Some(trailer)) = (self.integer("block_count"), self.integer("nextn_predict_layers")) {
+            self.set(json!({ "num_hidden_layers": blocks - trailer }));
+        }
+        let key_width =
+            self.integer("attention.key_length_mla").filter(|&it| it > 0).or(self.integer("attention.key_length"));
+        if let (Some(key), Some(rope)) = (key_width, self.integer("rope.dimension_count")) {
+            self.set(json!({ "qk_nope_head_dim": key - rope }));
+        }
+    }
+
+    fn rope_scaling(&mut self) {
+        let stored = |key: &str| self.get(&format!("rope.scaling.{key}")).cloned();
+        let mut scaling: Map<_, _> =
+            ROPE_SCALING.iter().filter_map(|(key, name)| Some((key.to_string(), stored(name)?))).collect();
+        if let Some(factor) = self.get("rope.scale_linear") {
+            scaling.entry("factor").or_insert(factor.clone());
+        }
+        let unscaled = scaling.get("factor").is_none_or(|factor| factor.as_f64() == Some(0.0));
+        let kind = stored("type").unwrap_or("linear".into());
+        scaling.insert("rope_type".into(), if unscaled || kind == "none" { "default".into() } else { kind });
+        scaling.entry("truncate").or_insert((self.architecture != "gpt-oss").into());
+        if let Some(multiplier) = stored("yarn_log_multiplier").and_then(|it| it.as_f64()) {
+            scaling.extend(["mscale", "mscale_all_dim"].map(|key| (key.into(), (multiplier / 0.1).into())));
+        }
+        self.set(json!({ "rope_scaling": scaling }));
+    }
+
+    fn routing(&mut self) {
+        let has_experts = self.values.contains_key("num_experts");
+        let by_default =
+            !matches!(self.architecture, "deepseek2" | "bailingmoe") || self.has_tensor("exp_probs_b.bias");
+        let scoring = match self.get("expert_gating_func") {
+            Some(function) if function == 1 => "softmax".into(),
+            Some(function) if function == 2 => "sigmoid".into(),
+            Some(function) if function != 0 => function.clone(),
+            _ => Value::from(if by_default { "sigmoid" } else { "softmax" }),
+        };
+        self.spellings.insert("scoring_func", format!("{}.expert_gating_func", self.architecture));
+        match self.architecture {
+            "llama" if has_experts => self.set(json!({ "model_type": "mixtral" })),
+            "deepseek2" if !has_experts => self.set(json!({ "model_type": "youtu" })),
+            "deepseek2" if scoring == "softmax" => {
+                self.set(json!({ "model_type": "deepseek_v2", "topk_method": "group_limited_greedy" }));
+            }
+            _ => {}
+        }
+        self.set(json!({ "scoring_func": scoring }));
+        let shared = self.tensors.iter().find(|(name, _)| name.ends_with("ffn_up_shexp.weight"));
+        if let Some((_, tensor)) = shared.filter(|_| self.get("expert_shared_feed_forward_length").is_some()) {
+            // Converters differ on whether that key counts one shared expert or all of them.
+            self.set(json!({ "n_shared_experts": 1, "moe_shared_expert_intermediate_size": tensor.shape.first() }));
+        }
+    }
+
+    fn layer_patterns(&mut self) {
+        let names = |flags: &[Value], yes: &str, no: &str| -> Vec<Value> {
+            flags.iter().map(|flag| if flag == true || flag == 1 { yes } else { no }.into()).collect()
+        };
+        match self.get("attention.sliding_window_pattern") {
+            Some(Value::Array(flags)) => {
+                self.set(json!({ "layer_types": names(flags, "sliding_attention", "full_attention") }))
+            }
+            Some(period) => self.set(json!({ "sliding_window_pattern": period })),
+            None => {}
+        }
+        match self.get("attention.indexer.types") {
+            Some(Value::Array(flags)) => self.set(json!({ "indexer_types": names(flags, "full", "shared") })),
+            // GLM-5.2 was converted before that key existed, and is known by its context.
+            _ if self.integer("context_length") >= Some(1 << 20) => {
+                self.set(json!({ "index_topk_freq": 4, "index_skip_topk_offset": 3 }));
+            }
+            _ => {}
+        }
+        if self.architecture.starts_with("granite") && self.get("rope.scaling.finetuned") == Some(&Value::Bool(false)) {
+            self.set(json!({ "position_embedding_type": "nope" }));
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Parses one GGUF file's header. Counts in it are never trusted further than the bytes that are there.
+
+use serde_json::{Map, Value};
+
+use crate::checkpoint::excerpt;
+use crate::checkpoint::tensor::{Kind, TENSOR_LIMIT, Tensor};
+use crate::kernels::{BlockType, Bytes, FloatType};
+
+/// Keys, and elements of arrays, in one file. A vocabulary of 262,144 tokens takes about 1.3 million.
+const VALUE_LIMIT: u64 = 1 << 22;
+const HEADER_LIMIT: usize = 256 << 20;
+const NESTING_LIMIT: usize = 4;
+
+pub struct Header {
+    pub metadata: Map<String, Value>,
+    pub tensors: Vec<(String, Tensor)>,
+}
+
+/// What is wrong with the file, to follow its name.
+type Parsed<T> = Result<T, String>;
+
+pub fn parse(file: &Bytes) -> Parsed<Header> {
+    if !file.starts_with(b"GGUF") {
+        return Err("is not a GGUF file: it does not start with GGUF".into());
+    }
+    let mut reader = Reader { file, position: 4, values_left: VALUE_LIMIT };
+    let version = reader.u32()?;
+    if !matches!(version, 2 | 3) {
+        return Err(format!("is GGUF version {version}; sconce reads versions 2 and 3, little-endian"));
+    }
+    let tensor_count = reader.u64()?;
+    if tensor_count > TENSOR_LIMIT as u64 {
+        return Err(format!("declares {tensor_count} tensors; the limit is {TENSOR_LIMIT}"));
+    }
+    let mut metadata = Map::new();
+    for _ in 0..reader.count()? {
+        let (key, kind) = (reader.string()?, reader.u32()?);
+        metadata.insert(key, reader.value(kind, 0)?);
+    }
+    let records = (0..tensor_count).map(|_| reader.record()).collect::<Parsed<Vec<_>>>()?;
+
+    let alignment = metadata.get("general.alignment").map_or(Some(32), Value::as_u64);
+    let alignment = alignment.filter(|it| it.is_power_of_two() && *it <= 1 << 30);
+    let data_start = reader.position.next_multiple_of(alignment.ok_or("has an invalid general.alignment")? as usize);
+    let locate = |Record { name, shape, kind, offset }| {
+        let damaged = || format!("has a damaged header: {} cannot be {kind} {shape:?}", excerpt(&name));
+        let start = data_start.saturating_add(offset);
+        let end = start.saturating_add(kind.bytes(&shape).ok_or_else(damaged)?);
+        let cut_short =
+            || format!("is cut short: it has {} bytes, and {} ends at byte {end}", file.len(), excerpt(&name));
+        let bytes = file.part(start..end).ok_or_else(cut_short)?;
+        Ok((name, Tensor { kind, shape, bytes }))
+    };
+    Ok(Header { metadata, tensors: records.into_iter().map(locate).collect::<Parsed<_>>()? })
+}
+
+struct Record {
+    name: String,
+    shape: Vec<usize>,
+    kind: Kind,
+    offset: usize,
+}
+
+struct Reader<'a> {
+    file: &'a [u8],
+    position: usize,
+    values_left: u64,
+}
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, length: usize) -> Parsed<&'a [u8]> {
+        let end = self.position.saturating_add(length);
+        let bytes = self.file.get(self.position..end).ok_or("is cut short or damaged: it ends inside its header")?;
+        self.position = end;
+        if end > HEADER_LIMIT {
+            Err(format!("has a header past the limit of {} MB", HEADER_LIMIT >> 20))
+        } else {
+            Ok(bytes)
+        }
+    }
+
+    fn bytes<const N: usize>(&mut self) -> Parsed<[u8; N]> {
+        Ok(self.take(N)?.try_into().expect("N bytes were taken"))
+    }
+
+    fn u32(&mut self) -> Parsed<u32> {
+        self.bytes().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Parsed<u64> {
+        self.bytes().map(u64::from_le_bytes)
+    }
+
+    fn size(&mut self) -> Parsed<usize> {
+        Ok(self.u64()?.try_into().unwrap_or(usize::MAX))
+    }
+
+    /// Of the values that follow.
+    fn count(&mut self) -> Parsed<u64> {
+        let count = self.u64()?;
+        let left = self.values_left.checked_sub(count);
+        self.values_left =
+            left.ok_or_else(|| format!("declares more than the limit of {VALUE_LIMIT} metadata values"))?;
+        Ok(count)
+    }
+
+    fn string(&mut self) -> Parsed<String> {
+        let length = self.size()?;
+        Ok(String::from_utf8_lossy(self.take(length)?).into_owned())
+    }
+
+    fn value(&mut self, kind: u32, depth: usize) -> Parsed<Value> {
+        Ok(match kind {
+            0 => u8::from_le_bytes(self.bytes()?).into(),
+            1 => i8::from_le_bytes(self.bytes()?).into(),
+            2 => u16::from_le_bytes(self.bytes()?).into(),
+            3 => i16::from_le_bytes(self.bytes()?).into(),
+            4 => self.u32()?.into(),
+            5 => i32::from_le_bytes(self.bytes()?).into(),
+            6 => f32::from_le_bytes(self.bytes()?).into(),
+            7 => (self.bytes()? != [0]).into(),
+            8 => self.string()?.into(),
+            9 if depth < NESTING_LIMIT => {
+                let (kind, count) = (self.u32()?, self.count()?);
+                let mut values = Vec::with_capacity(count as usize);
+                for _ in 0..count {
+                    values.push(self.value(kind, depth + 1)?);
+                }
+                values.into()
+            }
+            9 => return Err(format!("nests arrays more than {NESTING_LIMIT} deep")),
+            10 => self.u64()?.into(),
+            11 => i64::from_le_bytes(self.bytes()?).into(),
+            12 => f64::from_le_bytes(self.bytes()?).into(),
+            _ => return Err(format!("has a damaged header: there is no value type {kind}")),
+        })
+    }
+
+    fn record(&mut self) -> Parsed<Record> {
+        let (name, rank) = (self.string()?, self.u32()?);
+        if rank > 4 {
+            return Err(format!("has a damaged header: {} has {rank} dimensions", excerpt(name)));
+        }
+        let mut shape = (0..rank).map(|_| self.size()).collect::<Parsed<Vec<_>>>()?;
+        shape.reverse();
+        Ok(Record { name, shape, kind: kind(self.u32()?), offset: self.size()? })
+    }
+}
+
+fn kind(id: u32) -> Kind {
+    let unsupported = |name: &str| Kind::Unsupported(name.into());
+    match id {
+        0 => Kind::Float(FloatType::F32),
+        1 => Kind::Float(FloatType::F16),
+        30 => Kind::Float(FloatType::Bf16),
+        2 => Kind::Blocks(BlockType::Q4_0),
+        3 => Kind::Blocks(BlockType::Q4_1),
+        6 => Kind::Blocks(BlockType::Q5_0),
+        7 => Kind::Blocks(BlockType::Q5_1),
+        8 => Kind::Blocks(BlockType::Q8_0),
+        10 => Kind::Blocks(BlockType::Q2K),
+        11 => Kind::Blocks(BlockType::Q3K),
+        12 => Kind::Blocks(BlockType::Q4K),
+        13 => Kind::Blocks(BlockType::Q5K),
+        14 => Kind::Blocks(BlockType::Q6K),
+        20 => Kind::Blocks(BlockType::Iq4Nl),
+        23 => Kind::Blocks(BlockType::Iq4Xs),
+        39 => Kind::Blocks(BlockType::Mxfp4),
+        16 => unsupported("IQ2_XXS"),
+        17 => unsupported("IQ2_XS"),
+        18 => unsupported("IQ3_XXS"),
+        19 => unsupported("IQ1_S"),
+        21 => unsupported("IQ3_S"),
+        22 => unsupported("IQ2_S"),
+        29 => unsupported("IQ1_M"),
+        34 => unsupported("TQ1_0"),
+        35 => unsupported("TQ2_0"),
+        40 => unsupported("NVFP4"),
+        41 => unsupported("Q1_0"),
+        _ => Kind::Unsupported(format!("GGUF type {id}")),
+    }
+}

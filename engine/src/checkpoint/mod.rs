@@ -1,0 +1,94 @@
+//! From files to a config and named, checked weights. Past this module no code meets a file format or a mode string.
+
+mod config;
+mod files;
+mod findings;
+mod gguf;
+mod quant;
+mod safetensors;
+mod store;
+mod tensor;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+pub use config::Config;
+pub use files::{read_json, read_text};
+pub use findings::{Findings, excerpt};
+use sconce_protocol::{Code, Diagnostic};
+use serde_json::{Map, Value};
+pub use store::{Shape, Store};
+use tensor::Tensors;
+
+/// A model's headers, and its weights mapped but not yet read.
+pub struct Checkpoint {
+    path: PathBuf,
+    container: Container,
+    tensors: Tensors,
+}
+
+enum Container {
+    Folder {
+        config: Map<String, Value>,
+        /// ModelOpt's `hf_quant_config.json`.
+        sidecar: Option<Value>,
+        colibri_formats: BTreeMap<String, String>,
+    },
+    Gguf(gguf::Metadata),
+}
+
+/// Where the tokenizer, the template and the generation settings are.
+pub enum Source<'a> {
+    Folder(&'a Path),
+    Gguf { path: &'a Path, metadata: &'a Map<String, Value> },
+}
+
+impl Checkpoint {
+    /// `path` is a folder with a `config.json`, or a GGUF file.
+    pub fn open(path: &Path) -> Result<Self, Vec<Diagnostic>> {
+        let not_found = |message: String| {
+            let hint = "Give a folder that has config.json and .safetensors files, or a .gguf file.";
+            vec![Diagnostic::new(Code::ModelNotFound, path.display().to_string(), message, hint)]
+        };
+        let found =
+            path.metadata().map_err(|error| not_found(format!("{} cannot be opened: {error}.", path.display())))?;
+        if !found.is_dir() {
+            if path.extension().is_some_and(|it| it == "safetensors" || it == "json") {
+                return Err(not_found(format!("{} is only one file of a model.", path.display())));
+            }
+            let (metadata, tensors) = gguf::read(path).map_err(|fault| vec![fault])?;
+            return Ok(Self { path: path.into(), container: Container::Gguf(metadata), tensors });
+        }
+
+        let (findings, config_path) = (Findings::default(), path.join("config.json"));
+        let config = match read_json(&config_path) {
+            Ok(Some(Value::Object(config))) => Ok(config),
+            Ok(Some(_)) => Err(files::corrupt(&config_path, "is not a JSON object")),
+            Ok(None) => return Err(not_found(format!("{} has no config.json.", path.display()))),
+            Err(fault) => Err(fault),
+        };
+        let config = config.map_err(|fault| findings.add_for("config", fault)).unwrap_or_default();
+        let sidecar = read_json(&path.join("hf_quant_config.json"));
+        let sidecar = sidecar.map_err(|fault| findings.add_for("sidecar", fault)).unwrap_or_default();
+        let safetensors::Contents { tensors, colibri_formats } = safetensors::read(path, &findings);
+        if findings.has_errors() {
+            return Err(findings.into_diagnostics());
+        }
+        Ok(Self { path: path.into(), container: Container::Folder { config, sidecar, colibri_formats }, tensors })
+    }
+
+    pub fn source(&self) -> Source<'_> {
+        match &self.container {
+            Container::Folder { .. } => Source::Folder(&self.path),
+            Container::Gguf(metadata) => Source::Gguf { path: &self.path, metadata },
+        }
+    }
+
+    /// In the keys of transformers, whatever the container.
+    pub fn config<'a>(&self, findings: &'a Findings) -> Option<Config<'a>> {
+        match &self.container {
+            Container::Folder { config, .. } => Some(Config::new(config.clone(), HashMap::new(), findings)),
+            Container::Gguf(metadata) => gguf::config::translate(metadata, &self.tensors, findings),
+        }
+    }
+}

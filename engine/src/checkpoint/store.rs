@@ -1,0 +1,155 @@
+//! Hands out a checkpoint's tensors as checked weights, and remembers which were asked for.
+//!
+//! A weight that is missing or wrong is reported and a blank one returned, so that loading goes on and finds every fault.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Bound;
+
+use sconce_protocol::{Code, Diagnostic};
+
+use super::quant::{self, Declared};
+use super::tensor::{Kind, Tensor};
+use super::{Checkpoint, Container, Findings, gguf};
+use crate::kernels::{Matrix, Vector};
+
+const OTHER_COPY: &str = "The config and the weights do not belong together, or the conversion was incomplete. \
+                          Download the model again, or use another conversion of it.";
+
+/// What the config says that a weight must be.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    /// How many such matrices are stacked in one tensor, if they are.
+    pub stack: Option<usize>,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Shape {
+    pub fn count(&self) -> usize {
+        self.stack.unwrap_or(1)
+    }
+
+    /// `inner`, behind the stack's axis.
+    pub fn stacked(&self, inner: &[usize]) -> Vec<usize> {
+        self.stack.iter().chain(inner).copied().collect()
+    }
+}
+
+pub struct Store<'a> {
+    checkpoint: &'a Checkpoint,
+    pub(super) declared: Declared,
+    pub findings: &'a Findings,
+    taken: RefCell<HashSet<String>>,
+    /// How many weights each format holds.
+    formats: RefCell<BTreeMap<String, usize>>,
+}
+
+impl<'a> Store<'a> {
+    /// `None` if the checkpoint is quantized by a method whose tensors would mean nothing to sconce.
+    pub fn new(checkpoint: &'a Checkpoint, findings: &'a Findings) -> Option<Self> {
+        let declared = match &checkpoint.container {
+            Container::Folder { config, sidecar, .. } => Declared::read(config, sidecar.as_ref(), findings)?,
+            Container::Gguf(_) => Declared::Nothing,
+        };
+        Some(Self { checkpoint, declared, findings, taken: RefCell::default(), formats: RefCell::default() })
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        matches!(self.checkpoint.container, Container::Gguf(_))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.checkpoint.tensors.contains_key(name)
+    }
+
+    pub fn names_from(&self, prefix: &str) -> impl Iterator<Item = &'a str> {
+        let later = self.checkpoint.tensors.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        later.map(|(name, _)| name.as_str()).take_while(move |name| name.starts_with(prefix))
+    }
+
+    /// The tensor that holds the codes or values of `module`. Stacked experts often have no `.weight`.
+    pub(super) fn weight_name(&self, module: &str) -> Option<String> {
+        [".weight", "", "_blocks"].map(|ending| format!("{module}{ending}")).into_iter().find(|name| self.has(name))
+    }
+
+    pub fn has_module(&self, module: &str) -> bool {
+        self.weight_name(module).is_some()
+    }
+
+    pub(super) fn take(&self, name: &str) -> Option<&'a Tensor> {
+        let (name, tensor) = self.checkpoint.tensors.get_key_value(name)?;
+        self.taken.borrow_mut().insert(name.clone());
+        Some(tensor)
+    }
+
+    pub(super) fn colibri_format(&self, name: &str) -> Option<&str> {
+        let Container::Folder { colibri_formats, .. } = &self.checkpoint.container else { return None };
+        colibri_formats.get(name).map(String::as_str)
+    }
+
+    /// Counts the tensors under `prefix` as known, though the model has no use for them.
+    pub fn pass_over(&self, prefix: &str) {
+        self.taken.borrow_mut().extend(self.names_from(prefix).map(String::from));
+    }
+
+    pub fn untaken(&self) -> Vec<&'a str> {
+        let taken = self.taken.borrow();
+        self.checkpoint.tensors.keys().map(String::as_str).filter(|&name| !taken.contains(name)).collect()
+    }
+
+    pub fn taken_bytes(&self) -> u64 {
+        self.taken.borrow().iter().map(|name| self.checkpoint.tensors[name].bytes.len() as u64).sum()
+    }
+
+    /// What people call this checkpoint's format.
+    pub fn format_name(&self) -> String {
+        let mix =
+            if let Container::Gguf(metadata) = &self.checkpoint.container { gguf::mix_name(metadata) } else { None };
+        let commonest = || self.formats.borrow().iter().max_by_key(|(_, count)| **count).map(|(name, _)| name.clone());
+        mix.map(String::from).or_else(commonest).unwrap_or_default()
+    }
+
+    /// As `take`, and reports a tensor that is missing.
+    pub(super) fn require(&self, name: &str) -> Option<&'a Tensor> {
+        if !self.has(name) {
+            let message = format!("{name} is not in the checkpoint.");
+            self.findings.add(Diagnostic::new(Code::TensorMissing, name, message, OTHER_COPY));
+        }
+        self.take(name)
+    }
+
+    pub(super) fn has_shape(&self, name: &str, tensor: &Tensor, expected: &[usize]) -> bool {
+        // GGUF may leave out or add axes of one.
+        let axes = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+        let fits = tensor.shape == expected || self.is_gguf() && axes(&tensor.shape) == axes(expected);
+        if !fits {
+            let message = format!("{name} is {tensor}, but the config makes it {expected:?}.");
+            self.findings.add(Diagnostic::new(Code::TensorShape, name, message, OTHER_COPY));
+        }
+        fits
+    }
+
+    /// One matrix, or each of a stack.
+    pub fn matrices(&self, module: &str, shape: Shape) -> Vec<Matrix> {
+        let Some(matrices) = quant::matrices(self, module, shape) else {
+            // Its scales are not a second fault.
+            self.pass_over(&format!("{module}."));
+            self.pass_over(&format!("{module}_scale"));
+            return vec![Matrix::blank(shape.rows); shape.count()];
+        };
+        let weights = shape.count() * shape.rows * shape.columns;
+        *self.formats.borrow_mut().entry(matrices[0].format().to_string()).or_default() += weights;
+        matrices
+    }
+
+    /// A tensor of floats, flattened.
+    pub fn vector(&self, name: &str, shape: &[usize]) -> Vector {
+        let read = || {
+            let tensor = self.require(name)?;
+            let Kind::Float(kind) = tensor.kind else { return quant::unsupported_type(self, name, &tensor.kind) };
+            self.has_shape(name, tensor, shape).then(|| Vector::new(kind, tensor.bytes.clone()))?
+        };
+        read().unwrap_or_else(|| Vector::blank(shape.iter().product()))
+    }
+}

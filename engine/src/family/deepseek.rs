@@ -1,0 +1,90 @@
+//! DeepSeek's models, and the others that have their latent attention.
+
+use serde_json::json;
+
+use super::experts;
+use super::llama::{HEAD_LIMIT, skeleton};
+use super::rope::Rope;
+use super::spec::{AttentionKind, AttentionSpec, ExpertSpec, IndexerSpec, Latent, Sparse, Spec};
+use crate::checkpoint::Config;
+use crate::kernels::{Gating, GroupScore, Pairing};
+
+/// Unclipped, the routed experts' products pass the range of f16.
+const SILU_CLIP: f32 = 100.0;
+
+fn latent(config: &Config) -> Spec {
+    let config = &config.with_defaults(json!({ "rope_interleave": true, "q_lora_rank": 1536 }));
+    let latent = Latent {
+        query_rank: config.optional_size("q_lora_rank"),
+        rank: config.size("kv_lora_rank"),
+        plain_width: config.size_up_to("qk_nope_head_dim", HEAD_LIMIT),
+        rope_width: config.size_up_to("qk_rope_head_dim", HEAD_LIMIT),
+        value_width: config.size_up_to("v_head_dim", HEAD_LIMIT),
+    };
+    if latent.rope_width % 2 == 1 && !config.findings.has_errors() {
+        config.reject("qk_rope_head_dim", "even");
+    }
+    let (bias, rope) = (config.flag("attention_bias"), Rope::read(config));
+    let attention = AttentionSpec {
+        heads: config.size_up_to("num_attention_heads", HEAD_LIMIT),
+        scale: ((latent.plain_width + latent.rope_width) as f32).powf(-0.5) * rope.latent_scale(),
+        input_bias: bias,
+        output_bias: bias,
+        sinks: false,
+        kind: AttentionKind::Latent(latent),
+    };
+    skeleton(config, attention, rope.spec(latent.rope_width))
+}
+
+pub fn youtu(config: &Config) -> Spec {
+    latent(&config.with_defaults(json!({ "tie_word_embeddings": true, "max_position_embeddings": 131072 })))
+        .with_dense_mlps(config)
+}
+
+pub fn deepseek_v2(config: &Config) -> Spec {
+    let groups = config.choice("topk_method", &[("greedy", None), ("group_limited_greedy", Some(GroupScore::Best))]);
+    let experts = experts::with_shared(&config.with_defaults(json!({ "n_shared_experts": 2 })), groups.flatten());
+    latent(config).with_dense_prefix(config, experts)
+}
+
+pub fn deepseek_v3(config: &Config) -> Spec {
+    let config = &config.with_defaults(json!({
+        "n_shared_experts": 1, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "max_position_embeddings": 4096,
+    }));
+    let experts = ExpertSpec { gating: Gating::ClippedSilu { limit: SILU_CLIP }, ..experts::v3(config) };
+    latent(config).with_dense_prefix(config, experts)
+}
+
+pub fn kimi_vl(config: &Config) -> Spec {
+    deepseek_v3(&config.with_nested("text_config"))
+}
+
+pub fn deepseek_v32(config: &Config) -> Spec {
+    deepseek_v3(config).with_indexers(config, Pairing::Halves, |_| true)
+}
+
+impl Spec {
+    /// With sparse attention. The layers for which `own` holds have an indexer; the rest take the last one's picks.
+    pub(super) fn with_indexers(mut self, config: &Config, pairing: Pairing, own: impl Fn(usize) -> bool) -> Self {
+        let config = &config.with_defaults(json!({ "index_topk": 2048 }));
+        let indexer = IndexerSpec {
+            heads: config.size_up_to("index_n_heads", HEAD_LIMIT),
+            head_width: config.size_up_to("index_head_dim", HEAD_LIMIT),
+            picks: config.size("index_topk"),
+            pairing,
+        };
+        if indexer.head_width < 2 * self.rope.frequencies.len() {
+            config.reject("index_head_dim", "at least qk_rope_head_dim");
+        }
+        if !own(0) {
+            config.reject(
+                config.any_of(&["indexer_types", "index_topk_pattern", "index_skip_topk_offset"]),
+                "such that the first layer has an indexer",
+            );
+        }
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            layer.sparse = Some(if own(index) { Sparse::Own(indexer) } else { Sparse::Shared });
+        }
+        self
+    }
+}

@@ -1,0 +1,23 @@
+use serde_json::{Value, json};
+
+use super::experts;
+use super::llama::grouped;
+use super::spec::Spec;
+use crate::checkpoint::Config;
+
+pub fn exaone_moe(config: &Config) -> Spec {
+    let config = &config.with_defaults(json!({
+        "rms_norm_eps": 1e-5, "sliding_window": 4096, "first_k_dense_replace": 1, "num_shared_experts": 1,
+        "routed_scaling_factor": 2.5,
+    }));
+    // A period, or letters such as "LLLG" for local and global.
+    let pattern =
+        config.get("sliding_window_pattern").and_then(Value::as_str).map(str::as_bytes).filter(|it| !it.is_empty());
+    let period = if pattern.is_some() { None } else { config.count("sliding_window_pattern") }.unwrap_or(4);
+    let slides = |layer: usize| pattern.map_or(!(layer + 1).is_multiple_of(period), |it| it[layer % it.len()] == b'L');
+    let mut spec = grouped(config, true).with_windows(config, slides);
+    if config.get("sliding_window").is_some() {
+        spec.layers.iter_mut().for_each(|layer| layer.rope = layer.window.is_some());
+    }
+    spec.with_dense_prefix(config, experts::v3(config))
+}

@@ -1,0 +1,89 @@
+//! Llama, from which every other family is a few changes, and Mistral's two.
+
+use serde_json::json;
+
+use super::experts;
+use super::rope::Rope;
+use super::spec::{AttentionKind, AttentionSpec, FeedForward, Grouped, LayerSpec, RopeSpec, Spec};
+use crate::checkpoint::Config;
+
+const LAYER_LIMIT: usize = 1024;
+const VOCABULARY_LIMIT: usize = 1 << 22;
+pub const HEAD_LIMIT: usize = 4096;
+
+/// Full attention with rope in every layer. The MLPs are left for the caller to fill in.
+pub fn skeleton(config: &Config, attention: AttentionSpec, rope: RopeSpec) -> Spec {
+    config.choice("hidden_act", &[("silu", ()), ("swish", ())]);
+    let layer = LayerSpec { window: None, rope: true, sparse: None, feed_forward: FeedForward::Dense { width: 0 } };
+    Spec {
+        vocabulary: config.size_up_to("vocab_size", VOCABULARY_LIMIT),
+        hidden: config.size("hidden_size"),
+        context_limit: Rope::read(config).context_limit(),
+        norm_epsilon: config.number("rms_norm_eps").unwrap_or(1e-6) as f32,
+        tied: config.flag("tie_word_embeddings"),
+        normalize_head: false,
+        embedding_scale: 1.0,
+        residual_scale: 1.0,
+        logit_divisor: 1.0,
+        attention,
+        rope,
+        mlp_bias: config.flag("mlp_bias"),
+        layers: vec![layer; config.size_up_to("num_hidden_layers", LAYER_LIMIT)],
+        trailer: config.count("num_nextn_predict_layers") > Some(0),
+    }
+}
+
+/// A [`skeleton`] with grouped-query attention.
+pub fn grouped(config: &Config, qk_norm: bool) -> Spec {
+    let heads = config.size_up_to("num_attention_heads", HEAD_LIMIT);
+    let kv_heads = config.optional_size("num_key_value_heads").unwrap_or(heads);
+    if !config.findings.has_errors() && !heads.is_multiple_of(kv_heads) {
+        config.reject("num_key_value_heads", format!("a divisor of the {heads} attention heads"));
+    }
+    let head_width = config.count_in("head_dim", 2..=HEAD_LIMIT).unwrap_or(config.size("hidden_size") / heads);
+    let (bias, rope) = (config.flag("attention_bias"), Rope::read(config));
+    let attention = AttentionSpec {
+        heads,
+        scale: (head_width as f32).powf(-0.5),
+        input_bias: bias,
+        output_bias: bias,
+        sinks: false,
+        kind: AttentionKind::Grouped(Grouped { kv_heads, head_width, qk_norm }),
+    };
+    skeleton(config, attention, rope.spec(rope.width(head_width)))
+}
+
+impl Spec {
+    pub(super) fn with_dense_mlps(mut self, config: &Config) -> Self {
+        let width = config.size("intermediate_size");
+        self.layers.iter_mut().for_each(|layer| layer.feed_forward = FeedForward::Dense { width });
+        self
+    }
+
+    /// With `sliding_window` in the layers that `layer_types` lists, or else in those for which `slides` holds.
+    pub(super) fn with_windows(mut self, config: &Config, slides: impl Fn(usize) -> bool) -> Self {
+        let window = config.count_in("sliding_window", 1..=1 << 30);
+        let kinds = [("sliding_attention", true), ("full_attention", false)];
+        let listed = config.layer_choices("layer_types", self.layers.len(), &kinds);
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            layer.window = window.filter(|_| listed.as_ref().map_or(slides(index), |it| it[index]));
+        }
+        self
+    }
+}
+
+pub fn llama(config: &Config) -> Spec {
+    grouped(config, false).with_dense_mlps(config)
+}
+
+pub fn mistral(config: &Config) -> Spec {
+    let config = &config.with_defaults(json!({ "sliding_window": 4096, "max_position_embeddings": 131072 }));
+    llama(config).with_windows(config, |_| true)
+}
+
+pub fn mixtral(config: &Config) -> Spec {
+    let config =
+        &config.with_defaults(json!({ "rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_position_embeddings": 131072 }));
+    let spec = grouped(config, false).with_windows(config, |_| true);
+    spec.with_experts(config, experts::top_k(config, "intermediate_size"), |_| true)
+}

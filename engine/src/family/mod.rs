@@ -1,0 +1,63 @@
+//! A family is a function from a config to a [`Spec`]. Its defaults are those of transformers.
+
+mod bailing;
+mod deepseek;
+mod dots;
+mod exaone;
+mod experts;
+mod glm;
+mod gpt_oss;
+mod granite;
+mod llama;
+mod qwen;
+mod rope;
+mod smollm;
+mod spec;
+
+use sconce_protocol::{Code, Diagnostic};
+pub use spec::*;
+
+use crate::checkpoint::{Config, excerpt};
+
+type Family = fn(&Config) -> Spec;
+
+/// By `model_type`.
+const FAMILIES: [(&str, Family); 24] = [
+    ("llama", llama::llama),
+    ("mistral", llama::mistral),
+    ("mixtral", llama::mixtral),
+    ("qwen2", qwen::qwen2),
+    ("qwen3", qwen::qwen3),
+    ("qwen3_moe", qwen::qwen3_moe),
+    ("smollm3", smollm::smollm3),
+    ("granite", granite::granite),
+    ("granitemoe", granite::granitemoe),
+    ("gpt_oss", gpt_oss::gpt_oss),
+    ("deepseek_v2", deepseek::deepseek_v2),
+    ("deepseek_v3", deepseek::deepseek_v3),
+    ("deepseek_v32", deepseek::deepseek_v32),
+    ("kimi_vl", deepseek::kimi_vl),
+    ("youtu", deepseek::youtu),
+    ("youtu_llm", deepseek::youtu),
+    ("youtu_vl", deepseek::youtu),
+    ("glm4_moe", glm::glm4_moe),
+    ("glm4_moe_lite", glm::glm4_moe_lite),
+    ("glm_moe_dsa", glm::glm_moe_dsa),
+    ("solar_open", glm::solar_open),
+    ("dots1", dots::dots1),
+    ("exaone_moe", exaone::exaone_moe),
+    ("bailing_moe", bailing::bailing_moe),
+];
+
+/// The family's name and its spec. `None` after an error, which has been reported.
+pub fn read(config: &Config) -> Option<(&'static str, Spec)> {
+    let declared = config.get("model_type");
+    let Some((name, family)) = FAMILIES.into_iter().find(|(name, _)| declared.is_some_and(|it| it == name)) else {
+        let message = format!("model_type is {}, which sconce cannot run.", declared.map_or("missing".into(), excerpt));
+        let hint = format!("Choose a model of one of these types: {}.", FAMILIES.map(|(name, _)| name).join(", "));
+        config.findings.add(Diagnostic::new(Code::ArchitectureUnsupported, "model_type", message, hint));
+        return None;
+    };
+    let spec = family(config);
+    (!config.findings.has_errors()).then_some((name, spec))
+}

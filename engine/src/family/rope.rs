@@ -1,0 +1,140 @@
+//! Rotary frequencies from a config, in its old spelling (`rope_scaling`) or its new (`rope_parameters`).
+
+use std::f64::consts::TAU;
+
+use super::spec::RopeSpec;
+use crate::checkpoint::Config;
+use crate::kernels::Pairing;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Scaling {
+    None,
+    Linear,
+    Llama3,
+    Yarn,
+}
+
+/// `dynamic` changes nothing within the declared context, and `mrope` nothing for text.
+const SCALINGS: [(&str, Scaling); 6] = [
+    ("default", Scaling::None),
+    ("dynamic", Scaling::None),
+    ("mrope", Scaling::None),
+    ("linear", Scaling::Linear),
+    ("llama3", Scaling::Llama3),
+    ("yarn", Scaling::Yarn),
+];
+
+const CONTEXT_LIMIT: usize = 1 << 30;
+
+pub struct Rope<'a> {
+    config: Config<'a>,
+    scaling: Scaling,
+}
+
+impl<'a> Rope<'a> {
+    pub fn read(config: &Config<'a>) -> Self {
+        let config = config.with_nested("rope_parameters").with_nested("rope_scaling");
+        let scaling = config.choice(config.any_of(&["rope_type", "type"]), &SCALINGS).unwrap_or(Scaling::None);
+        Self { config, scaling }
+    }
+
+    fn declared_context(&self) -> usize {
+        self.config.count_in("max_position_embeddings", 2..=CONTEXT_LIMIT).unwrap_or(2048)
+    }
+
+    fn original_context(&self) -> f64 {
+        self.config.positive("original_max_position_embeddings").unwrap_or(self.declared_context() as f64)
+    }
+
+    fn factor(&self) -> f64 {
+        self.config.positive("factor").unwrap_or_else(|| {
+            if self.scaling != Scaling::Yarn {
+                self.config.reject("factor", "given with this kind of rope scaling");
+            }
+            self.declared_context() as f64 / self.original_context()
+        })
+    }
+
+    /// People add YaRN to a config to lengthen its context, and leave `max_position_embeddings` as it was.
+    pub fn context_limit(&self) -> usize {
+        let stretched = self.scaling == Scaling::Yarn && self.config.get("original_max_position_embeddings").is_some();
+        let stretched = if stretched { (self.factor() * self.original_context()) as usize } else { 0 };
+        self.declared_context().max(stretched.min(CONTEXT_LIMIT))
+    }
+
+    /// How many of a head's values are rotated.
+    pub fn width(&self, head_width: usize) -> usize {
+        let partial = |share: f64| (head_width as f64 * share) as usize;
+        let key = self.config.any_of(&["rotary_dim", "partial_rotary_factor", "head_dim", "hidden_size"]);
+        let width =
+            self.config.optional_size("rotary_dim").or(self.config.positive("partial_rotary_factor").map(partial));
+        let width = width.unwrap_or(head_width);
+        if !self.config.findings.has_errors() && (!(2..=head_width).contains(&width) || width % 2 == 1) {
+            self.config.reject(key, format!("such that an even number of a head's {head_width} values are rotated"));
+        }
+        width.min(head_width)
+    }
+
+    /// YaRN's growth of the logits.
+    fn growth(&self, strength: f64) -> f64 {
+        1.0 + 0.1 * strength * self.factor().max(1.0).ln()
+    }
+
+    /// What latent attention multiplies its softmax scale by.
+    pub fn latent_scale(&self) -> f32 {
+        let strength = self.config.number("mscale_all_dim").filter(|_| self.scaling != Scaling::None);
+        strength.map_or(1.0, |strength| self.growth(strength).powi(2)) as f32
+    }
+
+    pub fn spec(&self, width: usize) -> RopeSpec {
+        let theta = self.config.positive("rope_theta").unwrap_or(10_000.0);
+        let frequency = |pair: usize| {
+            let plain = theta.powf(-2.0 * pair as f64 / width as f64);
+            let slowed = match self.scaling {
+                Scaling::None => return plain as f32,
+                Scaling::Linear => 1.0,
+                Scaling::Llama3 => self.llama3_share(plain),
+                Scaling::Yarn => self.yarn_share(pair, width, theta),
+            };
+            (plain * (slowed / self.factor() + 1.0 - slowed)) as f32
+        };
+        RopeSpec {
+            frequencies: (0..width / 2).map(frequency).collect(),
+            magnitude: if self.scaling == Scaling::Yarn { self.yarn_magnitude() as f32 } else { 1.0 },
+            pairing: if self.config.flag("rope_interleave") { Pairing::Adjacent } else { Pairing::Halves },
+        }
+    }
+
+    /// How much of the slowed frequency a pair takes.
+    fn llama3_share(&self, frequency: f64) -> f64 {
+        let low = self.config.positive("low_freq_factor").unwrap_or(1.0);
+        let high = self.config.positive("high_freq_factor").unwrap_or(4.0);
+        1.0 - ramp(self.original_context() * frequency / TAU, low, high)
+    }
+
+    fn yarn_share(&self, pair: usize, width: usize, theta: f64) -> f64 {
+        // The pair that makes so many turns in the original context.
+        let pair_turning = |key: &str, default: f64| {
+            let turns = self.config.positive(key).unwrap_or(default);
+            width as f64 * (self.original_context() / (TAU * turns)).ln() / (2.0 * theta.ln())
+        };
+        let (mut first, mut last) = (pair_turning("beta_fast", 32.0), pair_turning("beta_slow", 1.0));
+        if self.config.get("truncate").is_none() || self.config.flag("truncate") {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        ramp(pair as f64, first.max(0.0), last.min(width as f64 - 1.0))
+    }
+
+    fn yarn_magnitude(&self) -> f64 {
+        let strength = |key| self.config.number(key).filter(|&it| it > 0.0);
+        self.config.positive("attention_factor").unwrap_or(match (strength("mscale"), strength("mscale_all_dim")) {
+            (Some(own), Some(all)) => self.growth(own) / self.growth(all),
+            _ => self.growth(1.0),
+        })
+    }
+}
+
+/// Zero up to `start`, one from `end` on.
+fn ramp(value: f64, start: f64, end: f64) -> f64 {
+    ((value - start) / if start == end { 0.001 } else { end - start }).clamp(0.0, 1.0)
+}

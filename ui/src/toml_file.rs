@@ -87,7 +87,9 @@ impl Table<'_> {
         let Some((name, value)) = self.entries.get_key_value(key) else { return };
         let offset = name.span().start;
         match value.get_ref() {
-            DeValue::Table(inner) => Table::visit(inner, format!("{}{key}.", self.prefix), offset, self.mistakes, visit),
+            DeValue::Table(inner) => {
+                Table::visit(inner, format!("{}{key}.", self.prefix), offset, self.mistakes, visit)
+            }
             other => self.reject(key, offset, &format!("expected a table, found {}", other.type_str())),
         }
     }

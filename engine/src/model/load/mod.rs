@@ -1,0 +1,109 @@
+//! Gathers the weights that a [`Spec`] calls for. Spellings, fused tensors and stacks are all settled here.
+
+mod attention;
+mod mlp;
+mod names;
+mod scope;
+
+use sconce_protocol::{Code, Diagnostic};
+use scope::Scope;
+
+use super::weights::{Layer, Weights};
+use crate::checkpoint::{Store, excerpt};
+use crate::family::{FeedForward, IndexerSpec, LayerSpec, Sparse, Spec};
+use crate::kernels::Linear;
+
+/// The result may only be run if no error was reported.
+pub fn load(store: &Store, spec: &Spec) -> Weights {
+    let scope = |prefix: String| Scope { store, prefix, expert: 0 };
+    let has_layers = |body: &&str| store.names_from(&format!("{body}layers.")).next().is_some();
+    let body =
+        if store.is_gguf() { "" } else { names::BODIES.into_iter().find(has_layers).unwrap_or(names::BODIES[0]) };
+    let layers_prefix = if store.is_gguf() { "blk.".into() } else { format!("{body}layers.") };
+    let (top, body) = (scope(String::new()), scope(body.into()));
+    let layers: Vec<Scope> = (0..spec.layers.len()).map(|layer| scope(format!("{layers_prefix}{layer}."))).collect();
+
+    let indexed = has_indexers(&layers, spec);
+    let embedding = body.linear(&names::EMBEDDING, spec.vocabulary, spec.hidden, false).matrix;
+    let head = match spec.tied && !top.has(&names::HEAD) {
+        true => Linear::new(embedding.clone()),
+        false => top.linear(&names::HEAD, spec.vocabulary, spec.hidden, false),
+    };
+    let pairs = [spec.rope.frequencies.len()];
+    let weights = Weights {
+        embedding,
+        layers: layers.iter().zip(&spec.layers).map(|(scope, layer)| load_layer(scope, spec, layer, indexed)).collect(),
+        final_norm: body.norm(&names::FINAL_NORM, spec.hidden, spec.norm_epsilon),
+        head,
+        rope_divisors: store.has(names::ROPE_DIVISORS).then(|| store.vector(names::ROPE_DIVISORS, &pairs)),
+    };
+    report_leftovers(store, spec, &layers_prefix);
+    weights
+}
+
+fn own_indexer(layer: &LayerSpec) -> Option<IndexerSpec> {
+    if let Some(Sparse::Own(indexer)) = layer.sparse { Some(indexer) } else { None }
+}
+
+/// Some containers leave out every indexer. If any is there, all must be.
+fn has_indexers(layers: &[Scope], spec: &Spec) -> bool {
+    let Some(IndexerSpec { picks, .. }) = spec.layers.iter().find_map(own_indexer) else { return false };
+    let present = layers.iter().any(|layer| layer.store.names_from(&layer.module(&names::INDEXER)).next().is_some());
+    if !present {
+        let message = format!(
+            "The checkpoint has no indexer for its sparse attention, so attention is dense: \
+             exact up to index_topk ({picks}) tokens, and an approximation beyond."
+        );
+        let hint = "For longer conversations, use a conversion that includes the indexer.";
+        layers[0].store.findings.add(Diagnostic::new(Code::IndexerAbsent, "index_topk", message, hint));
+    }
+    present
+}
+
+fn load_layer(scope: &Scope, spec: &Spec, layer: &LayerSpec, indexed: bool) -> Layer {
+    if let Some(Sparse::Shared) = layer.sparse {
+        scope.store.pass_over(&scope.module(&names::INDEXER));
+    }
+    let norm = |name| scope.norm(name, spec.hidden, spec.norm_epsilon);
+    let mlp = |names, width| (width > 0).then(|| mlp::load(scope, names, spec.hidden, width, spec.mlp_bias));
+    let (attention_norm, mlp_norm) = (norm(&names::ATTENTION_NORM), norm(&names::MLP_NORM));
+    let attention = attention::load(scope, spec, own_indexer(layer).filter(|_| indexed));
+    let (experts, mlp) = match &layer.feed_forward {
+        FeedForward::Dense { width } => (None, mlp(&names::DENSE, *width)),
+        FeedForward::Experts(it) => {
+            (Some(mlp::load_experts(scope, it, spec.hidden)), mlp(&names::SHARED, it.shared_width))
+        }
+    };
+    Layer { attention_norm, attention, mlp_norm, experts, mlp }
+}
+
+fn report_leftovers(store: &Store, spec: &Spec, layers_prefix: &str) {
+    let layers = spec.layers.len();
+    let layer_of = |name: &str| name.strip_prefix(layers_prefix)?.split('.').next()?.parse::<usize>().ok();
+    let is_vision =
+        |name: &str| names::VISION.iter().any(|it| name.strip_prefix("model.").unwrap_or(name).starts_with(it));
+    let is_trailer = |name: &str| spec.trailer && layer_of(name) >= Some(layers) || name.starts_with("mtp.");
+    let left = store.untaken().into_iter().filter(|name| !names::NEEDLESS.iter().any(|it| name.ends_with(it)));
+    let (vision, left): (Vec<_>, Vec<_>) = left.partition(|name| is_vision(name));
+    let (trailer, unused): (Vec<_>, Vec<_>) = left.into_iter().partition(|name| is_trailer(name));
+
+    if let Some(first) = vision.first() {
+        let message = format!("The vision part ({} tensors) was left out; the model runs on text.", vision.len());
+        store.findings.add(Diagnostic::new(Code::VisionIgnored, first.split('.').next().unwrap_or(first), message, ""));
+    }
+    if !trailer.is_empty() {
+        let message = format!(
+            "All {layers} layers were built. The multi-token-prediction trailer from layer {layers} on \
+             ({} tensors) was left out, which changes no answer.",
+            trailer.len()
+        );
+        store.findings.add(Diagnostic::new(Code::MtpLayersIgnored, format!("{layers_prefix}{layers}"), message, ""));
+    }
+    // After an error, what is left over is more likely its echo than a fault of its own.
+    for name in unused.into_iter().filter(|_| !store.findings.has_errors()).map(excerpt) {
+        let message = format!("{name} is in the checkpoint, but the model does not use it.");
+        let hint = "The config may not belong to these weights, or the model may have a part that sconce lacks. \
+                    Be wary of its answers.";
+        store.findings.add(Diagnostic::new(Code::TensorUnused, name, message, hint));
+    }
+}

@@ -1,0 +1,110 @@
+//! A loaded model: the decoder, and the tokens that its cache holds.
+
+mod attention;
+mod decoder;
+mod load;
+mod memory;
+mod plan;
+mod weights;
+
+use std::io::{self, Read, Write};
+use std::ops::Range;
+
+use decoder::Decode;
+pub use plan::Plan;
+use sconce_protocol::{Code, Diagnostic};
+
+/// Why work ended early.
+#[derive(Debug)]
+pub enum Halt {
+    Cancelled,
+    Failed(Diagnostic),
+}
+
+impl From<candle_core::Error> for Halt {
+    fn from(error: candle_core::Error) -> Self {
+        let hint = "This is a fault in sconce. Please report it, with the model's name.";
+        Self::Failed(Diagnostic::new(Code::InternalError, "decoder", error.to_string(), hint))
+    }
+}
+
+pub struct Model {
+    decoder: Box<dyn Decode>,
+    tokens: Vec<u32>,
+    vocabulary: usize,
+    context: usize,
+    chunk: usize,
+}
+
+impl Model {
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// How many tokens a step of prefill should take.
+    pub fn chunk(&self) -> usize {
+        self.chunk
+    }
+
+    /// What the cache holds.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Keeps at most the first `length` tokens of the cache. What lies beyond is never read again.
+    pub fn rewind(&mut self, length: usize) {
+        self.tokens.truncate(length);
+    }
+
+    /// Runs one step. If it does not finish, the cache holds what it held before.
+    pub fn feed(&mut self, tokens: &[u32], cancelled: &dyn Fn() -> bool) -> Result<(), Halt> {
+        self.check(self.tokens.len(), tokens).map_err(Halt::Failed)?;
+        if !tokens.is_empty() && !self.decoder.feed(tokens, self.tokens.len(), cancelled)? {
+            return Err(Halt::Cancelled);
+        }
+        self.tokens.extend(tokens);
+        Ok(())
+    }
+
+    fn check(&self, position: usize, tokens: &[u32]) -> Result<(), Diagnostic> {
+        let Self { vocabulary, context, .. } = *self;
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            let message = format!("Token {token} is outside the model's vocabulary of {vocabulary}.");
+            let hint = "Use ids below that size, and the tokenizer that belongs to these weights.";
+            return Err(Diagnostic::new(Code::InputInvalid, "tokens", message, hint));
+        }
+        if position + tokens.len() > context {
+            let message = format!("{} tokens do not fit in the context of {context}.", position + tokens.len());
+            return Err(Diagnostic::new(
+                Code::ContextExceeded,
+                "context",
+                message,
+                "Use fewer, or a larger --context.",
+            ));
+        }
+        Ok(())
+    }
+
+    /// A row of logits for each of `rows`, which count within the last step.
+    pub fn logits(&self, rows: Range<usize>) -> Result<Vec<f32>, Halt> {
+        Ok(self.decoder.logits(rows)?)
+    }
+
+    /// Writes the cache's entries for [`Self::tokens`], in the layout of the kernels in use.
+    pub fn export_cache(&self, out: &mut dyn Write) -> io::Result<()> {
+        self.decoder.export(self.tokens.len(), out).map_err(io::Error::other)
+    }
+
+    /// Reads what `export_cache` wrote for `tokens`. After an error the cache is empty.
+    pub fn import_cache(&mut self, tokens: &[u32], input: &mut dyn Read) -> io::Result<()> {
+        self.tokens.clear();
+        self.check(0, tokens).map_err(io::Error::other)?;
+        self.decoder.import(tokens.len(), input).map_err(io::Error::other)?;
+        self.tokens.extend(tokens);
+        Ok(())
+    }
+}

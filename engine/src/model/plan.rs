@@ -1,0 +1,156 @@
+//! Everything that can be refused is refused here, from headers and config, while the old model still stands.
+
+use sconce_protocol::{Code, Device, Diagnostic, Kernels, LoadOptions, LoadReport, Progress, Stage};
+
+use super::decoder::{Decode, Decoder};
+use super::memory::Needs;
+use super::weights::Weights;
+use super::{Halt, Model, load};
+use crate::checkpoint::{Checkpoint, Findings, Store};
+use crate::family::{self, Spec};
+use crate::kernels::{Cpu, InstructionSet, Linear, Matrix, Reference};
+
+const DEFAULT_CONTEXT: usize = 8192;
+const THREAD_LIMIT: usize = 1024;
+/// Tokens in a step of prefill. More would unpack the weights less often, and take more working memory.
+const CHUNK: usize = 512;
+
+/// A model that has passed every check, and has taken no memory yet.
+pub struct Plan {
+    spec: Spec,
+    weights: Weights,
+    set: InstructionSet,
+    report: LoadReport,
+}
+
+impl Plan {
+    /// `None` if any of the `diagnostics` that it adds is an error.
+    pub fn new(checkpoint: &Checkpoint, options: &LoadOptions, diagnostics: &mut Vec<Diagnostic>) -> Option<Self> {
+        let findings = Findings::default();
+        let plan = Self::check(checkpoint, options, &findings);
+        check_device(options.device, &findings);
+        let plan = plan.filter(|_| !findings.has_errors());
+        diagnostics.extend(findings.into_diagnostics());
+        plan
+    }
+
+    fn check(checkpoint: &Checkpoint, options: &LoadOptions, findings: &Findings) -> Option<Self> {
+        let family = checkpoint.config(findings).and_then(|config| family::read(&config));
+        let (store, (architecture, spec)) = Store::new(checkpoint, findings).zip(family)?;
+        let weights = load::load(&store, &spec);
+        if findings.has_errors() {
+            return None;
+        }
+
+        let (kernels, context) = (options.kernels, context(options.context, spec.context_limit, findings));
+        let needs = Needs { spec: &spec, weights: &weights, weights_bytes: store.taken_bytes(), kernels, chunk: CHUNK };
+        if let Some(Err(short)) = options.memory_free.map(|free| needs.check(context, free)) {
+            findings.add(short);
+        }
+        let set = InstructionSet::best();
+        if kernels == Kernels::Fast && matches!(set, InstructionSet::Portable(_)) {
+            let message =
+                "sconce has tuned kernels only for processors with AVX2. On this one the portable kernels run.";
+            let hint = "The answers are the same, but slower. A smaller model will help.";
+            findings.add(Diagnostic::new(Code::KernelFallback, "cpu", message, hint));
+        }
+
+        let mut report = LoadReport::default();
+        report.architecture = architecture.into();
+        report.layers = spec.layers.len();
+        report.format = store.format_name();
+        (report.device, report.kernels, report.instruction_set) = (Device::Cpu, kernels, set.name().into());
+        report.threads =
+            options.threads.unwrap_or_else(|| num_cpus::get().min(num_cpus::get_physical())).clamp(1, THREAD_LIMIT);
+        (report.context, report.context_limit, report.memory) = (context, spec.context_limit, needs.at(context));
+        Some(Self { spec, weights, set, report })
+    }
+
+    pub fn report(&self) -> LoadReport {
+        self.report.clone()
+    }
+
+    /// Reads in the weights that every token needs. Experts and embeddings are read when a token first asks for them.
+    pub fn start(self, keep_going: &mut dyn FnMut(Progress) -> bool) -> Result<Model, Halt> {
+        let Self { mut spec, mut weights, set, report } = self;
+        let parts = weights.layers.iter().map(|layer| layer.always_read()).chain([vec![&weights.head]]);
+        for (done, linears) in (0..).zip(parts) {
+            if !keep_going(Progress { stage: Stage::Loading, done, total: report.layers as u64 }) {
+                return Err(Halt::Cancelled);
+            }
+            linears.into_iter().for_each(page_in);
+        }
+        fold_scales(&mut spec, &mut weights, set);
+
+        let (vocabulary, context) = (spec.vocabulary, report.context);
+        let decoder = || -> crate::kernels::Result<Box<dyn Decode>> {
+            Ok(match report.kernels {
+                Kernels::Reference => Box::new(Decoder::new(Reference, spec, weights, context)?),
+                _ => Box::new(Decoder::new(Cpu::new(set, report.threads)?, spec, weights, context)?),
+            })
+        };
+        let decoder = decoder().map_err(|error| {
+            let message =
+                format!("The system refused {} threads and a cache of {context} tokens: {error}.", report.threads);
+            Halt::Failed(Diagnostic::new(
+                Code::MemoryShort,
+                "memory",
+                message,
+                "Use a shorter --context or fewer --threads.",
+            ))
+        })?;
+        Ok(Model { decoder, tokens: Vec::new(), vocabulary, context, chunk: CHUNK })
+    }
+}
+
+fn check_device(device: Device, findings: &Findings) {
+    if !matches!(device, Device::Auto | Device::Cpu) {
+        let message = format!("This build of sconce has no {device} back end.");
+        findings.add(Diagnostic::new(
+            Code::DeviceUnavailable,
+            device.to_string(),
+            message,
+            "Use --device cpu or auto.",
+        ));
+    }
+}
+
+fn context(wanted: Option<usize>, limit: usize, findings: &Findings) -> usize {
+    if let Some(wanted) = wanted.filter(|&wanted| wanted > limit) {
+        let message =
+            format!("A context of {wanted} tokens was asked for, but the model was made for {limit}, which is used.");
+        findings.add(Diagnostic::new(
+            Code::ContextLimited,
+            "context",
+            message,
+            "For more, choose a model with a longer context.",
+        ));
+    }
+    wanted.unwrap_or(DEFAULT_CONTEXT).clamp(1, limit)
+}
+
+fn page_in(linear: &Linear) {
+    for plane in linear.matrix.planes() {
+        std::hint::black_box(plane.iter().step_by(4096).fold(0, |all, byte| all ^ byte));
+    }
+}
+
+/// Settles the scales that can live in the rotary frequencies and the final norm, so that the decoder never meets them.
+fn fold_scales(spec: &mut Spec, weights: &mut Weights, set: InstructionSet) {
+    if let Some(divisors) = weights.rope_divisors.take() {
+        spec.rope.frequencies.iter_mut().zip(divisors.values()).for_each(|(frequency, divisor)| *frequency /= divisor);
+    }
+    if spec.normalize_head {
+        weights.final_norm.weights.divide_by(column_lengths(&weights.head.matrix, set).map(|length| length + 1e-7));
+    }
+    weights.final_norm.weights.divide_by(std::iter::repeat(spec.logit_divisor));
+}
+
+fn column_lengths(matrix: &Matrix, set: InstructionSet) -> impl Iterator<Item = f32> + use<> {
+    let (mut squares, mut row) = (vec![0f64; matrix.columns()], vec![0.0; matrix.columns()]);
+    for index in 0..matrix.rows() {
+        matrix.read_rows(set, index, &mut row);
+        squares.iter_mut().zip(&row).for_each(|(sum, value)| *sum += f64::from(value * value));
+    }
+    squares.into_iter().map(|sum| sum.sqrt() as f32)
+}

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Write the GGUF files that speed and perplexity are measured on into a folder (about 5 GB).
 #   make_models.sh DIR
-# Needs: llama-quantize on PATH; python with gguf, torch and transformers.
+# Needs: llama-quantize on PATH; python with gguf and huggingface_hub.
 set -euo pipefail
 tools=$(dirname "$0") out=$1
 mkdir -p "$out"

@@ -6,6 +6,7 @@ use sconce_protocol::{Diagnostic, FinishReason, Message, Role, Usage};
 use serde::{Deserialize, Serialize};
 
 use crate::Settings;
+use crate::format::plural;
 
 /// Names a conversation or a turn. Each run counts up from its own random start, so two open chats never collide.
 pub type Id = i64;
@@ -76,6 +77,14 @@ pub struct Summary {
     pub turns: usize,
     /// The text around a search's match, if any.
     pub excerpt: String,
+}
+
+impl Attachment {
+    /// As `[note.txt · 9 tokens]`.
+    pub(crate) fn chip(&self) -> String {
+        let size = self.tokens.map_or_else(|| plural(self.text.lines().count(), "line"), |n| plural(n, "token"));
+        format!("[{} · {size}]", self.name)
+    }
 }
 
 impl Turn {
@@ -181,9 +190,9 @@ impl Conversation {
         self.backwards().find(|turn| !turn.is_user())
     }
 
-    /// The system prompt and the turns on screen.
-    pub fn messages(&self) -> Vec<Message> {
-        let system = self.header.settings.system.iter().map(|text| Message::new(Role::System, text));
-        system.chain(self.path().into_iter().map(Turn::to_message)).collect()
+    /// The system prompt, unless it is empty, and the turns on screen.
+    pub fn messages(&self, system: Option<&str>) -> Vec<Message> {
+        let system = system.filter(|text| !text.is_empty()).map(|text| Message::new(Role::System, text));
+        system.into_iter().chain(self.path().into_iter().map(Turn::to_message)).collect()
     }
 }

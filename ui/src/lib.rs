@@ -2,13 +2,26 @@
 //!
 //! Everything here is internal to the sconce program and may change in any release.
 #![doc(hidden)]
-#![allow(dead_code)]
 
+mod cards;
+mod chat;
+mod command;
 mod conversation;
+mod editor;
+pub mod format;
+mod io;
 mod models;
+mod pages;
+mod prompts;
 mod settings;
+mod text;
+mod theme;
 pub mod toml_file;
+mod transcript;
 
+pub use chat::Chat;
 pub use conversation::{Attachment, Header, Id, ReplyFacts, SavedConversation, Summary, Turn};
-pub use models::{ModelEntry, Place, Verdict};
-pub use settings::Settings;
+pub use io::{Effect, Input, Opening, Startup, Time};
+pub use models::{ModelEntry, ModelInfo, Place, Verdict};
+pub use settings::{Settings, did_you_mean};
+pub use theme::{ColorDepth, Themes};

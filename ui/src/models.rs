@@ -1,6 +1,21 @@
-//! What the picker knows about a model.
+//! What the chat knows about a model.
 
 use sconce_protocol::LoadReport;
+
+use crate::Settings;
+
+/// What a name given to `/model` turned out to be.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ModelInfo {
+    /// Finds the model again from any folder.
+    pub name: String,
+    /// Short, for the status line.
+    pub label: String,
+    /// The address, if a server runs it.
+    pub server: Option<String>,
+    /// From `models.toml`.
+    pub defaults: Settings,
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelEntry {

@@ -128,7 +128,7 @@ fn device(value: &str) -> Result<Option<Device>, String> {
 }
 
 /// ` Did you mean {prefix}{name}?`, or nothing if no name is close.
-pub(crate) fn did_you_mean<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>, prefix: &str) -> String {
+pub fn did_you_mean<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>, prefix: &str) -> String {
     let scored = names.into_iter().map(|name| (strsim::jaro_winkler(typed, name), name));
     let closest = scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0));
     closest.map_or_else(String::new, |(_, name)| format!(" Did you mean {prefix}{name}?"))

@@ -1,0 +1,88 @@
+//! How load reports and diagnostics look, in the transcript and on pages.
+
+use std::time::Duration;
+
+use ratatui::style::Style;
+use sconce_protocol::{Diagnostic, LoadReport, Severity};
+
+use crate::ModelInfo;
+use crate::format::{self, bytes, count, dotted, plural};
+use crate::text::{Sheet, Span};
+use crate::theme::{Role, Theme};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Loaded {
+    pub info: ModelInfo,
+    pub report: LoadReport,
+}
+
+impl Loaded {
+    /// The device, or the server's address.
+    pub fn place(&self) -> String {
+        self.info.server.clone().unwrap_or_else(|| self.report.device.to_string())
+    }
+
+    /// As `cpu, 8 threads`.
+    pub fn hardware(&self) -> String {
+        match self.report.threads {
+            0 => self.place(),
+            threads => format!("{}, {}", self.place(), plural(threads, "thread")),
+        }
+    }
+}
+
+/// As `llama, 30 layers`.
+pub(crate) fn shape(report: &LoadReport) -> String {
+    format!("{}, {}", report.architecture, plural(report.layers, "layer"))
+}
+
+pub(crate) fn load_report(sheet: &mut Sheet, theme: &Theme, model: &Loaded) {
+    let (report, muted) = (&model.report, theme.style(Role::Muted));
+    let context = if report.context == 0 { String::new() } else { format!("context {}", count(report.context)) };
+    let (verb, facts, resources) = if model.info.server.is_some() {
+        ("Connected to ", format!(" · {}", report.format), dotted([model.place(), context]))
+    } else {
+        let time = format::duration(Duration::from_millis(report.load_ms));
+        let memory = &report.memory;
+        let memory = format!("weights {} + cache {}", bytes(memory.weights_bytes), bytes(memory.cache_bytes));
+        let facts = dotted([format!(" in {time}"), shape(report), report.format.clone()]);
+        ("Loaded ", facts, dotted([model.hardware(), memory, context]))
+    };
+    let name = Span::new(&model.info.label, Style::new().bold());
+    let headline = [Span::new(verb, Style::new()), name, Span::new(facts, muted)];
+    sheet.styled(Span::new("● ", theme.style(Role::Success)), &headline);
+    sheet.text(Span::gap(2), &resources, muted);
+}
+
+/// Warnings and errors in full; notes too if `unfolded`, else their number.
+pub(crate) fn diagnostics(sheet: &mut Sheet, theme: &Theme, all: &[Diagnostic], indent: usize, unfolded: bool) {
+    let (shown, folded): (Vec<_>, Vec<_>) = all.iter().partition(|one| unfolded || one.severity != Severity::Note);
+    for one in shown {
+        diagnostic(sheet, theme, one, indent);
+    }
+    if !folded.is_empty() {
+        let codes: Vec<String> = folded.iter().map(|note| note.code.to_string()).collect();
+        let summary = format!("▸ {} · {}", plural(folded.len(), "note"), codes.join(", "));
+        let muted = theme.style(Role::Muted);
+        sheet.label(&[Span::gap(indent), Span::new(summary, muted)], &[Span::new("Ctrl+O", muted)]);
+    }
+}
+
+pub(crate) fn diagnostic(sheet: &mut Sheet, theme: &Theme, diagnostic: &Diagnostic, indent: usize) {
+    let (symbol, role) = match diagnostic.severity {
+        Severity::Note => ("·", Role::Muted),
+        Severity::Warning => ("!", Role::Warning),
+        Severity::Error => ("×", Role::Error),
+    };
+    let (style, muted) = (theme.style(role).bold(), theme.style(Role::Muted));
+    let mut headline = vec![Span::new(format!("{} {}", diagnostic.severity, diagnostic.code), style)];
+    if !diagnostic.subject.is_empty() {
+        headline.push(Span::new(format!(" · {}", diagnostic.subject), muted));
+    }
+    sheet.styled(Span::new(format!("{}{symbol} ", " ".repeat(indent)), style), &headline);
+    sheet.text(Span::gap(indent + 2), &diagnostic.message, Style::new());
+    if !diagnostic.hint.is_empty() {
+        let hint = [Span::new("Hint: ", theme.style(Role::Accent)), Span::new(&diagnostic.hint, Style::new())];
+        sheet.styled(Span::gap(indent + 2), &hint);
+    }
+}

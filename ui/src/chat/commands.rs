@@ -1,0 +1,261 @@
+//! Carries out what was typed.
+
+use sconce_protocol::Role;
+
+use super::focus::{Focus, Question};
+use super::loading::Load;
+use super::{Chat, Flash, Job};
+use crate::cards::Loaded;
+use crate::command::{Command, Part};
+use crate::format::{count, plural};
+use crate::pages::{Pager, Picker, Resume, Topic};
+use crate::settings::KEYS;
+use crate::text::code_blocks;
+use crate::{Effect, Settings};
+
+impl Chat {
+    /// Enter in the composer.
+    pub(super) fn submit(&mut self) {
+        let typed = self.composer.typed();
+        if typed.trim().is_empty() {
+            return;
+        }
+        if let Err(reason) = Command::parse(&typed) {
+            self.completion.dismissed = true;
+            self.flash = Some(Flash::Mistake(reason));
+            return;
+        }
+        self.composer.set("");
+        self.prompts.add(&typed);
+        self.transcript.follow();
+        self.run(&typed);
+    }
+
+    /// Runs a line now, or queues it.
+    pub(super) fn run(&mut self, typed: &str) {
+        match Command::parse(typed) {
+            Ok(command) if command.waits_its_turn() && self.is_busy() => self.queue.push_back(typed.to_owned()),
+            command => {
+                if let Err(reason) = command.and_then(|command| self.carry_out(command, typed)) {
+                    self.refuse(typed, reason);
+                }
+            }
+        }
+    }
+
+    fn carry_out(&mut self, command: Command, typed: &str) -> Result<(), String> {
+        let chosen = self.transcript.header().settings.clone();
+        match command {
+            Command::Send(text) => self.send(text)?,
+            Command::Retry => self.retry()?,
+            Command::Continue => self.continue_reply()?,
+            Command::Edit => self.edit(self.last_question())?,
+            Command::Attach(path) => {
+                self.effects.push(Effect::Attach(path));
+                self.job = Some(Job::Attach(typed.to_owned()));
+            }
+
+            Command::Picker => self.open_picker(Picker::default()),
+            Command::Model(name) => self.load(Load::new(name, chosen)),
+
+            Command::New => {
+                let saved = if self.transcript.conversation().is_empty() { "" } else { " /resume finds the last one." };
+                self.begin_conversation(chosen);
+                self.note(format!("New conversation.{saved}"));
+            }
+            Command::Resume(query) => {
+                self.focus = Focus::Resume(Box::new(Resume::new(&query)));
+                self.effects.push(Effect::Search(query));
+            }
+            Command::Rename(title) => {
+                self.note(format!("This conversation is now “{title}”."));
+                self.transcript.header_mut().title = title;
+                self.save(None);
+            }
+            Command::Delete => {
+                self.require_turns()?;
+                self.focus = Focus::Ask(Question::Delete);
+            }
+            Command::Export(path) => {
+                self.require_turns()?;
+                self.export(if path.is_empty() { self.export_name() } else { path }, false);
+            }
+            Command::Copy(part) => self.effects.push(Effect::Copy(self.part(part)?)),
+            Command::Find(query) => {
+                let matches = self.transcript.find(&query).ok_or("That is nowhere in this transcript.")?;
+                self.focus = Focus::Find(matches);
+            }
+
+            Command::ShowThink => self.note(self.describe_thinking()),
+            Command::Think { on, budget } => self.think(on, budget),
+            Command::ShowSystem => self.note(self.describe_system()),
+            Command::System(text) => {
+                self.change_settings(Settings { system: Some(text), ..chosen });
+                self.note(self.describe_system());
+            }
+            Command::ShowSettings => self.note(self.describe_settings()),
+            Command::Set { key, value } => self.set(&key, chosen.with(&key, &value)?),
+            Command::SaveSettings => {
+                let model = self.model.as_ref().ok_or("No model is loaded to keep settings for.")?;
+                self.effects.push(Effect::SaveSettings { model: model.info.name.clone(), settings: self.settings() });
+            }
+            Command::Mouse(on) => {
+                self.mouse = on;
+                self.effects.push(Effect::SetMouse(on));
+                self.note(if on { "mouse is on." } else { "mouse is off: the terminal does the selecting." });
+            }
+            Command::Themes => {
+                self.focus = Focus::Themes(self.themes.names().position(|name| name == self.theme).unwrap_or(0));
+            }
+            Command::Theme(name) if self.themes.has(&name) => self.choose_theme(name),
+            Command::Theme(name) => return Err(self.themes.unknown(&name)),
+
+            Command::Help => self.focus = Focus::Pager(Pager::new(Topic::Help)),
+            Command::Diagnostics => self.focus = Focus::Pager(Pager::new(Topic::Diagnostics)),
+            Command::Why if self.last_reply.is_none() => return Err("No reply has been timed yet.".to_owned()),
+            Command::Why => self.focus = Focus::Pager(Pager::new(Topic::Why)),
+            Command::Tokens => match &self.last_reply {
+                None => return Err("There is no reply from this run to step through.".to_owned()),
+                Some(last) if last.tokens.is_empty() => {
+                    return Err("The last reply came without probabilities.".to_owned());
+                }
+                Some(_) => self.focus = Focus::Tokens(0),
+            },
+            Command::Exit => self.exit(0),
+        }
+        Ok(())
+    }
+
+    fn require_turns(&self) -> Result<(), String> {
+        if self.transcript.conversation().is_empty() {
+            Err("This conversation is still empty.".to_owned())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn delete_conversation(&mut self) {
+        let header = self.transcript.header().clone();
+        self.cache_changed = false;
+        self.effects.push(Effect::Delete(header.id));
+        self.begin_conversation(header.settings);
+        self.note(format!("Deleted “{}”.", header.title));
+    }
+
+    pub(super) fn export(&mut self, path: String, overwrite: bool) {
+        let messages = self.transcript.conversation().messages(self.settings().system.as_deref());
+        self.effects.push(Effect::Export { path, title: self.transcript.header().title.clone(), messages, overwrite });
+    }
+
+    fn export_name(&self) -> String {
+        let title = self.transcript.header().title.to_lowercase();
+        let words: Vec<&str> =
+            title.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).take(6).collect();
+        format!("{}.md", if words.is_empty() { "conversation".to_owned() } else { words.join("-") })
+    }
+
+    fn part(&self, part: Part) -> Result<String, String> {
+        let conversation = self.transcript.conversation();
+        let reply = &conversation.last_reply().ok_or("There is no reply to copy yet.")?.message;
+        let text = match part {
+            Part::Answer => reply.content.clone(),
+            Part::Reasoning => reply.reasoning_content.trim().to_owned(),
+            Part::Code(number) => {
+                let blocks = code_blocks(&reply.content);
+                let block = number.map_or(blocks.last(), |number| blocks.get(number - 1));
+                let missing = || format!("The last answer has {}.", plural(blocks.len(), "code block"));
+                block.ok_or_else(missing)?.trim_end_matches(['\r', '\n']).to_owned()
+            }
+            Part::All => {
+                let sections = conversation.messages(None).into_iter().map(|message| {
+                    format!(
+                        "## {}\n\n{}",
+                        if message.role == Role::User { "User" } else { "Assistant" },
+                        message.content
+                    )
+                });
+                sections.collect::<Vec<_>>().join("\n\n")
+            }
+        };
+        if text.is_empty() { Err("That part of the last reply is empty.".to_owned()) } else { Ok(text) }
+    }
+
+    pub(super) fn choose_theme(&mut self, name: String) {
+        self.flash = Some(Flash::Info(format!("The theme is now {name}.")));
+        self.effects.push(Effect::SaveTheme(name.clone()));
+        self.theme = name;
+    }
+
+    fn change_settings(&mut self, settings: Settings) {
+        self.transcript.header_mut().settings = settings;
+        self.save(None);
+    }
+
+    fn set(&mut self, key: &str, settings: Settings) {
+        let needs_load = !settings.loads_like(&self.transcript.header().settings);
+        match &self.model {
+            Some(model) if needs_load && model.info.server.is_some() => {
+                self.note(format!("{key} is the server's to decide. It is kept for the next local model."));
+                self.change_settings(settings);
+            }
+            Some(model) if needs_load => self.load(Load::new(model.info.name.clone(), settings)),
+            _ => {
+                self.change_settings(settings);
+                self.note(format!("{key} is {}.", self.value_of(key)));
+            }
+        }
+    }
+
+    /// The value in force, wherever it comes from.
+    pub(super) fn value_of(&self, key: &str) -> String {
+        let mut in_force = Settings::default();
+        if let Some(model) = self.model.as_ref().filter(|model| model.info.server.is_none()) {
+            let report = &model.report;
+            in_force.sampling = report.sampling.clone();
+            (in_force.context, in_force.threads) = (Some(report.context), Some(report.threads));
+            in_force.device = Some(report.device);
+        }
+        let unset = match key {
+            "mouse" if self.mouse => "on",
+            "mouse" => "off",
+            "seed" => "random",
+            "max-tokens" => "unlimited",
+            _ => "default",
+        };
+        self.settings().or(&in_force).get(key).unwrap_or_else(|| unset.to_owned())
+    }
+
+    fn describe_settings(&self) -> String {
+        let rows = KEYS.map(|(key, about)| format!("{key:<16} {:<10} {about}", self.value_of(key)));
+        format!("/set KEY VALUE changes one; the value default undoes that.\n{}", rows.join("\n"))
+    }
+
+    fn describe_system(&self) -> String {
+        match self.settings().system.filter(|text| !text.is_empty()) {
+            Some(text) => format!("System prompt: {text}"),
+            None => "There is no system prompt.".to_owned(),
+        }
+    }
+
+    pub(super) fn think(&mut self, on: bool, think_budget: Option<usize>) {
+        self.change_settings(Settings { think: Some(on), think_budget, ..self.transcript.header().settings.clone() });
+        self.note(self.describe_thinking());
+    }
+
+    pub(super) fn is_thinking_on(&self) -> bool {
+        let by_default = |model: &Loaded| model.report.reasons_by_default || model.info.server.is_some();
+        self.settings().think.unwrap_or_else(|| self.model.as_ref().is_none_or(by_default))
+    }
+
+    fn describe_thinking(&self) -> String {
+        let mode = match self.settings().think_budget {
+            _ if !self.is_thinking_on() => "off".to_owned(),
+            Some(budget) => format!("on, for at most {} tokens", count(budget)),
+            None => "on".to_owned(),
+        };
+        match self.model.as_ref().filter(|model| !model.report.reasons && model.info.server.is_none()) {
+            Some(model) => format!("{} cannot reason. For models that can, thinking is {mode}.", model.info.label),
+            None => format!("Thinking is {mode}."),
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Puts the screen together.
+
+use ratatui::Frame;
+use ratatui::layout::Rect;
+use ratatui::style::Style;
+
+use super::focus::{Focus, Question};
+use super::{Chat, Flash};
+use crate::format::{bytes, count, dotted, plural};
+use crate::pages::{self, Page, Topic, field_row, list_row, rule, verdict_span};
+use crate::text::{Row, Sheet, Span, fit};
+use crate::theme::Role;
+
+const SMALLEST: (u16, u16) = (40, 10);
+const MOST_CANDIDATES: usize = 8;
+const MOST_QUEUED_ROWS: usize = 3;
+
+/// The rows under the transcript.
+struct Panel {
+    sheet: Sheet,
+    /// A column, and a row of the sheet.
+    cursor: Option<(usize, usize)>,
+}
+
+impl Chat {
+    /// It changes nothing but what is cached about the layout.
+    pub fn draw(&mut self, frame: &mut Frame) {
+        let area = frame.area();
+        frame.buffer_mut().set_style(area, self.transcript.theme().base());
+        let (width, height) = (usize::from(area.width), usize::from(area.height));
+        if area.width < SMALLEST.0 || area.height < SMALLEST.1 {
+            let mut sheet = Sheet::new(width);
+            let request = format!("sconce needs more room: at least {}×{}.", SMALLEST.0, SMALLEST.1);
+            sheet.text(Span::default(), &request, Style::new());
+            return pages::paint(frame, area, &sheet, None);
+        }
+        if let Some(page) = self.page(width, height) {
+            return page.draw(frame, self.transcript.theme());
+        }
+
+        self.composer_width = width - 3;
+        let mut panel = Panel { sheet: Sheet::new(width), cursor: None };
+        self.above_input(&mut panel.sheet, height);
+        let top_rule = panel.sheet.rows.len();
+        panel.sheet.blank();
+        self.input(&mut panel, height);
+        panel.sheet.push(rule(self.transcript.theme(), width));
+        self.below_input(&mut panel.sheet, height);
+
+        let split = area.height.saturating_sub(panel.sheet.rows.len().min(height) as u16);
+        let browsed = if let Focus::Browse(block) = self.focus { Some(block) } else { None };
+        let matches = if let Focus::Find(matches) = &self.focus { Some(matches) } else { None };
+        self.transcript.draw(frame.buffer_mut(), Rect { height: split, ..area }, browsed, matches);
+        panel.sheet.rows[top_rule] = self.top_rule(width).into();
+        let panel_area = Rect { y: area.y + split, height: area.height - split, ..area };
+        pages::paint(frame, panel_area, &panel.sheet, panel.cursor);
+    }
+
+    fn page(&mut self, width: usize, height: usize) -> Option<Page> {
+        let (theme, model) = (self.transcript.theme(), self.model.as_ref());
+        Some(match &mut self.focus {
+            Focus::Picker(picker) => picker.page(theme, width, model, &self.transcript.header().settings),
+            Focus::Resume(resume) => resume.page(theme, width, self.now, self.transcript.header().id),
+            Focus::Themes(index) => pages::themes(theme, width, &self.themes, *index),
+            Focus::Tokens(index) => self.last_reply.as_ref()?.tokens_page(theme, width, *index),
+            Focus::Pager(pager) => {
+                let body = match pager.topic {
+                    Topic::Help => pages::help(theme, width, self.shift_enter),
+                    Topic::Diagnostics => pages::diagnostics(theme, width, model, &self.diagnostics),
+                    Topic::Why => self.last_reply.as_ref()?.why(theme, width),
+                };
+                pager.page(body, height)
+            }
+            _ => return None,
+        })
+    }
+
+    fn above_input(&self, sheet: &mut Sheet, height: usize) {
+        let muted = self.transcript.theme().style(Role::Muted);
+        sheet.push(self.activity_row(sheet.width).unwrap_or_default());
+        let shown = MOST_QUEUED_ROWS.min(height / 8);
+        for (index, typed) in self.queue.iter().enumerate().take(shown) {
+            let more = if index + 1 == shown { self.queue.len() - shown } else { 0 };
+            let label = if more > 0 { format!("  queued, and {more} more › ") } else { "  queued › ".to_owned() };
+            let first_line = typed.lines().next().unwrap_or_default();
+            sheet.label(&[Span::new(label, muted), Span::new(first_line, muted.italic())], &[]);
+        }
+    }
+
+    /// The rule above the composer says what is being edited, and what is out of sight.
+    fn top_rule(&mut self, width: usize) -> Row {
+        let right = match self.transcript.unseen_rows() {
+            None => String::new(),
+            Some(0) => " ↓ Ctrl+End ".to_owned(),
+            Some(rows) => format!(" ↓ {} ", plural(rows, "new line")),
+        };
+        let left = if self.editing.is_some() { " editing · Esc cancels " } else { "" };
+        let theme = self.transcript.theme();
+        let (border, accent) = (theme.style(Role::Border), theme.style(Role::Accent));
+        let (left, right) = (Span::new(left, accent), Span::new(right, accent));
+        let between = Span::new("─".repeat(width.saturating_sub(left.width() + right.width() + 4)), border);
+        fit(&[Span::new("──", border), left, between, right, Span::new("──", border)], width)
+    }
+
+    fn input(&self, panel: &mut Panel, height: usize) {
+        let theme = self.transcript.theme();
+        let (sheet, muted) = (&mut panel.sheet, theme.style(Role::Muted));
+        match &self.focus {
+            Focus::Ask(question) => self.question(sheet, question),
+            Focus::Browse(_) => sheet.label(&[Span::new("› Browsing the transcript", muted)], &[]),
+            Focus::Find(matches) => {
+                let place = format!("{} of {}", count(matches.current + 1), count(matches.places.len()));
+                sheet.label(
+                    &[Span::new("find › ", muted), Span::new(&matches.query, Style::new())],
+                    &[Span::new(place, muted)],
+                );
+            }
+            Focus::PromptSearch { query, skipped } => {
+                let found = self.prompts.matching(query.text()).nth(*skipped);
+                let (text, style) = found.map_or(("No earlier prompt holds that.", muted), |text| (text, Style::new()));
+                let words = text.split_whitespace().take(sheet.width).collect::<Vec<_>>().join(" ");
+                sheet.label(&[Span::gap(2), Span::new(words, style)], &[]);
+                let (row, column) = field_row(theme, query, "Search earlier prompts", sheet.width);
+                panel.cursor = Some((column, sheet.rows.len()));
+                sheet.push(row);
+            }
+            _ => self.composer(panel, height),
+        }
+    }
+
+    fn composer(&self, panel: &mut Panel, height: usize) {
+        let theme = self.transcript.theme();
+        let (sheet, chip, muted) = (&mut panel.sheet, theme.style(Role::Code), theme.style(Role::Muted));
+        if !self.attachments.is_empty() {
+            let chips: Vec<String> = self.attachments.iter().map(|file| file.chip()).collect();
+            let hint = if self.composer.is_empty() { "Backspace removes" } else { "" };
+            sheet.label(&[Span::gap(2), Span::new(chips.join(" "), chip)], &[Span::new(hint, muted)]);
+        }
+        let mut laid = self.composer.lay_out(self.composer_width, chip);
+        if self.composer.is_empty() {
+            let placeholder = match (&self.job, &self.model) {
+                (Some(_), _) => "Type the next message; Enter queues it",
+                (None, None) => "Choose a model with /model",
+                (None, Some(_)) => "Send a message, or / for commands",
+            };
+            laid.rows = vec![Row::new(vec![Span::new(placeholder, muted)])];
+        }
+        let (total, shown) = (laid.rows.len(), laid.rows.len().min(height / 3));
+        let first = laid.line.saturating_sub(shown / 2).min(total - shown);
+        panel.cursor = Some((laid.column + 2, sheet.rows.len() + laid.line - first));
+        for (index, mut row) in laid.rows.into_iter().enumerate().skip(first).take(shown) {
+            let marker = match index {
+                0 => Span::new("› ", theme.style(Role::Accent).bold()),
+                _ if index == first => Span::new("↑ ", muted),
+                _ if index + 1 == first + shown && index + 1 < total => Span::new("↓ ", muted),
+                _ => Span::gap(2),
+            };
+            row.spans.insert(0, marker);
+            sheet.push(row);
+        }
+    }
+
+    fn question(&self, sheet: &mut Sheet, question: &Question) {
+        let theme = self.transcript.theme();
+        let text = match question {
+            Question::Download(entry, _) => format!("Download {}?", entry.name),
+            Question::Overwrite(path) => format!("{path} exists. Overwrite it?"),
+            Question::Delete => format!("Delete “{}” for good?", self.transcript.header().title),
+        };
+        sheet.text(Span::new("? ", theme.style(Role::Accent).bold()), &text, Style::new().bold());
+        if let Question::Download(entry, _) = question {
+            let facts = dotted([entry.bytes.map(bytes).unwrap_or_default(), entry.format.clone(), entry.about.clone()]);
+            let facts = [Span::new(facts, Style::new()), verdict_span(theme, entry.verdict)];
+            sheet.dotted(2, facts.into_iter(), theme.style(Role::Muted));
+        }
+    }
+
+    fn below_input(&self, sheet: &mut Sheet, height: usize) {
+        let theme = self.transcript.theme();
+        match &self.flash {
+            Some(Flash::Info(text)) => sheet.text(Span::new("● ", theme.style(Role::Success)), text, Style::new()),
+            Some(Flash::Mistake(text)) => {
+                let shown: String = text.chars().take(2 * sheet.width).collect();
+                sheet.text(Span::new("× ", theme.style(Role::Error).bold()), &shown, theme.style(Role::Error));
+            }
+            None if matches!(self.focus, Focus::Composer) => self.completions(sheet, MOST_CANDIDATES.min(height / 3)),
+            None => {}
+        }
+        let keys = match &self.focus {
+            Focus::Ask(Question::Download(..)) => "Enter download · Esc cancel",
+            Focus::Ask(Question::Overwrite(_)) => "Enter overwrite · Esc cancel",
+            Focus::Ask(Question::Delete) => "Enter delete · Esc cancel",
+            Focus::Browse(_) => "↑↓ move · Enter fold · y copy · e edit · ←→ versions · Esc back",
+            Focus::Find(_) => "↑ earlier · ↓ later · Esc close",
+            Focus::PromptSearch { .. } => "Ctrl+R earlier · Enter take · Esc close",
+            _ => return sheet.push(self.status_row(sheet.width)),
+        };
+        sheet.push(pages::keys_row(theme, keys, sheet.width));
+    }
+
+    fn completions(&self, sheet: &mut Sheet, most: usize) {
+        let theme = self.transcript.theme();
+        let (candidates, chosen) = (self.candidates(), self.candidate_for_enter());
+        let first = (chosen.unwrap_or(0) + 1).saturating_sub(most);
+        let widest = candidates.iter().map(|candidate| candidate.label.chars().count()).max().unwrap_or(0);
+        for (index, candidate) in candidates.iter().enumerate().skip(first).take(most) {
+            let label = Span::new(format!("{:<widest$}  ", candidate.label), Style::new());
+            let about = Span::new(&candidate.about, theme.style(Role::Muted));
+            sheet.push(list_row(theme, vec![label, about], chosen == Some(index), sheet.width));
+        }
+    }
+}

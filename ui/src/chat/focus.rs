@@ -1,0 +1,204 @@
+//! Whatever has the keyboard in place of the composer.
+
+use crossterm::event::{KeyCode, KeyEvent};
+
+use super::keys::chord;
+use super::loading::Load;
+use super::{Chat, Flash};
+use crate::command::Command;
+use crate::editor::{Editor, typed_char};
+use crate::pages::{Choice, Pager, Picker, Resume, list_step, moved};
+use crate::transcript::Matches;
+use crate::{Effect, ModelEntry};
+
+#[derive(Default)]
+pub(super) enum Focus {
+    #[default]
+    Composer,
+    Ask(Question),
+    /// On this block of the transcript.
+    Browse(usize),
+    Find(Matches),
+    PromptSearch {
+        query: Editor,
+        skipped: usize,
+    },
+
+    // Pages, which fill the screen.
+    Picker(Box<Picker>),
+    Resume(Box<Resume>),
+    Pager(Pager),
+    Themes(usize),
+    Tokens(usize),
+}
+
+pub(super) enum Question {
+    Download(Box<ModelEntry>, Box<Load>),
+    Overwrite(String),
+    Delete,
+}
+
+impl Focus {
+    pub fn is_page(&self) -> bool {
+        matches!(self, Self::Picker(_) | Self::Resume(_) | Self::Pager(_) | Self::Themes(_) | Self::Tokens(_))
+    }
+
+    /// Its own line to type in, if it has one.
+    pub fn field(&mut self) -> Option<&mut Editor> {
+        match self {
+            Self::Picker(picker) => Some(&mut picker.filter),
+            Self::Resume(resume) => Some(&mut resume.query),
+            Self::PromptSearch { query, .. } => Some(query),
+            _ => None,
+        }
+    }
+}
+
+impl Chat {
+    /// Each arm gives the focus back unless the key ends it.
+    pub(super) fn focus_key(&mut self, key: KeyEvent) {
+        match (std::mem::take(&mut self.focus), key.code) {
+            (Focus::Ask(question), _) => self.question_key(question, key),
+            (Focus::Picker(picker), _) => self.picker_key(picker, key),
+            (Focus::Composer, _) | (_, KeyCode::Esc) => {}
+            (Focus::Browse(block), _) => self.browse_key(block, key),
+            (Focus::Resume(resume), KeyCode::Enter) if resume.chosen().is_some() => {
+                self.effects.extend(resume.chosen().map(Effect::Open));
+            }
+            (Focus::Resume(mut resume), _) => {
+                let moved = resume.key(key);
+                self.focus = Focus::Resume(resume);
+                if !moved {
+                    self.field_key(key);
+                }
+            }
+            (Focus::PromptSearch { query, skipped }, _) => self.prompt_search_key(query, skipped, key),
+            (Focus::Themes(index), KeyCode::Enter) => {
+                let name = self.themes.names().nth(index).unwrap_or_default().to_owned();
+                self.choose_theme(name);
+            }
+            (Focus::Themes(index), _) => self.focus = Focus::Themes(moved(index, key, self.themes.names().count())),
+
+            // The rest only show things, so typing goes on in the composer.
+            (Focus::Pager(_) | Focus::Tokens(_), KeyCode::Enter | KeyCode::Char('q')) => {}
+            (Focus::Pager(_), KeyCode::Char('?')) => self.composer.insert("?"),
+            (Focus::Pager(_) | Focus::Tokens(_) | Focus::Find(_), _) if typed_char(key).is_some() => {
+                self.composer_key(key, None);
+            }
+            (Focus::Pager(pager), _) => self.focus = Focus::Pager(pager.scrolled(key)),
+            (Focus::Tokens(index), _) => {
+                let next = self.last_reply.as_ref().map_or(0, |last| last.token_after(index, key));
+                self.focus = Focus::Tokens(next);
+            }
+            (Focus::Find(mut matches), code) => {
+                let step = if code == KeyCode::Enter { Some(-1) } else { list_step(key) };
+                self.transcript.step_match(&mut matches, step.unwrap_or(0));
+                self.focus = Focus::Find(matches);
+            }
+        }
+    }
+
+    fn field_key(&mut self, key: KeyEvent) {
+        let Some(field) = self.focus.field() else { return };
+        let length = field.text().len();
+        field.key(key);
+        if field.text().len() != length {
+            self.field_changed();
+        }
+    }
+
+    pub(super) fn field_changed(&mut self) {
+        match &mut self.focus {
+            Focus::Picker(picker) => picker.filter_changed(),
+            Focus::Resume(resume) => self.effects.push(Effect::Search(resume.query.text().to_owned())),
+            Focus::PromptSearch { skipped, .. } => *skipped = 0,
+            _ => {}
+        }
+    }
+
+    fn question_key(&mut self, question: Question, key: KeyEvent) {
+        let yes = match key.code {
+            KeyCode::Enter | KeyCode::Char('y' | 'Y') => true,
+            KeyCode::Esc | KeyCode::Char('n' | 'N') => false,
+            _ => return self.focus = Focus::Ask(question),
+        };
+        match question {
+            Question::Download(_, load) => self.answer_offer(*load, yes),
+            Question::Overwrite(path) if yes => self.export(path, true),
+            Question::Delete if yes => self.delete_conversation(),
+            Question::Overwrite(_) | Question::Delete => self.give_back(None),
+        }
+    }
+
+    fn picker_key(&mut self, mut picker: Box<Picker>, key: KeyEvent) {
+        let settings = self.transcript.header().settings.clone();
+        match picker.key(key) {
+            Choice::Close => {}
+            // Someone typed a command without closing the picker first.
+            Choice::Load(line) if line.starts_with('/') && Command::parse(&line).is_ok() => self.run(&line),
+            Choice::Load(name) if self.is_busy() => self.run(&format!("/model {name}")),
+            Choice::Load(name) => self.load(Load::new(name, settings).chosen_in(*picker)),
+            choice => {
+                self.focus = Focus::Picker(picker);
+                match choice {
+                    Choice::Quantizations(of) => self.effects.push(Effect::ListQuantizations { of, settings }),
+                    Choice::Type => self.field_key(key),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn prompt_search_key(&mut self, query: Editor, skipped: usize, key: KeyEvent) {
+        let found: Vec<&str> = self.prompts.matching(query.text()).collect();
+        if matches!(key.code, KeyCode::Enter | KeyCode::Tab) {
+            if let Some(prompt) = found.get(skipped).map(|prompt| (*prompt).to_owned()) {
+                self.prompts.add(&self.composer.typed());
+                self.set_draft(&prompt);
+            }
+            return;
+        }
+        let step = if chord(key) == Some('r') { Some(-1) } else { list_step(key) };
+        let skipped = skipped.saturating_add_signed(-step.unwrap_or(0)).min(found.len().saturating_sub(1));
+        self.focus = Focus::PromptSearch { query, skipped };
+        self.field_key(key);
+    }
+
+    pub(super) fn browse(&mut self, block: Option<usize>) {
+        if let Some(block) = block.min(self.transcript.last_block()) {
+            self.transcript.reveal_block(block);
+            self.focus = Focus::Browse(block);
+        }
+    }
+
+    fn browse_key(&mut self, block: usize, key: KeyEvent) {
+        let Some(last) = self.transcript.last_block() else { return };
+        let mut block = block.min(last);
+        match key.code {
+            KeyCode::Tab => return,
+            KeyCode::Enter => self.transcript.toggle_fold(block),
+            KeyCode::Char('y') => self.effects.push(Effect::Copy(self.transcript.text_of(block))),
+            KeyCode::Char('e') | KeyCode::Left | KeyCode::Right if self.job.is_some() => {
+                self.flash = Some(Flash::Mistake("That has to wait until the model is done.".to_owned()));
+            }
+            KeyCode::Char('e') => {
+                let turn = self.transcript.turn_at(block);
+                match self.edit(turn.and_then(|turn| if turn.is_user() { Some(turn.id) } else { turn.parent })) {
+                    Ok(()) => return,
+                    Err(_) => self.flash = Some(Flash::Mistake("Only a message can be edited.".to_owned())),
+                }
+            }
+            KeyCode::Left | KeyCode::Right => {
+                if let Some(switched) =
+                    self.transcript.switch_version(block, if key.code == KeyCode::Left { -1 } else { 1 })
+                {
+                    block = switched;
+                    self.save(None);
+                }
+            }
+            _ if typed_char(key).is_some() => return self.composer_key(key, None),
+            _ => block = moved(block, key, last + 1),
+        }
+        self.browse(Some(block));
+    }
+}

@@ -1,0 +1,193 @@
+//! Keys, pastes and the mouse on the main screen.
+
+use std::time::Duration;
+
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+
+use super::focus::Focus;
+use super::{Chat, Flash, Job, Twice};
+use crate::Effect;
+use crate::command::Command;
+use crate::editor::Editor;
+use crate::pages::list_step;
+
+const WHEEL_ROWS: isize = 3;
+
+/// The letter of a Ctrl chord.
+pub(super) fn chord(key: KeyEvent) -> Option<char> {
+    key.code.as_char().filter(|_| key.modifiers == KeyModifiers::CONTROL)
+}
+
+impl Chat {
+    pub(super) fn key(&mut self, key: KeyEvent) {
+        self.flash = None;
+        self.transcript.deselect();
+        let armed = self.armed.take().map(|(key, _)| key);
+        let control = key.modifiers.contains(KeyModifiers::CONTROL);
+        let sees_transcript = !self.focus.is_page();
+        match (key.code, chord(key)) {
+            (_, Some('l')) => self.effects.push(Effect::Redraw),
+            (_, Some('z')) => self.effects.push(Effect::Suspend),
+            (_, Some('o')) if sees_transcript => self.transcript.toggle_folds(),
+            (KeyCode::PageUp, _) if sees_transcript => self.transcript.scroll_pages(-1),
+            (KeyCode::PageDown, _) if sees_transcript => self.transcript.scroll_pages(1),
+            (KeyCode::Home, _) if sees_transcript && control => self.transcript.scroll_to_top(),
+            (KeyCode::End, _) if sees_transcript && control => self.transcript.follow(),
+            _ if matches!(self.focus, Focus::Composer) => self.composer_key(key, armed),
+            (_, Some('c')) => {
+                self.focus_key(KeyCode::Esc.into());
+                if self.job.is_none() && self.composer.is_empty() && armed == Some(Twice::Interrupt) {
+                    self.exit(130);
+                } else if self.job.is_none() && self.composer.is_empty() {
+                    self.arm(Twice::Interrupt);
+                }
+            }
+            (_, Some('d')) if self.composer.is_empty() && self.focus.field().is_none_or(|field| field.is_empty()) => {
+                self.exit(0);
+            }
+            _ => self.focus_key(key),
+        }
+    }
+
+    pub(super) fn composer_key(&mut self, key: KeyEvent, armed: Option<Twice>) {
+        if self.completion_key(key) {
+            return;
+        }
+        let is_empty = self.composer.is_empty();
+        match (key.code, chord(key)) {
+            (KeyCode::Enter, _) if key.modifiers.is_empty() => self.submit(),
+            (KeyCode::Enter, _) | (_, Some('j')) => self.composer.insert("\n"),
+            (KeyCode::Esc, _) => self.escape(armed),
+            (_, Some('c')) => self.interrupt(armed),
+            (_, Some('d')) if is_empty => self.exit(0),
+            (_, Some('g')) => self.effects.push(Effect::EditDraft(self.composer.text().to_owned())),
+            (_, Some('r')) => self.focus = Focus::PromptSearch { query: Editor::default(), skipped: 0 },
+            (_, Some('t')) => self.toggle_thinking(),
+            (KeyCode::Up, _) | (_, Some('p')) => self.move_or_recall(-1),
+            (KeyCode::Down, _) | (_, Some('n')) => self.move_or_recall(1),
+            (KeyCode::Tab, _) if is_empty => self.browse(self.transcript.last_block()),
+            (KeyCode::Tab, _) if self.composer.text().starts_with('/') => self.draft_changed(),
+            (KeyCode::Tab, _) => self.composer.insert("\t"),
+            (KeyCode::Char('?'), _) if is_empty => self.run("/help"),
+            (KeyCode::Backspace, _) if is_empty => drop(self.attachments.pop()),
+            _ => {
+                let length = self.composer.text().len();
+                self.composer.key(key);
+                if self.composer.text().len() != length {
+                    self.draft_changed();
+                }
+            }
+        }
+    }
+
+    /// Whether the list of completions took the key.
+    fn completion_key(&mut self, key: KeyEvent) -> bool {
+        let candidates = self.candidates();
+        if candidates.is_empty() {
+            return false;
+        }
+        let candidate = |index: usize| &candidates[index.min(candidates.len() - 1)];
+        match (key.code, list_step(key), self.candidate_for_enter()) {
+            (_, Some(step), _) => {
+                let from = self.candidate_for_enter().map_or(if step > 0 { -1 } else { 0 }, |index| index as isize);
+                self.completion.chosen = Some((from + step).rem_euclid(candidates.len() as isize) as usize);
+            }
+            (KeyCode::Tab, ..) => self.complete(candidate(self.completion.chosen.unwrap_or(0))),
+            (KeyCode::Enter, _, Some(index)) if key.modifiers.is_empty() => {
+                let candidate = candidate(index);
+                self.complete(candidate);
+                if Command::parse(&candidate.draft).is_ok() && !candidate.draft.ends_with('/') {
+                    self.submit();
+                }
+            }
+            (KeyCode::Esc, ..) => self.completion.dismissed = true,
+            _ => return false,
+        }
+        true
+    }
+
+    fn move_or_recall(&mut self, step: isize) {
+        if self.composer.move_rows(step, self.composer_width) {
+            return;
+        }
+        let shown = self.composer.typed();
+        if let Some(recalled) = if step < 0 { self.prompts.older(shown) } else { self.prompts.newer(shown) } {
+            self.set_draft(&recalled);
+        }
+    }
+
+    fn escape(&mut self, armed: Option<Twice>) {
+        if self.job.is_some() {
+            self.stop();
+        } else if self.editing.is_some() {
+            self.put_draft_aside();
+        } else if self.composer.is_empty() && armed != Some(Twice::Escape) {
+            self.arm(Twice::Escape);
+        } else if self.composer.is_empty() && self.last_question().is_some() {
+            self.run("/edit");
+        }
+    }
+
+    fn interrupt(&mut self, armed: Option<Twice>) {
+        if self.job.is_some() {
+            self.stop();
+        } else if !self.composer.is_empty() || self.editing.is_some() {
+            self.put_draft_aside();
+        } else if armed == Some(Twice::Interrupt) {
+            self.exit(130);
+        } else {
+            self.arm(Twice::Interrupt);
+        }
+    }
+
+    /// Clears the composer; Up brings its text back.
+    fn put_draft_aside(&mut self) {
+        self.prompts.add(&self.composer.typed());
+        self.composer.set("");
+        if self.editing.take().is_some() {
+            self.attachments.clear();
+        }
+    }
+
+    fn arm(&mut self, key: Twice) {
+        let window = Duration::from_millis(if key == Twice::Interrupt { 2000 } else { 600 });
+        self.armed = Some((key, self.now + window));
+    }
+
+    fn toggle_thinking(&mut self) {
+        match &self.job {
+            Some(Job::Reply(reply)) if reply.is_reasoning => self.effects.push(Effect::AnswerNow),
+            Some(_) => self.flash = Some(Flash::Info("The model is not reasoning now.".to_owned())),
+            None => self.think(!self.is_thinking_on(), self.transcript.header().settings.think_budget),
+        }
+    }
+
+    pub(super) fn paste(&mut self, text: &str) {
+        self.flash = None;
+        if let Some(field) = self.focus.field() {
+            field.insert(&text.split_whitespace().collect::<Vec<_>>().join(" "));
+            return self.field_changed();
+        }
+        if !matches!(self.focus, Focus::Ask(_)) {
+            self.focus = Focus::Composer;
+        }
+        self.composer.paste(text);
+        self.draft_changed();
+    }
+
+    pub(super) fn mouse(&mut self, mouse: MouseEvent) {
+        let (x, y) = (mouse.column, mouse.row);
+        match (mouse.kind, self.focus.is_page()) {
+            (MouseEventKind::ScrollUp, true) => self.focus_key(KeyCode::Up.into()),
+            (MouseEventKind::ScrollDown, true) => self.focus_key(KeyCode::Down.into()),
+            (MouseEventKind::ScrollUp, false) => self.transcript.scroll(-WHEEL_ROWS),
+            (MouseEventKind::ScrollDown, false) => self.transcript.scroll(WHEEL_ROWS),
+            (MouseEventKind::Down(MouseButton::Left), false) => self.transcript.press(x, y),
+            (MouseEventKind::Drag(MouseButton::Left), false) => self.transcript.drag(x, y),
+            (MouseEventKind::Up(MouseButton::Left), false) => {
+                self.effects.extend(self.transcript.release().map(Effect::Copy))
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Switching models: find, ask, download, load.
+
+use sconce_protocol::{Code, Diagnostic, Event, LoadReport, Outcome, Progress, Stage};
+
+use super::focus::{Focus, Question};
+use super::{Chat, Job};
+use crate::cards::Loaded;
+use crate::pages::Picker;
+use crate::transcript::Content;
+use crate::{Effect, ModelEntry, ModelInfo, Settings, Time};
+
+#[derive(Default)]
+pub(super) struct Load {
+    pub info: ModelInfo,
+    /// They become the conversation's if it succeeds.
+    settings: Settings,
+    download: bool,
+    restore_cache: bool,
+    /// Where it was chosen, to go back to if the model cannot be had.
+    picker: Option<Picker>,
+    diagnostics: Vec<Diagnostic>,
+    pub progress: Option<Progress>,
+    /// When the download was first seen, and how far it was then.
+    pub first_seen: Option<(Time, u64)>,
+}
+
+impl Load {
+    pub fn new(name: String, settings: Settings) -> Self {
+        Self { info: ModelInfo { label: name.clone(), name, ..ModelInfo::default() }, settings, ..Self::default() }
+    }
+
+    pub fn restoring_cache(self) -> Self {
+        Self { restore_cache: true, ..self }
+    }
+
+    pub fn chosen_in(self, picker: Picker) -> Self {
+        Self { picker: Some(picker), ..self }
+    }
+}
+
+impl Chat {
+    pub(super) fn load(&mut self, load: Load) {
+        let (name, settings) = (load.info.name.clone(), load.settings.clone());
+        self.effects.push(Effect::Load { name, settings, download: load.download });
+        self.job = Some(Job::Load(Box::new(load)));
+    }
+
+    pub(super) fn open_picker(&mut self, picker: Picker) {
+        self.effects.push(Effect::ListModels(self.transcript.header().settings.clone()));
+        self.focus = Focus::Picker(Box::new(picker));
+    }
+
+    pub(super) fn with_picker(&mut self, change: impl FnOnce(&mut Picker)) {
+        if let Focus::Picker(picker) = &mut self.focus {
+            change(picker);
+        }
+    }
+
+    pub(super) fn resolved(&mut self, info: ModelInfo) {
+        if let Some(Job::Load(load)) = &mut self.job {
+            load.info = info;
+        }
+    }
+
+    pub(super) fn offer(&mut self, entry: ModelEntry) {
+        if let Some(Job::Load(load)) = self.job.take_if(|job| matches!(job, Job::Load(_))) {
+            self.focus = Focus::Ask(Question::Download(Box::new(entry), load));
+        }
+    }
+
+    pub(super) fn answer_offer(&mut self, load: Load, accepted: bool) {
+        if accepted {
+            return self.load(Load { download: true, ..load });
+        }
+        self.give_back(None);
+        if let Some(picker) = load.picker {
+            self.open_picker(picker);
+        }
+    }
+
+    pub(super) fn load_event(&mut self, mut load: Box<Load>, event: Event) {
+        match event {
+            Event::Progress(progress) => {
+                match progress.stage {
+                    Stage::Downloading => load.first_seen = load.first_seen.or(Some((self.now, progress.done))),
+                    // The engine has just let go of the old model.
+                    Stage::Loading => (self.model, self.cache_changed) = (None, false),
+                    _ => {}
+                }
+                load.progress = Some(progress);
+            }
+            Event::Diagnostic(diagnostic) => load.diagnostics.push(diagnostic),
+            Event::Finished(Outcome::Loaded(report)) => return self.loaded(*load, *report),
+            Event::Finished(Outcome::Cancelled) => return self.load_stopped(&load),
+            Event::Finished(_) => return self.load_failed(*load),
+            _ => {}
+        }
+        self.job = Some(Job::Load(load));
+    }
+
+    fn loaded(&mut self, load: Load, report: LoadReport) {
+        let header = self.transcript.header_mut();
+        header.model = Some(load.info.name.clone());
+        header.settings = load.settings;
+        if load.restore_cache && load.info.server.is_none() {
+            self.effects.push(Effect::RestoreCache(header.id));
+        }
+        self.effects.push(Effect::RememberModel(load.info.name.clone()));
+        let model = Loaded { info: load.info, report };
+        self.transcript.push(Content::Loaded(Box::new(model.clone()), load.diagnostics.clone()));
+        self.model = Some(model);
+        // Mistakes in the user's files are still there.
+        self.diagnostics.retain(|diagnostic| diagnostic.code == Code::SettingsInvalid);
+        self.diagnostics.extend(load.diagnostics);
+        self.completion.models = None;
+        self.cache_changed = false;
+        self.save(None);
+    }
+
+    fn load_stopped(&mut self, load: &Load) {
+        let (label, left) = (&load.info.label, self.model_left());
+        match load.progress {
+            Some(Progress { stage: Stage::Downloading, .. }) => {
+                self.note(format!("Stopped downloading {label}; it resumes when you choose it again. {left}"));
+            }
+            _ => self.note(format!("Stopped loading {label}. {left}")),
+        }
+        self.give_back(None);
+    }
+
+    fn load_failed(&mut self, load: Load) {
+        let Load { info, diagnostics, picker, .. } = load;
+        let not_had = diagnostics.iter().find(|one| matches!(one.code, Code::DownloadFailed | Code::ModelNotFound));
+        // The picker must not take keys that were meant for the composer.
+        let is_typing = !self.composer.is_empty() || !matches!(self.focus, Focus::Composer);
+        if let (Some(cause), Some(mut picker), false) = (not_had, picker, is_typing) {
+            picker.problem = Some(cause.clone());
+            self.open_picker(picker);
+        }
+        self.diagnostics.extend_from_slice(&diagnostics);
+        let headline = format!("Could not load {}. {}", info.label, self.model_left());
+        self.transcript.push(Content::Refusal(headline, diagnostics));
+        self.give_back(None);
+    }
+
+    fn model_left(&self) -> String {
+        match &self.model {
+            Some(model) => format!("{} stays loaded.", model.info.label),
+            None => "No model is loaded.".to_owned(),
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Asking for a reply, and following it to its end.
+
+use std::time::Duration;
+
+use sconce_protocol::{Event, FinishReason, Message, Outcome, Progress, ReplyOptions, Request, Role, Usage};
+
+use super::{Chat, Job};
+use crate::command::escape;
+use crate::pages::LastReply;
+use crate::transcript::Content;
+use crate::{Effect, Id, ReplyFacts, Time, Turn};
+
+const SAVE_EVERY: Duration = Duration::from_secs(1);
+const LONGEST_TITLE: usize = 60;
+
+pub(super) struct Reply {
+    id: Id,
+    origin: Origin,
+    pub progress: Option<Progress>,
+    pub first_piece: Option<Time>,
+    pieces: usize,
+    pub is_reasoning: bool,
+    saved_at: Time,
+    record: LastReply,
+}
+
+impl Reply {
+    /// So far. A server reports only pieces of text.
+    pub fn tokens(&self) -> usize {
+        self.pieces.max(self.record.tokens.len())
+    }
+}
+
+/// What to undo if the reply is refused.
+enum Origin {
+    Message { question: Id, head: Option<Id>, editing: Option<Id> },
+    Retry { head: Option<Id> },
+    Continue(Box<ReplyFacts>),
+}
+
+impl Chat {
+    pub(super) fn send(&mut self, text: String) -> Result<(), String> {
+        self.require_model()?;
+        let (editing, head) = (self.editing.take(), self.transcript.header().head);
+        let parent = editing.and_then(|id| self.transcript.conversation().get(id)).map_or(head, |turn| turn.parent);
+        let title = &mut self.transcript.header_mut().title;
+        if title.is_empty() {
+            *title = title_of(&text);
+        }
+        let (question, attachments) = (self.new_id(), std::mem::take(&mut self.attachments));
+        let message = Message::new(Role::User, text);
+        self.transcript.add_turn(Turn { id: question, parent, message, attachments, reply: None });
+        self.save(Some(question));
+        self.answer(question, Origin::Message { question, head, editing });
+        Ok(())
+    }
+
+    pub(super) fn retry(&mut self) -> Result<(), String> {
+        let question = self.last_question().ok_or("There is nothing to answer again yet.")?;
+        self.require_model()?;
+        self.answer(question, Origin::Retry { head: self.transcript.header().head });
+        Ok(())
+    }
+
+    pub(super) fn continue_reply(&mut self) -> Result<(), String> {
+        let last = self.transcript.conversation().backwards().next().filter(|turn| !turn.is_user());
+        let last = last.ok_or("There is no reply to continue.")?;
+        let (id, before) = (last.id, last.reply.clone().unwrap_or_default());
+        if before.finish_reason == Some(FinishReason::Stop) && !last.message.content.is_empty() {
+            return Err("The last reply is complete. /retry answers again.".to_owned());
+        }
+        self.require_model()?;
+        self.change_facts(id, |facts| (facts.finish_reason, facts.diagnostics) = (None, Vec::new()));
+        self.request_reply(id, Origin::Continue(Box::new(before)));
+        Ok(())
+    }
+
+    /// Puts a message in the composer, to be sent as its next version.
+    pub(super) fn edit(&mut self, id: Option<Id>) -> Result<(), String> {
+        let turn = id.and_then(|id| self.transcript.conversation().get(id)).cloned();
+        let turn = turn.ok_or("There is no message to edit yet.")?;
+        self.give_back(Some(&escape(&turn.message.content)));
+        self.attachments = turn.attachments;
+        self.editing = id;
+        Ok(())
+    }
+
+    pub(super) fn last_question(&self) -> Option<Id> {
+        self.transcript.conversation().backwards().find(|turn| turn.is_user()).map(|turn| turn.id)
+    }
+
+    fn require_model(&self) -> Result<(), String> {
+        self.model
+            .as_ref()
+            .map(drop)
+            .ok_or_else(|| "No model is loaded. Ctrl+C puts this aside; /model chooses one.".into())
+    }
+
+    fn answer(&mut self, question: Id, origin: Origin) {
+        let model = self.model.as_ref().map(|model| model.info.name.clone()).unwrap_or_default();
+        let (id, reply) = (self.new_id(), Some(ReplyFacts { model, ..ReplyFacts::default() }));
+        let message = Message::new(Role::Assistant, "");
+        self.transcript.add_turn(Turn { id, parent: Some(question), message, attachments: Vec::new(), reply });
+        self.save(Some(id));
+        self.request_reply(id, origin);
+    }
+
+    fn request_reply(&mut self, id: Id, origin: Origin) {
+        let settings = self.settings();
+        let mut messages = self.transcript.conversation().messages(settings.system.as_deref());
+        let is_blank = |message: &mut Message| message.content.is_empty() && message.reasoning_content.is_empty();
+        let mut options = ReplyOptions::default();
+        options.continue_last = messages.pop_if(is_blank).is_none();
+        options.sampling = settings.sampling;
+        options.max_tokens = settings.max_tokens;
+        options.think = settings.think;
+        options.think_budget = settings.think_budget;
+        options.started_at = Some(self.transcript.header().started_at);
+        options.token_probabilities = true;
+
+        let earlier = self.last_reply.as_ref().filter(|last| options.continue_last && last.id == id);
+        let tokens = earlier.map(|last| last.tokens.clone()).unwrap_or_default();
+        let record = LastReply { id, tokens, model: self.model.clone(), ..LastReply::default() };
+        self.effects.push(Effect::Request(Request::Reply { messages, options }));
+        self.transcript.set_live(Some(id));
+        self.transcript.follow();
+        let (progress, first_piece, saved_at) = (None, None, self.now);
+        let reply = Reply { id, origin, progress, first_piece, pieces: 0, is_reasoning: false, saved_at, record };
+        self.job = Some(Job::Reply(Box::new(reply)));
+    }
+
+    pub(super) fn page_faults(&mut self, faults: u64) {
+        if let Some(Job::Reply(reply)) = &mut self.job {
+            reply.record.page_faults = Some(faults);
+        }
+    }
+
+    pub(super) fn reply_event(&mut self, mut reply: Box<Reply>, event: Event) {
+        match event {
+            Event::Progress(progress) => reply.progress = Some(progress),
+            Event::Token(token) => reply.record.tokens.push(token),
+            Event::Reasoning(text) => self.append(&mut reply, &text, true),
+            Event::Text(text) => self.append(&mut reply, &text, false),
+            Event::Diagnostic(diagnostic) => {
+                self.diagnostics.push(diagnostic.clone());
+                self.change_facts(reply.id, |facts| facts.diagnostics.push(diagnostic));
+            }
+            Event::Finished(Outcome::Replied { finish_reason, usage }) => {
+                return self.finish(*reply, finish_reason, Some(usage));
+            }
+            Event::Finished(Outcome::Cancelled) => return self.finish(*reply, FinishReason::Cancelled, None),
+            // What has been shown is never taken back.
+            Event::Finished(_) if reply.pieces > 0 => return self.finish(*reply, FinishReason::Error, None),
+            Event::Finished(_) => return self.undo(*reply),
+            _ => {}
+        }
+        self.job = Some(Job::Reply(reply));
+    }
+
+    fn append(&mut self, reply: &mut Reply, text: &str, is_reasoning: bool) {
+        let thought_for = reply.first_piece.filter(|_| reply.is_reasoning).map(|first| self.now.saturating_sub(first));
+        self.transcript.change_turn(reply.id, |turn| {
+            let message = &mut turn.message;
+            if is_reasoning { &mut message.reasoning_content } else { &mut message.content }.push_str(text);
+            // It stands in for the engine's figure until the reply ends.
+            if let (Some(time), Some(facts)) = (thought_for, &mut turn.reply) {
+                facts.usage.reasoning_time = time;
+            }
+        });
+        reply.first_piece.get_or_insert(self.now);
+        reply.pieces += 1;
+        reply.is_reasoning = is_reasoning;
+        if self.now.abs_diff(reply.saved_at) >= SAVE_EVERY {
+            reply.saved_at = self.now;
+            self.save(Some(reply.id));
+        }
+    }
+
+    fn finish(&mut self, reply: Reply, reason: FinishReason, usage: Option<Usage>) {
+        self.transcript.set_live(None);
+        self.change_facts(reply.id, |facts| {
+            facts.finish_reason = Some(reason);
+            let Some(usage) = &usage else { return };
+            facts.usage = usage.clone();
+            if let Origin::Continue(before) = &reply.origin {
+                facts.usage.reasoning_tokens += before.usage.reasoning_tokens;
+                facts.usage.reasoning_time += before.usage.reasoning_time;
+                facts.usage.reasoning_cut_short |= before.usage.reasoning_cut_short;
+            }
+        });
+        self.save(Some(reply.id));
+        self.cache_changed = self.model.as_ref().is_some_and(|model| model.info.server.is_none());
+        self.last_reply = usage.map(|usage| LastReply { usage, ..reply.record });
+        if reason == FinishReason::Error {
+            self.give_back(None);
+        }
+    }
+
+    /// Leaves the conversation and the composer as they were before a reply that was refused.
+    fn undo(&mut self, reply: Reply) {
+        self.transcript.set_live(None);
+        let mut diagnostics = Vec::new();
+        self.change_facts(reply.id, |facts| diagnostics = std::mem::take(&mut facts.diagnostics));
+        match reply.origin {
+            Origin::Message { question, head, editing } => {
+                if let Some(turn) = self.transcript.conversation().get(question).cloned() {
+                    self.give_back(Some(&escape(&turn.message.content)));
+                    self.attachments = turn.attachments;
+                }
+                self.editing = editing;
+                self.take_back(&[reply.id, question], head);
+            }
+            Origin::Retry { head } => self.take_back(&[reply.id], head),
+            Origin::Continue(before) => self.change_facts(reply.id, |facts| *facts = *before),
+        }
+        self.give_back(None);
+        self.transcript.push(Content::Diagnostics(diagnostics));
+    }
+
+    fn take_back(&mut self, turns: &[Id], head: Option<Id>) {
+        self.transcript.take_back(turns, head);
+        let conversation = self.transcript.header().id;
+        self.effects.extend(turns.iter().map(|turn| Effect::RemoveTurn { conversation, turn: *turn }));
+        if self.transcript.conversation().is_empty() {
+            self.transcript.header_mut().title.clear();
+        }
+        self.save(None);
+    }
+
+    fn change_facts(&mut self, id: Id, change: impl FnOnce(&mut ReplyFacts)) {
+        self.transcript.change_turn(id, |turn| change(turn.reply.get_or_insert_default()));
+    }
+}
+
+fn title_of(message: &str) -> String {
+    let words = message.split_whitespace().flat_map(|word| word.chars().chain([' ']));
+    words.take(LONGEST_TITLE).collect::<String>().trim_end().to_owned()
+}

@@ -1,0 +1,125 @@
+//! The two lines that say what is going on: the activity above the composer, and the status below it.
+
+use std::time::Duration;
+
+use ratatui::style::Style;
+use sconce_protocol::{Progress, Severity, Stage};
+
+use super::loading::Load;
+use super::replying::Reply;
+use super::{Chat, Job, SPINNER_STEP, Twice};
+use crate::format::{self, bytes, count, dotted, plural};
+use crate::text::{Row, Span, fit, spread};
+use crate::theme::Role;
+
+const SPINNER: [&str; 4] = ["◐ ", "◓ ", "◑ ", "◒ "];
+const WIDEST_BAR: usize = 30;
+/// A rate means little before this much time has passed.
+const SHORTEST_SAMPLE: Duration = Duration::from_millis(500);
+
+/// What is being done, how far it is, and the figures.
+struct Activity(String, Option<Progress>, String);
+
+impl Chat {
+    pub(super) fn activity_row(&self, width: usize) -> Option<Row> {
+        let Activity(doing, progress, figures) = match self.job.as_ref()? {
+            Job::Load(load) => self.loading(load),
+            Job::Reply(reply) => self.replying(reply),
+            Job::Attach(_) => Activity("counting tokens".to_owned(), None, String::new()),
+        };
+        let theme = self.transcript.theme();
+        let (accent, muted) = (theme.style(Role::Accent), theme.style(Role::Muted));
+        let frame = (self.now.as_millis() / SPINNER_STEP.as_millis()) as usize % SPINNER.len();
+        let hint = Span::new("Esc stop", muted);
+        let mut spans =
+            vec![Span::new(SPINNER[frame], accent), Span::new(doing + " ", Style::new()), Span::new(figures, muted)];
+        let spare = width.saturating_sub(spans.iter().chain([&hint]).map(Span::width).sum::<usize>() + 3);
+        if let Some(progress) = progress.filter(|progress| progress.total > 0 && spare >= 8) {
+            let (done, left) = format::bar(progress.done as f64 / progress.total as f64, spare.min(WIDEST_BAR));
+            spans.splice(2..2, [Span::new(done, accent), Span::new(left + " ", theme.style(Role::Border))]);
+        }
+        Some(spread(&spans, &[hint], width))
+    }
+
+    fn loading(&self, load: &Load) -> Activity {
+        let Some(progress @ Progress { stage: Stage::Downloading, done, total }) = load.progress else {
+            return Activity(format!("loading {}", load.info.label), load.progress, String::new());
+        };
+        let (since, done_then) = load.first_seen.unwrap_or_default();
+        let (time, gained) = (self.now.saturating_sub(since), done.saturating_sub(done_then));
+        let mut figures = vec![format!("{} of {}", bytes(done), bytes(total))];
+        if time >= SHORTEST_SAMPLE && gained > 0 {
+            let rate = gained as f64 / time.as_secs_f64();
+            let left = Duration::from_secs((total.saturating_sub(done) as f64 / rate).ceil() as u64);
+            figures.extend([format!("{}/s", bytes(rate as u64)), format!("{} left", format::duration(left))]);
+        }
+        Activity("downloading".to_owned(), Some(progress), dotted(figures))
+    }
+
+    fn replying(&self, reply: &Reply) -> Activity {
+        match (reply.first_piece, reply.progress) {
+            (Some(first), _) => {
+                let time = self.now.saturating_sub(first);
+                let figures = dotted([format!("{} s", time.as_secs()), plural(reply.tokens(), "token")]);
+                Activity(if reply.is_reasoning { "reasoning" } else { "answering" }.to_owned(), None, figures)
+            }
+            (None, Some(progress)) => {
+                let (done, total) = (count(progress.done as usize), count(progress.total as usize));
+                Activity(format!("reading prompt {done}/{total}"), Some(progress), String::new())
+            }
+            (None, None) => Activity("waiting for the model".to_owned(), None, String::new()),
+        }
+    }
+
+    /// When it is short of room it drops the hint first, and the count of warnings last.
+    pub(super) fn status_row(&self, width: usize) -> Row {
+        let theme = self.transcript.theme();
+        let muted = theme.style(Role::Muted);
+        if matches!(self.armed, Some((Twice::Interrupt, _))) {
+            return fit(&[Span::new("Press Ctrl+C again to leave", theme.style(Role::Warning))], width);
+        }
+        let separated = |text: String, style| [Span::new(" · ", muted), Span::new(text, style)];
+        let warnings =
+            self.warnings().map(|text| separated(text, theme.style(Role::Warning)).to_vec()).unwrap_or_default();
+        let room = width.saturating_sub(warnings.iter().map(Span::width).sum());
+
+        let label = self.model.as_ref().map_or("no model", |model| &model.info.label);
+        let mut facts = self.facts();
+        let mut row = loop {
+            let mut spans = vec![Span::new(label, theme.style(Role::Accent))];
+            spans.extend(facts.iter().flat_map(|fact| separated(fact.clone(), muted)));
+            if facts.is_empty() || spans.iter().map(Span::width).sum::<usize>() <= room {
+                break fit(&spans, room);
+            }
+            facts.remove(0);
+        };
+        row.spans.extend(warnings);
+        let newline = if self.shift_enter { "Shift+Enter new line" } else { "Ctrl+J new line" };
+        spread(&row.spans, &[Span::new(if self.composer.is_empty() { "? help" } else { newline }, muted)], width)
+    }
+
+    /// The least needed first.
+    fn facts(&self) -> Vec<String> {
+        let Some(model) = &self.model else { return Vec::new() };
+        let settings = self.settings();
+        let mut facts = vec![if model.info.server.is_some() { "server".to_owned() } else { model.place() }];
+        if model.report.reasons || model.info.server.is_some() && settings.think.is_some() {
+            let on = settings.think_budget.map_or_else(|| "on".to_owned(), count);
+            facts.push(format!("think {}", if self.is_thinking_on() { &on } else { "off" }));
+        }
+        let replies = self.transcript.conversation().backwards().filter_map(|turn| turn.reply.as_ref());
+        let mut sizes = replies.take(2).map(|reply| reply.usage.prompt_tokens + reply.usage.completion_tokens);
+        let used = sizes.find(|tokens| *tokens > 0).unwrap_or(0);
+        facts.push(match model.report.context {
+            0 => format!("context {}", count(used)),
+            context => format!("context {}/{}", count(used.min(context)), count(context)),
+        });
+        facts
+    }
+
+    /// The count of warnings since the last load.
+    fn warnings(&self) -> Option<String> {
+        let warnings = self.diagnostics.iter().filter(|diagnostic| diagnostic.severity == Severity::Warning).count();
+        (warnings > 0).then(|| format!("! {}", plural(warnings, "warning")))
+    }
+}

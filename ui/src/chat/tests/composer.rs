@@ -1,0 +1,107 @@
+use super::*;
+use crate::Attachment;
+
+#[test]
+fn a_paste_is_one_draft_with_plain_newlines() {
+    let mut rig = Rig::new();
+    rig.paste("one\r\ntwo\rthree\r\n").has_draft("one\ntwo\nthree\n").shows("› one\n  two\n  three");
+    assert!(rig.requests().is_empty());
+}
+
+#[test]
+fn a_long_paste_is_a_chip_that_is_sent_whole() {
+    let (mut rig, hangul) = (Rig::new(), "한".repeat(2000));
+    rig.write("a").paste(&hangul).write("b").shows("› a[pasted 2,000 characters]b");
+    rig.press(KeyCode::Left).press(KeyCode::Backspace).has_draft("ab").ctrl('_').press(KeyCode::Enter);
+    assert_eq!(rig.last_request(), [format!("a{hangul}b")]);
+}
+
+#[test]
+fn a_paste_that_starts_with_a_slash_is_a_message() {
+    for text in ["/exit\nmore", "// a comment", &"/exit\n".repeat(40)] {
+        let mut rig = Rig::new();
+        rig.paste(text).press(KeyCode::Enter);
+        assert_eq!(rig.last_request(), [text.trim_end()]);
+    }
+}
+
+#[test]
+fn editing_goes_by_grapheme() {
+    let mut rig = Rig::new();
+    rig.write("끝👍🏽").press(KeyCode::Backspace).has_draft("끝");
+    rig.write("e\u{301}🇳🇴").ctrl('b').ctrl('b').ctrl('d').has_draft("끝🇳🇴");
+}
+
+#[test]
+fn readline_keys() {
+    let mut rig = Rig::new();
+    rig.write("one two-three four").ctrl('w').has_draft("one two-three ");
+    rig.key(KeyCode::Char('b'), KeyModifiers::ALT).ctrl('k').has_draft("one two-");
+    rig.ctrl('a')
+        .ctrl('y')
+        .has_draft("three one two-")
+        .key(KeyCode::Char('d'), KeyModifiers::ALT)
+        .has_draft("three  two-");
+    rig.key(KeyCode::Char('f'), KeyModifiers::ALT).ctrl('u').has_draft("-").ctrl('_').has_draft("three  two-");
+    rig.ctrl('e').ctrl('j').write("x").press(KeyCode::Up).write("!").has_draft("t!hree  two-\nx");
+}
+
+#[test]
+fn a_cleared_draft_and_earlier_prompts_come_back() {
+    let mut rig = Rig::new();
+    rig.exchange("first", "ok").write("unsent").ctrl('c').has_draft("");
+    rig.write("now").press(KeyCode::Up).has_draft("unsent").press(KeyCode::Up).has_draft("first");
+    rig.press(KeyCode::Down).press(KeyCode::Down).has_draft("now");
+    rig.ctrl('r').write("FIR").press(KeyCode::Enter).has_draft("first").press(KeyCode::Up).has_draft("now");
+}
+
+#[test]
+fn a_bad_command_stays_with_its_reason() {
+    let cases = [
+        ("/modle x", "Did you mean /model?"),
+        ("/set temperature nan", "temperature must be from 0 to 100, not NaN"),
+        ("/set temprature 1", "Did you mean temperature?"),
+        ("/set max-tokens 0", "must be from 1"),
+        ("/think maybe", "Usage: /think [on|off|N]"),
+        ("/theme drak", "Did you mean dark?"),
+        ("/retry", "nothing to answer again"),
+    ];
+    for (typed, reason) in cases {
+        let mut rig = Rig::new();
+        rig.send(typed).has_draft(typed).shows(reason);
+        assert!(rig.requests().is_empty());
+    }
+}
+
+#[test]
+fn two_slashes_send_one() {
+    let mut rig = Rig::new();
+    assert_eq!(rig.send("//etc").last_request(), ["/etc"]);
+}
+
+#[test]
+fn commands_and_their_arguments_complete() {
+    let mut rig = Rig::new();
+    rig.write("/").shows("/model [MODEL]").write("se").hides("/model").press(KeyCode::Tab).has_draft("/set ");
+    rig.write("te").press(KeyCode::Tab).send("0.5").shows("temperature is 0.5.");
+    rig.write("/attach no").did(Effect::ListPaths("no".into())).input(Input::Paths(vec!["note.txt".into()]));
+    rig.press(KeyCode::Tab).has_draft("/attach note.txt");
+}
+
+#[test]
+fn an_attachment_is_counted_and_goes_with_the_next_message() {
+    let mut rig = Rig::new();
+    let file = Attachment { name: "note.txt".into(), text: "4711".into(), tokens: None };
+    rig.send("/attach note.txt").send("Code?").input(Input::Attached(Ok(file)));
+    rig.event(Event::Finished(Outcome::Counted { tokens: 9 })).shows("› Code?\n  [note.txt · 9 tokens]");
+    assert_eq!(rig.last_request(), ["File note.txt:\n4711\n\nCode?"]);
+}
+
+#[test]
+fn ctrl_c_leaves_only_twice_within_two_seconds() {
+    let mut rig = Rig::new();
+    rig.ctrl('c').shows("again to leave").now += Duration::from_secs(3);
+    rig.input(Input::Tick).hides("again to leave").ctrl('c');
+    assert!(!rig.effects.iter().any(|effect| matches!(effect, Effect::Exit { .. })));
+    rig.ctrl('c').did(Effect::Exit { status: 130, unsent: String::new() });
+}

@@ -1,0 +1,316 @@
+//! The chat as a person sees it, with the test in the place of the model and the world.
+
+mod composer;
+mod pages;
+mod reading;
+mod work;
+
+use std::time::Duration;
+
+use crossterm::event::{
+    Event as TerminalEvent, KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind,
+};
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+use ratatui::buffer::Buffer;
+use sconce_protocol::{Device, Event, FinishReason, LoadReport, Message, Outcome, ReplyOptions, Request, Role, Usage};
+use unicode_width::UnicodeWidthStr;
+
+use crate::{Chat, Effect, Header, Input, Opening, ReplyFacts, SavedConversation, Startup, Time, Turn};
+
+struct Rig {
+    chat: Chat,
+    now: Time,
+    size: (u16, u16),
+    effects: Vec<Effect>,
+}
+
+impl Rig {
+    fn open(opening: Opening) -> Self {
+        let mut startup = Startup { opening, first_id: 1 << 40, ..Startup::default() };
+        startup.themes.add("dark", "dark.toml", "accent = \"yellow\"");
+        startup.themes.add("light", "light.toml", "accent = \"blue\"");
+        let now = Duration::from_secs(1_800_000_000);
+        let (chat, effects) = Chat::start(startup, now);
+        Self { chat, now, size: (80, 24), effects }
+    }
+
+    /// With a model loaded.
+    fn new() -> Self {
+        let mut rig = Self::open(Opening::Model("tiny".into()));
+        rig.finish_load();
+        rig
+    }
+
+    /// With a saved conversation of these messages and replies.
+    fn with_turns(texts: impl IntoIterator<Item = String>) -> Self {
+        let turn = |(id, text): (i64, String)| {
+            let facts = ReplyFacts { finish_reason: Some(FinishReason::Stop), ..ReplyFacts::default() };
+            let reply = (id % 2 == 0).then_some(facts);
+            let message = Message::new(if reply.is_some() { Role::Assistant } else { Role::User }, text);
+            Turn { id, parent: (id > 1).then_some(id - 1), message, attachments: Vec::new(), reply }
+        };
+        let header = Header { model: Some("tiny".into()), ..Header::default() };
+        let saved = SavedConversation { header, turns: (1..).zip(texts).map(turn).collect() };
+        let mut rig = Self::open(Opening::Conversation(Box::new(saved)));
+        rig.finish_load();
+        rig
+    }
+
+    fn input(&mut self, input: Input) -> &mut Self {
+        self.effects.extend(self.chat.update(input, self.now));
+        self
+    }
+
+    fn key(&mut self, code: KeyCode, modifiers: KeyModifiers) -> &mut Self {
+        self.input(Input::Terminal(TerminalEvent::Key(KeyEvent::new(code, modifiers))))
+    }
+
+    /// After a frame, as in the program.
+    fn press(&mut self, code: KeyCode) -> &mut Self {
+        self.buffer();
+        self.key(code, KeyModifiers::NONE)
+    }
+
+    fn ctrl(&mut self, letter: char) -> &mut Self {
+        self.key(KeyCode::Char(letter), KeyModifiers::CONTROL)
+    }
+
+    fn write(&mut self, text: &str) -> &mut Self {
+        text.chars().fold(self, |rig, c| rig.key(KeyCode::Char(c), KeyModifiers::NONE))
+    }
+
+    fn paste(&mut self, text: &str) -> &mut Self {
+        self.input(Input::Terminal(TerminalEvent::Paste(text.to_owned())))
+    }
+
+    fn send(&mut self, text: &str) -> &mut Self {
+        self.write(text).press(KeyCode::Enter)
+    }
+
+    fn mouse(&mut self, kind: MouseEventKind, (column, row): (u16, u16)) -> &mut Self {
+        let event = MouseEvent { kind, column, row, modifiers: KeyModifiers::NONE };
+        self.input(Input::Terminal(TerminalEvent::Mouse(event)))
+    }
+
+    fn drag(&mut self, from: (u16, u16), to: (u16, u16)) -> &mut Self {
+        self.mouse(MouseEventKind::Down(MouseButton::Left), from);
+        self.mouse(MouseEventKind::Drag(MouseButton::Left), to).mouse(MouseEventKind::Up(MouseButton::Left), to)
+    }
+
+    fn event(&mut self, event: Event) -> &mut Self {
+        self.input(Input::Work(event))
+    }
+
+    fn text(&mut self, text: &str) -> &mut Self {
+        self.event(Event::Text(text.to_owned()))
+    }
+
+    fn finish_load(&mut self) -> &mut Self {
+        let mut report = LoadReport::default();
+        (report.architecture, report.layers, report.format) = ("llama".into(), 30, "bf16".into());
+        (report.device, report.threads, report.context, report.load_ms) = (Device::Cpu, 8, 8192, 900);
+        (report.memory.weights_bytes, report.memory.cache_bytes) = (1_900_000_000, 600_000_000);
+        (report.reasons, report.reasons_by_default) = (true, true);
+        self.event(Event::Finished(Outcome::Loaded(Box::new(report))))
+    }
+
+    fn finish(&mut self, finish_reason: FinishReason) -> &mut Self {
+        let mut usage = Usage::default();
+        (usage.prompt_tokens, usage.completion_tokens, usage.reasoning_tokens) = (262, 281, 214);
+        (usage.prompt_time, usage.generation_time) = (Duration::from_millis(2100), Duration::from_secs(16));
+        usage.reasoning_time = Duration::from_secs(12);
+        self.event(Event::Finished(Outcome::Replied { finish_reason, usage }))
+    }
+
+    fn exchange(&mut self, message: &str, answer: &str) -> &mut Self {
+        self.send(message).text(answer).finish(FinishReason::Stop)
+    }
+
+    fn buffer(&mut self) -> Buffer {
+        let mut terminal = Terminal::new(TestBackend::new(self.size.0, self.size.1)).unwrap();
+        terminal.draw(|frame| self.chat.draw(frame)).unwrap().buffer.clone()
+    }
+
+    fn lines(&mut self) -> Vec<String> {
+        let buffer = self.buffer();
+        let line = |y| {
+            let mut text = String::new();
+            while text.width() < usize::from(buffer.area.width) {
+                text.push_str(buffer[(text.width() as u16, y)].symbol());
+            }
+            text.trim_end().to_owned()
+        };
+        (0..buffer.area.height).map(line).collect()
+    }
+
+    fn screen(&mut self) -> String {
+        self.lines().join("\n")
+    }
+
+    /// The column and row where `text` starts.
+    #[track_caller]
+    fn locate(&mut self, text: &str) -> (u16, u16) {
+        let lines = self.lines();
+        let found = (0..).zip(&lines).find_map(|(y, line)| Some((line[..line.find(text)?].width() as u16, y)));
+        found.unwrap_or_else(|| panic!("no {text:?} in\n{}", lines.join("\n")))
+    }
+
+    #[track_caller]
+    fn shows(&mut self, text: &str) -> &mut Self {
+        let screen = self.screen();
+        assert!(screen.contains(text), "no {text:?} in\n{screen}");
+        self
+    }
+
+    #[track_caller]
+    fn hides(&mut self, text: &str) -> &mut Self {
+        let screen = self.screen();
+        assert!(!screen.contains(text), "{text:?} in\n{screen}");
+        self
+    }
+
+    #[track_caller]
+    fn has_draft(&mut self, text: &str) -> &mut Self {
+        assert_eq!(self.chat.composer.text(), text);
+        self
+    }
+
+    #[track_caller]
+    fn did(&mut self, effect: Effect) -> &mut Self {
+        assert!(self.effects.contains(&effect), "no {effect:?} in {:#?}", self.effects);
+        self.effects.clear();
+        self
+    }
+
+    /// The texts and options of each reply that was asked for.
+    fn requests(&self) -> Vec<(Vec<&str>, &ReplyOptions)> {
+        let requests = self.effects.iter().filter_map(|effect| match effect {
+            Effect::Request(Request::Reply { messages, options }) => {
+                Some((messages.iter().map(|message| message.content.as_str()).collect(), options))
+            }
+            _ => None,
+        });
+        requests.collect()
+    }
+
+    fn last_request(&self) -> Vec<&str> {
+        self.requests().pop().expect("a reply was asked for").0
+    }
+}
+
+#[test]
+fn the_main_screen() {
+    let mut rig = Rig::new();
+    rig.send("How do I read a file line by line?").event(Event::Reasoning("The user wants lines.".into()));
+    rig.text("Use a `BufReader`:\n\n```rust\nfor line in reader.lines() {}\n```\n- Each item is a **Result**.");
+    rig.finish(FinishReason::Stop).size = (72, 22);
+    let expected = "\
+● Loaded tiny in 0.9 s · llama, 30 layers · bf16
+  cpu, 8 threads · weights 1.9 GB + cache 600 MB · context 8,192
+
+› How do I read a file line by line?
+
+▸ Thought for 12 s · 214 tokens                                   Ctrl+O
+
+Use a BufReader:
+
+── rust ─────────────────────────────────────────────────── /copy code 1
+for line in reader.lines() {}
+────────────────────────────────────────────────────────────────────────
+
+• Each item is a Result.
+  17.5 tok/s · first token 2.1 s · prompt 262 (0 cached) · reply 281
+
+
+
+────────────────────────────────────────────────────────────────────────
+› Send a message, or / for commands
+────────────────────────────────────────────────────────────────────────
+tiny · cpu · think on · context 543/8,192                         ? help";
+    assert_eq!(rig.screen(), expected);
+    assert_eq!(rig.chat.wake_after(), None);
+}
+
+/// Any key, paste, click or size at any moment, with a model that answers anything.
+#[test]
+fn nothing_panics() {
+    use KeyCode::*;
+    let keys = [Enter, Enter, Esc, Tab, Up, Down, Left, Right, Backspace, Delete, Home, End, PageUp, PageDown];
+    let lines = [
+        "hi",
+        "/retry",
+        "/edit",
+        "/continue",
+        "/new",
+        "/model",
+        "/model x",
+        "/resume",
+        "/theme",
+        "/find e",
+        "/tokens",
+        "/why",
+        "/help",
+        "/set",
+        "/set context 9",
+        "/delete",
+        "/copy code",
+        "/diagnostics",
+        "/attach a",
+        "y",
+        "e",
+    ];
+    let pieces = [
+        "word ",
+        "\n",
+        "\n\n",
+        "```",
+        "rust\n",
+        "- ",
+        "1. ",
+        "> ",
+        "| a | 漢 |\n|-|-:|\n",
+        "**",
+        "`",
+        "끝👍🏽",
+        "\u{301}",
+        "\t",
+        "\x1b[31m",
+        "\r\n",
+        "# ",
+        "[a](b)",
+        "&amp;",
+        "    ",
+        "<b>",
+        "---\n",
+        "⚠️ ",
+        "\0",
+        "/",
+    ];
+    for seed in 0..24 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut rig = Rig::new();
+        for _ in 0..250 {
+            let text: String = (0..random.usize(1..30)).map(|_| random.choice(pieces).unwrap()).collect();
+            let mut point = || (random.u16(0..90), random.u16(0..30));
+            let (from, to) = (point(), point());
+            match random.u8(0..16) {
+                0..4 => rig.press(random.choice(keys).unwrap()),
+                4 => rig.ctrl(random.choice("abcefhjkortuwy7".chars().collect::<Vec<_>>()).unwrap()),
+                5..8 => rig.ctrl('u').send(random.choice(lines).unwrap()),
+                8 => rig.paste(&text),
+                9 | 10 => rig.text(&text).event(Event::Token(Default::default())),
+                11 => rig.event(Event::Reasoning(text)),
+                12 => rig.finish(FinishReason::Length),
+                13 if random.bool() => rig.finish_load(),
+                13 => rig.event(Event::Finished(Outcome::Failed)),
+                14 => rig.drag(from, to),
+                _ => {
+                    rig.size = if random.bool() { from } else { (40 + from.0, 10 + from.1) };
+                    &mut rig
+                }
+            };
+            assert!(!rig.buffer().content.iter().any(|cell| cell.symbol().contains(char::is_control)), "seed {seed}");
+        }
+    }
+}

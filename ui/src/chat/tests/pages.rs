@@ -1,0 +1,99 @@
+use ratatui::style::Color;
+use sconce_protocol::{Candidate, Code, Diagnostic, Progress, Stage, TokenChoice};
+
+use super::*;
+use crate::{ModelEntry, Place, Settings, Verdict};
+
+fn entry(name: &str, place: Place) -> ModelEntry {
+    let (format, bytes, verdict) = ("Q4_K_M".into(), Some(2_500_000_000), Some(Verdict::Fits));
+    ModelEntry {
+        name: name.into(),
+        place,
+        format,
+        bytes,
+        verdict,
+        recommended: name == "best",
+        ..ModelEntry::default()
+    }
+}
+
+fn picker(entries: Vec<ModelEntry>) -> Rig {
+    let mut rig = Rig::open(Opening::Picker);
+    rig.input(Input::Models { entries, free_bytes: Some(14_200_000_000) });
+    rig
+}
+
+fn load(name: &str, download: bool) -> Effect {
+    Effect::Load { name: name.into(), settings: Settings::default(), download }
+}
+
+#[test]
+fn the_first_run_recommends_asks_and_shows_progress() {
+    let mut rig = picker(vec![entry("least", Place::Download), entry("best", Place::Download)]);
+    rig.shows("No models on this machine yet").shows("› best").press(KeyCode::Enter).did(load("best", false));
+    rig.input(Input::Offer(Box::new(entry("best", Place::Download)))).shows("Download best?\n  2.5 GB · Q4_K_M · fits");
+    rig.press(KeyCode::Enter).did(load("best", true));
+    for done in [500_000_000, 600_000_000] {
+        rig.now += Duration::from_secs(2);
+        rig.event(Event::Progress(Progress { stage: Stage::Downloading, done, total: 2_500_000_000 }));
+    }
+    rig.shows("600 MB of 2.5 GB · 50 MB/s · 38 s left");
+    rig.event(Event::Diagnostic(Diagnostic::new(Code::DownloadFailed, "best", "The server hung up.", "Try again.")));
+    rig.event(Event::Finished(Outcome::Failed)).shows("Models").shows("The server hung up.");
+}
+
+#[test]
+fn the_picker_filters_takes_an_id_and_lists_quantizations() {
+    let mut rig = picker(vec![entry("own/model-big", Place::Local), entry("other", Place::Local)]);
+    rig.write("OTH").hides("own/").shows("› other").ctrl('u').write("own/model").shows("As typed\n› own/model\n");
+    rig.press(KeyCode::Tab).did(Effect::ListQuantizations { of: "own/model".into(), settings: Settings::default() });
+    let found = Ok(vec![entry("own/model:Q4_K_M", Place::Download), entry("own/model:Q8_0", Place::Download)]);
+    rig.input(Input::Quantizations { of: "own/model".into(), found });
+    rig.press(KeyCode::Down).press(KeyCode::Enter).did(load("own/model:Q8_0", false));
+}
+
+#[test]
+fn themes_preview_and_follow_the_terminal() {
+    fn accent(rig: &mut Rig, text: &str) -> Color {
+        let place = rig.locate(text);
+        rig.buffer()[place].fg
+    }
+    let mut rig = Rig::new();
+    assert_eq!(accent(rig.input(Input::Background { light: true }), "› Send"), Color::Blue);
+    assert_eq!(accent(rig.send("/theme").press(KeyCode::Down), "Themes"), Color::Yellow);
+    assert_eq!(accent(rig.press(KeyCode::Esc), "› Send"), Color::Blue);
+    rig.send("/theme").press(KeyCode::Down).press(KeyCode::Enter).did(Effect::SaveTheme("dark".into()));
+    assert_eq!(accent(&mut rig, "› Send"), Color::Yellow);
+}
+
+#[test]
+fn why_and_tokens_explain_the_last_reply() {
+    let mut rig = Rig::new();
+    rig.send("Capital?").input(Input::PageFaults(5000));
+    for (text, probability) in [("It", 0.9), (" is", 0.8), (" Paris", 0.25)] {
+        let mut token = TokenChoice::default();
+        (token.chosen, token.alternatives) = (Candidate::new(text, probability), vec![Candidate::new(" Lyon", 0.05)]);
+        rig.event(Event::Token(token)).text(text);
+    }
+    rig.finish(FinishReason::Stop).send("/why").shows("2.1 s · 262 tokens read, 0 cached").shows("cpu, 8 threads");
+    rig.shows("/think off").shows("read from disk").press(KeyCode::Esc);
+    rig.send("/tokens").shows("90.0%").press(KeyCode::Tab).shows("token 3 of 3").shows("25.0%").shows("“ Lyon”");
+}
+
+#[test]
+fn help_scrolls_and_gives_way_to_typing() {
+    let mut rig = Rig::new();
+    rig.write("?").shows("Ctrl+J, Alt+Enter").input(Input::ShiftEnterWorks).shows("Shift+Enter");
+    rig.press(KeyCode::End).shows("/exit").write("hello").shows("› hello");
+}
+
+#[test]
+fn deleting_and_overwriting_ask_first() {
+    let mut rig = Rig::new();
+    let id = rig.exchange("My plan", "ok").chat.transcript.header().id;
+    rig.send("/export").input(Input::FileExists("my-plan.md".into())).shows("Overwrite it?").write("y");
+    assert!(matches!(rig.effects.last(), Some(Effect::Export { path, overwrite: true, .. }) if path == "my-plan.md"));
+    rig.send("/delete").shows("Delete “My plan” for good?").press(KeyCode::Esc);
+    assert!(!rig.effects.contains(&Effect::Delete(id)));
+    rig.send("/delete").press(KeyCode::Enter).did(Effect::Delete(id)).hides("› My plan");
+}

@@ -1,0 +1,193 @@
+//! What a line from the composer means.
+
+use crate::Settings;
+use crate::settings::{KEYS, did_you_mean};
+
+pub(crate) struct Spec {
+    pub name: &'static str,
+    pub arguments: &'static str,
+    pub about: &'static str,
+}
+
+const fn spec(name: &'static str, arguments: &'static str, about: &'static str) -> Spec {
+    Spec { name, arguments, about }
+}
+
+pub(crate) const COMMANDS: [Spec; 21] = [
+    spec("model", "[MODEL]", "Choose a model; the conversation carries over"),
+    spec("new", "", "Start a conversation; this one stays saved"),
+    spec("resume", "[TEXT]", "Open a saved conversation"),
+    spec("retry", "", "Answer again, and keep the old reply"),
+    spec("edit", "", "Rewrite the last message"),
+    spec("continue", "", "Extend a reply that was cut"),
+    spec("copy", "[code [N]|reasoning|all]", "Copy the last answer, or part of it"),
+    spec("attach", "PATH", "Add a text file to the next message"),
+    spec("think", "[on|off|N]", "Switch reasoning, or give it N tokens"),
+    spec("system", "[TEXT|off]", "Show, set or remove the system prompt"),
+    spec("set", "[KEY VALUE|save]", "List, change or keep settings"),
+    spec("find", "TEXT", "Search this transcript"),
+    spec("why", "", "Where the last reply's time went"),
+    spec("tokens", "", "The last reply's tokens and alternatives"),
+    spec("diagnostics", "", "The load report, and all since"),
+    spec("theme", "[NAME]", "Preview and choose a theme"),
+    spec("export", "[FILE]", "Write Markdown, or JSON for a .json file"),
+    spec("rename", "NAME", "Name this conversation"),
+    spec("delete", "", "Delete this conversation"),
+    spec("help", "", "List keys and commands"),
+    spec("exit", "", "Leave"),
+];
+
+const ALIASES: [(&str, &str); 4] = [("clear", "new"), ("regen", "retry"), ("quit", "exit"), ("bye", "exit")];
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Command {
+    Send(String),
+    Picker,
+    Model(String),
+    New,
+    Resume(String),
+    Retry,
+    Edit,
+    Continue,
+    Copy(Part),
+    Attach(String),
+    ShowThink,
+    Think {
+        on: bool,
+        budget: Option<usize>,
+    },
+    ShowSystem,
+    /// Empty for none.
+    System(String),
+    ShowSettings,
+    Set {
+        key: String,
+        value: String,
+    },
+    Mouse(bool),
+    SaveSettings,
+    Find(String),
+    Why,
+    Tokens,
+    Diagnostics,
+    Themes,
+    Theme(String),
+    Export(String),
+    Rename(String),
+    Delete,
+    Help,
+    Exit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Part {
+    Answer,
+    /// Counted from 1; the last if unset.
+    Code(Option<usize>),
+    Reasoning,
+    All,
+}
+
+pub(crate) fn find(name: &str) -> Option<&'static Spec> {
+    let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, name)| name);
+    COMMANDS.iter().find(|spec| spec.name == name)
+}
+
+/// What to type to send `message` as it is.
+pub(crate) fn escape(message: &str) -> String {
+    format!("{}{message}", if message.starts_with('/') { "/" } else { "" })
+}
+
+impl Command {
+    /// Fails with the reason, in words for the user.
+    pub fn parse(typed: &str) -> Result<Self, String> {
+        let Some(line) = typed.strip_prefix('/') else { return Ok(Self::Send(typed.trim_end().to_owned())) };
+        if line.starts_with('/') {
+            return Ok(Self::Send(line.trim_end().to_owned()));
+        }
+        let (name, rest) = line.split_once(char::is_whitespace).map_or((line, ""), |(name, rest)| (name, rest.trim()));
+        let Some(spec) = find(&name.to_lowercase()) else {
+            let suggestion = did_you_mean(name, COMMANDS.iter().map(|spec| spec.name), "/");
+            return Err(format!("Unknown command /{name}.{suggestion} Start with // to send a slash."));
+        };
+        let words: Vec<&str> = rest.split_whitespace().collect();
+        let usage = || format!("Usage: /{} {}", spec.name, spec.arguments);
+        let number = |word: &str| word.parse().ok().filter(|number| *number > 0).ok_or_else(usage);
+        Ok(match (spec.name, words.as_slice()) {
+            ("model", []) => Self::Picker,
+            ("model", _) => Self::Model(unquoted(rest)),
+            ("new", []) => Self::New,
+            ("resume", _) => Self::Resume(rest.to_owned()),
+            ("retry", []) => Self::Retry,
+            ("edit", []) => Self::Edit,
+            ("continue", []) => Self::Continue,
+            ("copy", []) => Self::Copy(Part::Answer),
+            ("copy", ["code"]) => Self::Copy(Part::Code(None)),
+            ("copy", ["code", index]) => Self::Copy(Part::Code(Some(number(index)?))),
+            ("copy", ["reasoning"]) => Self::Copy(Part::Reasoning),
+            ("copy", ["all"]) => Self::Copy(Part::All),
+            ("attach", [_, ..]) => Self::Attach(unquoted(rest)),
+            ("think", []) => Self::ShowThink,
+            ("think", ["on"]) => Self::Think { on: true, budget: None },
+            ("think", ["off" | "0"]) => Self::Think { on: false, budget: None },
+            ("think", [budget]) => Self::Think { on: true, budget: Some(number(budget)?) },
+            ("system", []) => Self::ShowSystem,
+            ("system", ["off"]) => Self::System(String::new()),
+            ("system", _) => Self::System(rest.to_owned()),
+            ("set", []) => Self::ShowSettings,
+            ("set", ["save"]) => Self::SaveSettings,
+            ("set", [key, value]) => Self::set(key, value)?,
+            ("set", [key]) if KEYS.iter().any(|(known, _)| known == key) => {
+                return Err(format!("{key} needs a value."));
+            }
+            ("find", [_, ..]) => Self::Find(rest.to_owned()),
+            ("why", []) => Self::Why,
+            ("tokens", []) => Self::Tokens,
+            ("diagnostics", []) => Self::Diagnostics,
+            ("theme", []) => Self::Themes,
+            ("theme", _) => Self::Theme(rest.to_owned()),
+            ("export", _) => Self::Export(unquoted(rest)),
+            ("rename", [_, ..]) => Self::Rename(words.join(" ")),
+            ("delete", []) => Self::Delete,
+            ("help", _) => Self::Help,
+            ("exit", []) => Self::Exit,
+            _ if spec.arguments.is_empty() => return Err(format!("/{} takes nothing after it.", spec.name)),
+            _ => return Err(usage()),
+        })
+    }
+
+    fn set(key: &str, value: &str) -> Result<Self, String> {
+        let key = key.replace('_', "-");
+        match (key.as_str(), value) {
+            ("mouse", "on" | "off") => Ok(Self::Mouse(value == "on")),
+            ("mouse", _) => Err(format!("mouse must be on or off, not {value}")),
+            _ => Settings::default().with(&key, value).map(|_| Self::Set { key, value: value.to_owned() }),
+        }
+    }
+
+    /// Whether it needs the model, or would change what the work before it means.
+    pub fn waits_its_turn(&self) -> bool {
+        matches!(
+            self,
+            Self::Send(_)
+                | Self::Model(_)
+                | Self::New
+                | Self::Resume(_)
+                | Self::Retry
+                | Self::Edit
+                | Self::Continue
+                | Self::Attach(_)
+                | Self::Think { .. }
+                | Self::System(_)
+                | Self::Set { .. }
+                | Self::SaveSettings
+                | Self::Export(_)
+                | Self::Delete
+        )
+    }
+}
+
+/// A path without the quotes that terminals add when a file is dropped on them.
+fn unquoted(path: &str) -> String {
+    ['\'', '"'].into_iter().find_map(|quote| path.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(path).to_owned()
+}

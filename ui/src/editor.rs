@@ -1,0 +1,292 @@
+//! The text being typed, with readline's keys.
+
+use std::ops::Range;
+
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+use ratatui::style::Style;
+use unicode_segmentation::UnicodeSegmentation;
+
+use crate::format;
+use crate::text::{Row, Span, wrap};
+
+/// A paste with more lines or characters shows as a chip.
+const CHIP_LINES: usize = 10;
+const CHIP_CHARACTERS: usize = 1000;
+/// So does any text with more bytes, which would slow every frame.
+const LONGEST_SHOWN: usize = 20_000;
+const MOST_UNDO_STEPS: usize = 100;
+
+#[derive(Clone, Debug, Default)]
+struct Draft {
+    /// All of it, with the text of the chips.
+    text: String,
+    cursor: usize,
+    /// In order. A chip is moved over and deleted as one character.
+    chips: Vec<Chip>,
+    /// The leading slash was pasted, and starts no command.
+    literal: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Chip {
+    bytes: Range<usize>,
+    label: String,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Editor {
+    draft: Draft,
+    undo: Vec<Draft>,
+    killed: String,
+    /// The last edit typed a letter, so the next one shares its undo step.
+    in_word: bool,
+}
+
+/// An editor's rows, and the cursor's place in them.
+pub(crate) struct Laid {
+    pub rows: Vec<Row>,
+    pub line: usize,
+    pub column: usize,
+}
+
+impl Editor {
+    pub fn text(&self) -> &str {
+        &self.draft.text
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.draft.text.is_empty()
+    }
+
+    /// The text as one would have to type it: a pasted leading slash is doubled.
+    pub fn typed(&self) -> String {
+        format!("{}{}", if self.draft.literal { "/" } else { "" }, self.draft.text)
+    }
+
+    pub fn is_literal(&self) -> bool {
+        self.draft.literal
+    }
+
+    /// Replaces everything, as one step that can be undone.
+    pub fn set(&mut self, text: &str) {
+        self.replace(0..self.draft.text.len(), &plain_newlines(text));
+        self.draft.literal = false;
+        if text.len() > LONGEST_SHOWN {
+            self.add_chip(0..self.draft.text.len());
+        }
+    }
+
+    /// As [`Self::set`], for another form of the same draft.
+    pub fn revise(&mut self, text: &str) {
+        let literal = self.draft.literal;
+        self.set(text);
+        self.draft.literal = literal && text.starts_with('/');
+    }
+
+    pub fn insert(&mut self, text: &str) {
+        self.replace(self.draft.cursor..self.draft.cursor, text);
+    }
+
+    pub fn paste(&mut self, text: &str) {
+        let (text, start) = (plain_newlines(text), self.draft.cursor);
+        self.insert(&text);
+        let long = text.lines().count() > CHIP_LINES || text.chars().count() > CHIP_CHARACTERS;
+        if long {
+            self.add_chip(start..self.draft.cursor);
+        }
+        let one_command = !long && !text.trim_end().contains('\n') && !text.starts_with("//");
+        self.draft.literal |= start == 0 && text.starts_with('/') && !one_command;
+    }
+
+    fn add_chip(&mut self, bytes: Range<usize>) {
+        let text = &self.draft.text[bytes.clone()];
+        let size = match text.lines().count() {
+            0 | 1 => format::plural(text.chars().count(), "character"),
+            lines => format::plural(lines, "line"),
+        };
+        let index = self.draft.chips.partition_point(|chip| chip.bytes.start < bytes.start);
+        self.draft.chips.insert(index, Chip { bytes, label: format!("[pasted {size}]") });
+    }
+
+    /// Applies a key that types, deletes or moves within a line. Others do nothing.
+    pub fn key(&mut self, key: KeyEvent) {
+        use KeyCode::{Backspace, Char, Delete, End, Home, Left, Right};
+        let cursor = self.draft.cursor;
+        let control = key.modifiers.contains(KeyModifiers::CONTROL);
+        let alt = key.modifiers.contains(KeyModifiers::ALT);
+        if let Some(c) = typed_char(key) {
+            return self.type_char(c);
+        }
+        match (key.code, control, alt) {
+            (Left, false, false) | (Char('b'), true, _) => self.draft.cursor = self.before(cursor),
+            (Right, false, false) | (Char('f'), true, _) => self.draft.cursor = self.after(cursor),
+            (Left, ..) | (Char('b'), _, true) => self.draft.cursor = self.word_start(char::is_alphanumeric),
+            (Right, ..) | (Char('f'), _, true) => self.draft.cursor = self.word_end(),
+            (Home, ..) | (Char('a'), true, _) => self.draft.cursor = self.line_start(),
+            (End, ..) | (Char('e'), true, _) => self.draft.cursor = self.line_end(),
+            (Backspace, false, false) | (Char('h'), true, _) => self.replace(self.before(cursor)..cursor, ""),
+            (Delete, false, false) | (Char('d'), true, _) => self.replace(cursor..self.after(cursor), ""),
+            (Backspace, ..) => self.kill(self.word_start(char::is_alphanumeric)..cursor),
+            (Delete, ..) | (Char('d'), _, true) => self.kill(cursor..self.word_end()),
+            (Char('w'), true, _) => self.kill(self.word_start(|c| !c.is_whitespace())..cursor),
+            (Char('u'), true, _) => self.kill(self.line_start().min(self.before(cursor))..cursor),
+            (Char('k'), true, _) => self.kill(cursor..self.line_end().max(self.after(cursor))),
+            (Char('y'), true, _) => self.paste(&self.killed.clone()),
+            // Terminals report Ctrl+_ as any of these.
+            (Char('_' | '7' | '/' | '-'), true, _) => self.undo(),
+            _ => {}
+        }
+        self.in_word = false;
+    }
+
+    fn type_char(&mut self, c: char) {
+        if self.in_word {
+            self.splice(self.draft.cursor..self.draft.cursor, c.encode_utf8(&mut [0; 4]));
+        } else {
+            self.insert(c.encode_utf8(&mut [0; 4]));
+        }
+        self.in_word = !c.is_whitespace();
+    }
+
+    fn undo(&mut self) {
+        if let Some(draft) = self.undo.pop() {
+            self.draft = draft;
+        }
+    }
+
+    fn kill(&mut self, range: Range<usize>) {
+        if !range.is_empty() {
+            self.killed = self.draft.text[range.clone()].to_owned();
+            self.replace(range, "");
+        }
+    }
+
+    fn replace(&mut self, range: Range<usize>, text: &str) {
+        if range.is_empty() && text.is_empty() {
+            return;
+        }
+        if self.undo.len() == MOST_UNDO_STEPS {
+            self.undo.remove(0);
+        }
+        self.undo.push(self.draft.clone());
+        self.in_word = false;
+        self.splice(range, text);
+    }
+
+    fn splice(&mut self, range: Range<usize>, text: &str) {
+        let draft = &mut self.draft;
+        draft.chips.retain(|chip| chip.bytes.end <= range.start || chip.bytes.start >= range.end);
+        for chip in draft.chips.iter_mut().filter(|chip| chip.bytes.start >= range.end) {
+            let start = chip.bytes.start - range.len() + text.len();
+            chip.bytes = start..start + chip.bytes.len();
+        }
+        draft.cursor = range.start + text.len();
+        draft.literal &= range.start > 0;
+        draft.text.replace_range(range, text);
+    }
+
+    /// The start of the grapheme or chip that ends at `at`.
+    fn before(&self, at: usize) -> usize {
+        match self.draft.chips.iter().rfind(|chip| chip.bytes.end <= at) {
+            Some(chip) if chip.bytes.end == at => chip.bytes.start,
+            chip => {
+                let text = &self.draft.text[chip.map_or(0, |chip| chip.bytes.end)..at];
+                at - text.graphemes(true).next_back().map_or(0, str::len)
+            }
+        }
+    }
+
+    /// The end of the grapheme or chip that starts at `at`.
+    fn after(&self, at: usize) -> usize {
+        match self.draft.chips.iter().find(|chip| chip.bytes.start >= at) {
+            Some(chip) if chip.bytes.start == at => chip.bytes.end,
+            chip => {
+                let text = &self.draft.text[at..chip.map_or(self.draft.text.len(), |chip| chip.bytes.start)];
+                at + text.graphemes(true).next().map_or(0, str::len)
+            }
+        }
+    }
+
+    fn back_while(&self, mut at: usize, holds: impl Fn(&str) -> bool) -> usize {
+        while at > 0 && holds(&self.draft.text[self.before(at)..at]) {
+            at = self.before(at);
+        }
+        at
+    }
+
+    fn forward_while(&self, mut at: usize, holds: impl Fn(&str) -> bool) -> usize {
+        while at < self.draft.text.len() && holds(&self.draft.text[at..self.after(at)]) {
+            at = self.after(at);
+        }
+        at
+    }
+
+    fn word_start(&self, in_word: fn(char) -> bool) -> usize {
+        let end = self.back_while(self.draft.cursor, |unit| !unit.contains(in_word));
+        self.back_while(end, |unit| unit.contains(in_word))
+    }
+
+    fn word_end(&self) -> usize {
+        let start = self.forward_while(self.draft.cursor, |unit| !unit.contains(char::is_alphanumeric));
+        self.forward_while(start, |unit| unit.contains(char::is_alphanumeric))
+    }
+
+    fn line_start(&self) -> usize {
+        self.back_while(self.draft.cursor, |unit| unit != "\n")
+    }
+
+    fn line_end(&self) -> usize {
+        self.forward_while(self.draft.cursor, |unit| unit != "\n")
+    }
+
+    /// Moves a row up or down, unless there is none.
+    pub fn move_rows(&mut self, step: isize, width: usize) -> bool {
+        let laid = self.lay_out(width, Style::new());
+        let Some(row) = laid.line.checked_add_signed(step).and_then(|line| laid.rows.get(line)) else { return false };
+        let under = row.cells().take_while(|cell| cell.columns.start <= laid.column).last();
+        let Some(target) = under.and_then(|cell| cell.source) else { return false };
+        // A chip that wraps is on both rows.
+        let cursor = self.draft.cursor;
+        self.draft.cursor = if step > 0 && target.start == cursor { self.after(cursor) } else { target.start };
+        true
+    }
+
+    pub fn lay_out(&self, width: usize, chip_style: Style) -> Laid {
+        let Draft { text, cursor, chips, .. } = &self.draft;
+        let (mut rows, mut line) = (Vec::new(), Vec::new());
+        // Each line ends in a cell for the cursor to stand on.
+        let mut end_line = |line: &mut Vec<Span>, at: usize| {
+            line.push(Span::symbol(" ", Style::new(), at..at + 1));
+            rows.extend(wrap(&std::mem::take(line), width));
+        };
+        let mut at = 0;
+        for chip in chips.iter().map(Some).chain([None]) {
+            for piece in text[at..chip.map_or(text.len(), |chip| chip.bytes.start)].split_inclusive('\n') {
+                line.push(Span::verbatim(piece.trim_end_matches('\n'), Style::new(), at));
+                at += piece.len();
+                if piece.ends_with('\n') {
+                    end_line(&mut line, at - 1);
+                }
+            }
+            if let Some(chip) = chip {
+                line.push(Span::symbol(&chip.label, chip_style, chip.bytes.clone()));
+                at = chip.bytes.end;
+            }
+        }
+        end_line(&mut line, at);
+
+        let line = rows.iter().position(|row| row.sources().any(|source| source.contains(cursor))).unwrap_or(0);
+        let cell = rows[line].cells().find(|cell| cell.source.as_ref().is_some_and(|source| source.contains(cursor)));
+        Laid { line, column: cell.map_or(0, |cell| cell.columns.start), rows }
+    }
+}
+
+/// The character that a key types, if it does. Windows reports AltGr as Ctrl and Alt together.
+pub(crate) fn typed_char(key: KeyEvent) -> Option<char> {
+    let plain = key.modifiers.contains(KeyModifiers::CONTROL) == key.modifiers.contains(KeyModifiers::ALT);
+    key.code.as_char().filter(|_| plain && !key.modifiers.contains(KeyModifiers::SUPER))
+}
+
+fn plain_newlines(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}

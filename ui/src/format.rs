@@ -1,0 +1,72 @@
+//! Numbers as people read them.
+
+use std::time::Duration;
+
+use sconce_protocol::Usage;
+
+/// As `8,192`.
+pub fn count(number: usize) -> String {
+    let digits = number.to_string();
+    let mut text = String::new();
+    for (index, digit) in digits.chars().enumerate() {
+        if index > 0 && (digits.len() - index).is_multiple_of(3) {
+            text.push(',');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// As `1 warning` or `2 warnings`.
+pub fn plural(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+pub fn bytes(bytes: u64) -> String {
+    let bytes = bytes as f64;
+    match bytes {
+        ..999.5e3 => format!("{:.0} kB", (bytes / 1e3).ceil()),
+        ..999.5e6 => format!("{:.0} MB", bytes / 1e6),
+        _ => format!("{:.1} GB", bytes / 1e9),
+    }
+}
+
+pub(crate) fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        0 if duration.as_millis() < 100 => format!("{} ms", duration.as_millis()),
+        0..10 => format!("{:.1} s", duration.as_secs_f64()),
+        seconds @ 10..60 => format!("{seconds} s"),
+        seconds @ 60..3600 => format!("{} min {} s", seconds / 60, seconds % 60),
+        seconds => format!("{} h {} min", seconds / 3600, seconds % 3600 / 60),
+    }
+}
+
+/// As `3 hours ago`.
+pub(crate) fn age(seconds: i64) -> String {
+    let units = [(365 * 86_400, "year"), (30 * 86_400, "month"), (86_400, "day"), (3600, "hour"), (60, "minute")];
+    match units.into_iter().find(|(length, _)| seconds >= *length) {
+        Some((length, unit)) => format!("{} ago", plural((seconds / length) as usize, unit)),
+        None => "just now".to_owned(),
+    }
+}
+
+/// Tokens a second, unless no time was measured.
+pub(crate) fn rate(tokens: usize, time: Duration) -> Option<String> {
+    (tokens > 0 && !time.is_zero()).then(|| format!("{:.1} tok/s", tokens as f64 / time.as_secs_f64()))
+}
+
+/// The first token comes with the prompt, so it does not count.
+pub(crate) fn generation_rate(usage: &Usage) -> Option<String> {
+    rate(usage.completion_tokens.saturating_sub(1), usage.generation_time)
+}
+
+/// The filled and the empty part of a bar.
+pub(crate) fn bar(share: f64, width: usize) -> (String, String) {
+    let filled = ((share * width as f64).round() as usize).min(width);
+    ("━".repeat(filled), "─".repeat(width - filled))
+}
+
+/// The parts that are not empty, with dots between them.
+pub(crate) fn dotted(parts: impl IntoIterator<Item = String>) -> String {
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" · ")
+}

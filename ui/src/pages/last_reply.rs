@@ -1,0 +1,179 @@
+//! `/why` and `/tokens`: what only an engine in the same process can tell about a reply.
+
+use std::time::Duration;
+
+use crossterm::event::{KeyCode, KeyEvent};
+use ratatui::style::Style;
+use sconce_protocol::{Candidate, Device, Kernels, TokenChoice, Usage};
+
+use super::pager::{definitions, heading};
+use super::{Page, column, list_row, moved};
+use crate::Id;
+use crate::cards::Loaded;
+use crate::format::{self, bytes, count, dotted, duration, plural};
+use crate::text::{Row, Sheet, Span, wrap};
+use crate::theme::{Role, Theme};
+
+/// Below these probabilities a token is marked.
+const UNSURE: f32 = 0.5;
+const UNLIKELY: f32 = 0.15;
+/// Fewer waits for the disk than this are ordinary.
+const MANY_FAULTS: u64 = 100;
+
+#[derive(Default)]
+pub(crate) struct LastReply {
+    pub id: Id,
+    pub model: Option<Loaded>,
+    pub usage: Usage,
+    pub tokens: Vec<TokenChoice>,
+    pub page_faults: Option<u64>,
+}
+
+impl LastReply {
+    pub fn why(&self, theme: &Theme, width: usize) -> Sheet {
+        let (usage, mut sheet) = (&self.usage, Sheet::new(width));
+        let read = usage.prompt_tokens.saturating_sub(usage.cached_tokens);
+        let prompt = [
+            duration(usage.prompt_time),
+            format!("{} read, {} cached", plural(read, "token"), count(usage.cached_tokens)),
+            format::rate(read, usage.prompt_time).unwrap_or_default(),
+        ];
+        let generation = [
+            duration(usage.generation_time),
+            plural(usage.completion_tokens, "token"),
+            format::generation_rate(usage).unwrap_or_default(),
+        ];
+        let mut times = vec![("prompt", dotted(prompt)), ("generation", dotted(generation))];
+        if usage.reasoning_tokens > 0 {
+            times.push((
+                "  reasoning",
+                dotted([duration(usage.reasoning_time), plural(usage.reasoning_tokens, "token")]),
+            ));
+        }
+        if !usage.sampling_time.is_zero() {
+            times.push(("  sampling", duration(usage.sampling_time)));
+        }
+        if let Some(model) = &self.model {
+            times.push(("device", dotted([model.hardware(), model.report.instruction_set.clone()])));
+            if model.info.server.is_none() {
+                let weights = dotted([bytes(model.report.memory.weights_bytes), model.report.format.clone()]);
+                times.push(("weights", weights));
+                times.extend(self.page_faults.map(|faults| ("paging", plural(faults as usize, "read") + " from disk")));
+                times.push(("cache", plural(usage.discarded_tokens, "token") + " discarded"));
+            }
+        }
+        heading(
+            &mut sheet,
+            theme,
+            &format!("The last reply took {}", duration(usage.prompt_time + usage.generation_time)),
+        );
+        definitions(&mut sheet, theme.style(Role::Muted), times.iter().map(|(name, text)| (*name, text.as_str())));
+        heading(&mut sheet, theme, "What would make it faster");
+        for advice in self.advice(read) {
+            sheet.text(Span::new("  • ", theme.style(Role::Accent)), &advice, Style::new());
+        }
+        sheet
+    }
+
+    /// The likeliest gain first.
+    fn advice(&self, tokens_read: usize) -> Vec<String> {
+        let (usage, mut advice) = (&self.usage, Vec::new());
+        let mut add = |applies: bool, text: &str| advice.extend(applies.then(|| text.to_owned()));
+        add(
+            usage.reasoning_tokens * 2 > usage.completion_tokens,
+            "Most of the reply was reasoning. /think 128 limits it, /think off skips it, and Ctrl+T ends it early.",
+        );
+        match &self.model {
+            Some(model) if model.info.server.is_none() => {
+                let report = &model.report;
+                let slow_prompt = usage.prompt_time > usage.generation_time.max(Duration::from_secs(1));
+                add(
+                    report.kernels == Kernels::Reference,
+                    "These are the reference kernels. Start without --kernels reference.",
+                );
+                add(
+                    self.page_faults.is_some_and(|faults| faults > MANY_FAULTS),
+                    "Weights were read from disk. That is normal right after a load; if it goes on, memory is short: \
+                     close other programs, lower /set context, or choose a smaller model.",
+                );
+                add(
+                    slow_prompt && usage.discarded_tokens > tokens_read / 2,
+                    "Earlier text changed, so the rest was read again. Edits, a new system prompt and trimming do that; \
+                     a larger /set context trims less often.",
+                );
+                add(
+                    slow_prompt && usage.discarded_tokens <= tokens_read / 2,
+                    "Most of the time went into reading new text. It is cached now, so the next turn starts sooner.",
+                );
+                add(usage.sampling_time * 5 > usage.generation_time, "Sampling was slow. /set top-k 40 shortens it.");
+                let is_wide = ["f32", "f16", "bf16"].contains(&report.format.to_lowercase().as_str());
+                add(
+                    is_wide,
+                    "Each token reads the weights from memory. A Q4_K_M file of this model is far smaller, and faster.",
+                );
+                add(
+                    !is_wide && report.device == Device::Cpu,
+                    "Each token reads the weights from memory, so only a smaller model generates much faster.",
+                );
+            }
+            _ => add(true, "The server sets the speed; the times include the network."),
+        }
+        if advice.is_empty() {
+            advice.push("Nothing stands out.".to_owned());
+        }
+        advice
+    }
+
+    /// Where a key moves to from token `index`.
+    pub fn token_after(&self, index: usize, key: KeyEvent) -> usize {
+        let length = self.tokens.len();
+        match key.code {
+            KeyCode::Left => moved(index, KeyCode::Up.into(), length),
+            KeyCode::Right => moved(index, KeyCode::Down.into(), length),
+            KeyCode::Tab => {
+                let mut later = (1..=length).map(|step| (index + step) % length);
+                later.find(|next| self.tokens[*next].chosen.probability < UNSURE).unwrap_or(index)
+            }
+            _ => moved(index, key, length),
+        }
+    }
+
+    pub fn tokens_page(&self, theme: &Theme, width: usize, index: usize) -> Page {
+        let index = index.min(self.tokens.len().saturating_sub(1));
+        let (mut body, mut line) = (Sheet::new(width), Vec::new());
+        for (at, token) in self.tokens.iter().enumerate() {
+            let style = certainty(theme, token.chosen.probability);
+            let text = token.chosen.text.replace('\n', "↵");
+            line.push(Span::symbol(text, if at == index { style.reversed() } else { style }, at..at + 1));
+            if token.chosen.text.ends_with('\n') || at + 1 == self.tokens.len() {
+                wrap(&std::mem::take(&mut line), width - 1).into_iter().for_each(|row| body.push(row));
+            }
+        }
+        let focus = body.rows.iter().position(|row| row.sources().any(|source| source.start == index)).unwrap_or(0);
+
+        let mut details = Sheet::new(width);
+        if let Some(token) = self.tokens.get(index) {
+            details.push(candidate_row(theme, &token.chosen, true, width));
+            token.alternatives.iter().for_each(|other| details.push(candidate_row(theme, other, false, width)));
+        }
+        let aside = format!("token {} of {}", count(index + 1), count(self.tokens.len()));
+        let keys = "←→ step · Tab next unsure one · Esc close";
+        Page { title: "Tokens", aside, body, focus, details, keys, ..Page::default() }
+    }
+}
+
+fn certainty(theme: &Theme, probability: f32) -> Style {
+    match probability {
+        ..UNLIKELY => theme.style(Role::Error).underlined().bold(),
+        ..UNSURE => theme.style(Role::Warning).underlined(),
+        _ => Style::new(),
+    }
+}
+
+fn candidate_row(theme: &Theme, candidate: &Candidate, chosen: bool, width: usize) -> Row {
+    let mut spans = column(Span::new(format!("“{}”", candidate.text.replace('\n', "↵")), Style::new()), 20);
+    let (bar, _) = format::bar(f64::from(candidate.probability), (width - 32).min(40));
+    spans.push(Span::new(format!("{:>6.1}%  ", candidate.probability * 100.0), Style::new()));
+    spans.push(Span::new(bar, theme.style(if chosen { Role::Accent } else { Role::Muted })));
+    list_row(theme, spans, chosen, width)
+}

@@ -1,0 +1,41 @@
+//! The themes, over a sample in the chosen one.
+
+use ratatui::style::Style;
+
+use super::{Page, list_row};
+use crate::Themes;
+use crate::text::{Highlighter, Markdown, Sheet, Span};
+use crate::theme::{AUTO, Role, Theme};
+
+const SAMPLE: &str = r#"### A heading
+Text with **bold**, `code` and a <https://link.example>.
+```python
+def greet(name: str, times=2):  # a comment
+    print(f"Hello, {name}!" * times)
+```"#;
+
+pub(crate) fn themes(theme: &Theme, width: usize, themes: &Themes, chosen: usize) -> Page {
+    let mut body = Sheet::new(width);
+    for (index, name) in themes.names().enumerate() {
+        let about =
+            Span::new(if name == AUTO { "  dark or light, as the terminal is" } else { "" }, theme.style(Role::Muted));
+        body.push(list_row(theme, vec![Span::new(name, Style::new()), about], index == chosen, width));
+    }
+    let mut details = Sheet::new(width);
+    let highlighter = &mut Highlighter::default();
+    details.rows = Markdown { theme, highlighter, width, offset: 0, copy_labels: false }.render(SAMPLE);
+    let states = [("● loaded", Role::Success), ("! warning", Role::Warning), ("× error", Role::Error)];
+    details.dotted(
+        0,
+        states.into_iter().map(|(text, role)| Span::new(text, theme.style(role))),
+        theme.style(Role::Muted),
+    );
+    Page {
+        title: "Themes",
+        body,
+        focus: chosen,
+        details,
+        keys: "↑↓ preview · Enter choose · Esc close",
+        ..Page::default()
+    }
+}

@@ -1,0 +1,16 @@
+//! Turns text into rows of cells that remember where in their source they came from.
+
+mod highlight;
+mod markdown;
+mod row;
+mod sheet;
+mod table;
+#[cfg(test)]
+mod tests;
+mod wrap;
+
+pub(crate) use highlight::Highlighter;
+pub(crate) use markdown::{Markdown, Stream, code_blocks};
+pub(crate) use row::{Row, Source, Span};
+pub(crate) use sheet::Sheet;
+pub(crate) use wrap::{fit, spread, wrap};

@@ -1,0 +1,86 @@
+use ratatui::style::{Color, Style};
+
+use super::*;
+use crate::theme::Theme;
+use crate::{ColorDepth, Themes};
+
+fn texts<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<String> {
+    let text = |row: &Row| row.spans.iter().map(|span| span.text.as_str()).collect::<String>().trim_end().to_owned();
+    rows.into_iter().map(text).collect()
+}
+
+fn with_markdown<T>(width: usize, theme: &Theme, render: impl FnOnce(&mut Markdown) -> T) -> T {
+    render(&mut Markdown { theme, highlighter: &mut Highlighter::default(), width, offset: 0, copy_labels: true })
+}
+
+fn rendered(text: &str, width: usize) -> String {
+    texts(with_markdown(width, &Theme::default(), |markdown| markdown.render(text)).iter().map(|row| &**row)).join("\n")
+}
+
+#[test]
+fn rows_break_by_cell_width() {
+    let wrapped = |text: &str, width| texts(&wrap(&[Span::new(text, Style::new())], width));
+    assert_eq!(wrapped("abc ⚠️ 漢字漢", 8), ["abc ⚠️", "漢字漢"]);
+    assert_eq!(wrapped("abc ⚠️ 漢字漢", 10), ["abc ⚠️ 漢", "字漢"]);
+    assert_eq!(wrapped("abcd👍🏽efghijk", 5), ["abcd", "👍🏽efg", "hijk"]);
+    assert_eq!(wrapped("漢", 0), ["漢"]);
+}
+
+#[test]
+fn blocks_nest() {
+    let text = "# Title\n1. first item that wraps\n   - inner\n2. [x] a [link](http://a.b)\n\n> quoted\n>\n> twice\n\n---\nend";
+    let expected = "Title\n\n1. first item that\n   wraps\n   ◦ inner\n2. [x] a link\n   (http://a.b)\n\n│ quoted\n│\n│ twice\n\n\
+                    ────────────────────\n\nend";
+    assert_eq!(rendered(text, 20), expected);
+}
+
+#[test]
+fn a_table_is_a_grid_until_it_is_too_wide() {
+    let table = "| Name | Count |\n|--|--:|\n| a very long name indeed | 7 |\n| 漢 | 1234567890123 |";
+    let grid = "Name                    │         Count\n────────────────────────┼──────────────\n\
+                a very long name indeed │             7\n漢                      │ 1234567890123";
+    assert_eq!(rendered(table, 40), grid);
+    assert_eq!(
+        rendered(table, 29),
+        "• Name: a very long name\n  indeed\n  Count: 7\n• Name: 漢\n  Count: 1234567890123"
+    );
+}
+
+#[test]
+fn code_is_highlighted_by_role() {
+    let mut themes = Themes::default();
+    themes.add("test", "test.toml", "keyword = \"red\"\nstring = \"green\"");
+    let theme = themes.at_depth("test", ColorDepth::Rgb);
+    let rows = with_markdown(40, &theme, |markdown| markdown.render("```py\nreturn '''a\nreturn'''\n```"));
+    let color = |row: usize| rows[row].spans.iter().find(|span| span.text == "return").unwrap().style.fg;
+    assert_eq!((color(1), color(2)), (Some(Color::Red), Some(Color::Green)));
+}
+
+#[test]
+fn streamed_text_looks_like_the_whole() {
+    let blocks = [
+        "A paragraph with **bold** words",
+        "# Heading",
+        "- one\n- two\n  - deep",
+        "1. one\n\n2. two",
+        "> quote\nlazy",
+        "```\ncode\n\nmore\n```",
+        "| a | b |\n|---|---|\n| 1 | 漢 |",
+        "Title\n===",
+        "***",
+        "    indented",
+        "<div>\nhtml",
+    ];
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut block = || [random.choice(blocks).unwrap(), random.choice(["\n", "\n\n"]).unwrap()].concat();
+        let text: String = std::iter::repeat_with(&mut block).take(6).collect();
+        with_markdown(30, &Theme::default(), |markdown| {
+            let mut stream = Stream::default();
+            for (end, _) in text.char_indices() {
+                markdown.render_streaming(&text[..end], &mut stream);
+            }
+            assert_eq!(markdown.render_streaming(&text, &mut stream), markdown.render(&text), "{text}");
+        });
+    }
+}

@@ -1,0 +1,132 @@
+//! Lays spans out by cell width, and makes control characters visible on the way.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use unicode_segmentation::UnicodeSegmentation;
+use unicode_width::UnicodeWidthStr;
+
+use super::{Row, Source, Span};
+
+const TAB_STOP: usize = 4;
+
+struct Glyph<'a> {
+    /// Owned if it stands in for something that must not reach the terminal.
+    text: Cow<'a, str>,
+    width: usize,
+    span: usize,
+    bytes: Range<usize>,
+}
+
+impl Glyph<'_> {
+    fn is_space(&self) -> bool {
+        self.text.starts_with(' ')
+    }
+}
+
+/// Breaks one line into rows at spaces, or anywhere if it must. Nothing is dropped: the space at a break hangs past
+/// `width`.
+pub(crate) fn wrap(spans: &[Span], width: usize) -> Vec<Row> {
+    let glyphs = glyphs(spans);
+    let mut rows = Vec::new();
+    let mut rest = glyphs.as_slice();
+    loop {
+        let (row, after) = rest.split_at(break_point(rest, width));
+        rows.push(join(row, spans));
+        rest = after;
+        if rest.is_empty() {
+            return rows;
+        }
+    }
+}
+
+/// One row, cut with an ellipsis if it is wider than `width`.
+pub(crate) fn fit(spans: &[Span], width: usize) -> Row {
+    let glyphs = glyphs(spans);
+    if fitting(&glyphs, width) == glyphs.len() {
+        return join(&glyphs, spans);
+    }
+    let kept = fitting(&glyphs, width.saturating_sub(1));
+    let mut row = join(&glyphs[..kept], spans);
+    if width > 0 {
+        row.spans.push(Span::new("…", spans[glyphs[kept].span].style));
+    }
+    row
+}
+
+/// `left`, and `right` at the far edge if there is room for both.
+pub(crate) fn spread(left: &[Span], right: &[Span], width: usize) -> Row {
+    let (mut row, right) = (fit(left, width), fit(right, width));
+    if let Some(gap) = width.checked_sub(row.width() + right.width()).filter(|gap| *gap >= 2) {
+        row.spans.push(Span::gap(gap));
+        row.spans.extend(right.spans);
+    }
+    row
+}
+
+fn glyphs(spans: &[Span]) -> Vec<Glyph<'_>> {
+    let mut glyphs = Vec::new();
+    let mut column = 0;
+    for (index, span) in spans.iter().enumerate() {
+        for (at, grapheme) in span.text.grapheme_indices(true) {
+            let text = match grapheme {
+                "\t" => Cow::Owned(" ".repeat(TAB_STOP - column % TAB_STOP)),
+                _ if grapheme.chars().any(|c| stand_in(c).is_some()) => {
+                    grapheme.chars().map(|c| stand_in(c).unwrap_or(c)).collect()
+                }
+                _ => Cow::Borrowed(grapheme),
+            };
+            let width = text.width();
+            column += width;
+            glyphs.push(Glyph { text, width, span: index, bytes: at..at + grapheme.len() });
+        }
+    }
+    glyphs
+}
+
+/// The symbol for a character that would drive the terminal or reorder the line.
+fn stand_in(c: char) -> Option<char> {
+    match c {
+        '\0'..='\x1f' => char::from_u32(0x2400 + u32::from(c)),
+        '\x7f' => Some('␡'),
+        '\u{80}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => Some('\u{fffd}'),
+        _ => None,
+    }
+}
+
+fn fitting(glyphs: &[Glyph], width: usize) -> usize {
+    let mut used = 0;
+    let fits = |glyph: &&Glyph| {
+        used += glyph.width;
+        used <= width
+    };
+    glyphs.iter().take_while(fits).count()
+}
+
+fn break_point(glyphs: &[Glyph], width: usize) -> usize {
+    let fitting = fitting(glyphs, width);
+    match glyphs.get(fitting) {
+        None => fitting,
+        Some(next) if next.is_space() => fitting + 1,
+        Some(_) => {
+            let indent = glyphs.iter().take_while(|glyph| glyph.is_space()).count();
+            // Scripts with wide characters do not put spaces between words.
+            let can_break = |at: &usize| glyphs[at - 1].is_space() || glyphs[at - 1].width > 1 && glyphs[*at].width > 1;
+            (indent + 1..=fitting).rev().find(can_break).unwrap_or(fitting.max(1))
+        }
+    }
+}
+
+fn join(glyphs: &[Glyph], spans: &[Span]) -> Row {
+    let verbatim = |glyph: &Glyph| matches!(glyph.text, Cow::Borrowed(_));
+    let runs = glyphs.chunk_by(|a, b| a.span == b.span && verbatim(a) && verbatim(b)).map(|run| {
+        let (first, span) = (&run[0], &spans[run[0].span]);
+        let source = match (span.source.of(first.bytes.clone()), &span.source) {
+            (Some(bytes), Source::Verbatim(_)) if verbatim(first) => Source::Verbatim(bytes.start),
+            (Some(bytes), _) => Source::Symbol(bytes),
+            (None, _) => Source::None,
+        };
+        Span { text: run.iter().map(|glyph| &*glyph.text).collect(), style: span.style, source }
+    });
+    Row::new(runs.collect())
+}

@@ -1,0 +1,227 @@
+//! One entry of the transcript, and how it looks.
+
+use std::rc::Rc;
+
+use ratatui::style::Style;
+use sconce_protocol::{Diagnostic, FinishReason};
+
+use crate::cards::{self, Loaded};
+use crate::conversation::Conversation;
+use crate::format::{self, count, dotted, plural};
+use crate::text::{Highlighter, Markdown, Row, Sheet, Span, Stream, wrap};
+use crate::theme::{Role, Theme};
+use crate::{Id, ReplyFacts, Turn};
+
+/// The rows of reasoning that show while it streams.
+const REASONING_TAIL: usize = 4;
+/// A message with more lines shows only its first ones until it is unfolded.
+const LONGEST_MESSAGE: usize = 20;
+const FOLDED_MESSAGE: usize = 8;
+
+#[derive(Debug)]
+pub(crate) enum Content {
+    Turn(Id),
+    Loaded(Box<Loaded>, Vec<Diagnostic>),
+    /// What failed, and why.
+    Refusal(String, Vec<Diagnostic>),
+    Diagnostics(Vec<Diagnostic>),
+    Note(String),
+}
+
+/// All that a layout depends on, besides the content and the theme.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Look {
+    pub width: usize,
+    pub unfolded: bool,
+    pub gap_above: bool,
+    pub last_reply: bool,
+    pub versions: usize,
+}
+
+pub(super) struct Context<'a> {
+    pub conversation: &'a Conversation,
+    pub theme: &'a Theme,
+    pub highlighter: &'a mut Highlighter,
+    /// Set while this block's reply streams.
+    pub stream: Option<&'a mut Stream>,
+}
+
+pub(super) struct Block {
+    pub content: Content,
+    /// Unset to go with the rest of the transcript.
+    pub unfolded: Option<bool>,
+    pub layout: Option<(Look, Sheet)>,
+}
+
+impl Block {
+    pub fn new(content: Content) -> Self {
+        Self { content, unfolded: None, layout: None }
+    }
+
+    pub fn turn(&self) -> Option<Id> {
+        if let Content::Turn(id) = self.content { Some(id) } else { None }
+    }
+
+    pub fn forget_layout(&mut self) {
+        self.layout = None;
+    }
+
+    pub fn sheet(&mut self, look: Look, context: Context) -> &Sheet {
+        self.layout.take_if(|(laid_for, _)| *laid_for != look);
+        &self.layout.get_or_insert_with(|| (look, lay_out(&self.content, look, context))).1
+    }
+}
+
+/// The start of a turn's source, whatever is folded, and where its content begins in that.
+pub(super) fn source_of(turn: &Turn) -> (String, usize) {
+    let reasoning = turn.message.reasoning_content.trim();
+    let gap = if reasoning.is_empty() { "" } else { "\n\n" };
+    (format!("{reasoning}{gap}{}", turn.message.content), reasoning.len() + gap.len())
+}
+
+fn lay_out(content: &Content, look: Look, context: Context) -> Sheet {
+    let theme = context.theme;
+    let mut sheet = Sheet::new(look.width);
+    if look.gap_above {
+        sheet.blank();
+    }
+    match content {
+        Content::Turn(id) => match context.conversation.get(*id) {
+            Some(turn) if turn.is_user() => message(&mut sheet, turn, look, &context),
+            Some(turn) => reply(&mut sheet, turn, look, context),
+            None => {}
+        },
+        Content::Loaded(model, diagnostics) => {
+            cards::load_report(&mut sheet, theme, model);
+            cards::diagnostics(&mut sheet, theme, diagnostics, 2, look.unfolded);
+        }
+        Content::Refusal(what, diagnostics) => {
+            sheet.text(Span::new("● ", theme.style(Role::Error)), what, Style::new());
+            cards::diagnostics(&mut sheet, theme, diagnostics, 2, look.unfolded);
+        }
+        Content::Diagnostics(diagnostics) => cards::diagnostics(&mut sheet, theme, diagnostics, 0, look.unfolded),
+        Content::Note(text) => sheet.text(Span::new("○ ", theme.style(Role::Muted)), text, theme.style(Role::Muted)),
+    }
+    sheet
+}
+
+/// As `2/3`, or nothing for a turn with one version.
+fn version(turn: &Turn, conversation: &Conversation) -> String {
+    let versions = conversation.versions(turn);
+    match versions.iter().position(|id| *id == turn.id) {
+        Some(index) if versions.len() > 1 => format!("‹ {}/{} ›", index + 1, versions.len()),
+        _ => String::new(),
+    }
+}
+
+fn message(sheet: &mut Sheet, turn: &Turn, look: Look, context: &Context) {
+    let (theme, first) = (context.theme, sheet.rows.len());
+    let muted = theme.style(Role::Muted);
+    let text = &turn.message.content;
+    let lines = text.lines().count();
+    let folded = lines > LONGEST_MESSAGE && !look.unfolded;
+    let shown = if folded { text.split_inclusive('\n').take(FOLDED_MESSAGE).map(str::len).sum() } else { text.len() };
+    sheet.text(Span::new("› ", theme.style(Role::Accent).bold()), text[..shown].trim_end(), Style::new());
+    if folded {
+        let more = format!("  ▸ {} more lines", count(lines - FOLDED_MESSAGE));
+        sheet.label(&[Span::new(more, muted)], &[Span::new("Ctrl+O", muted)]);
+    }
+    for file in &turn.attachments {
+        sheet.label(&[Span::gap(2), Span::new(file.chip(), theme.style(Role::Code))], &[]);
+    }
+    for row in &mut sheet.rows[first..] {
+        Rc::make_mut(row).fill = theme.style(Role::Surface);
+    }
+    if look.versions > 1 {
+        sheet.label(&[Span::gap(2), Span::new(version(turn, context.conversation), muted)], &[]);
+    }
+}
+
+fn reply(sheet: &mut Sheet, turn: &Turn, look: Look, context: Context) {
+    let Context { conversation, theme, highlighter, stream } = context;
+    let (source, offset) = source_of(turn);
+    sheet.record(&source);
+    let (thought, answer) = (source[..offset].trim_end(), &source[offset..]);
+    let no_facts = ReplyFacts::default();
+    let facts = turn.reply.as_ref().unwrap_or(&no_facts);
+    let live = stream.is_some();
+
+    if !thought.is_empty() {
+        reasoning(sheet, theme, thought, facts, live && answer.is_empty(), look.unfolded);
+        if !answer.is_empty() {
+            sheet.blank();
+        }
+    }
+    let mut markdown = Markdown { theme, highlighter, width: look.width, offset, copy_labels: look.last_reply };
+    sheet.rows.extend(match stream {
+        Some(stream) => markdown.render_streaming(answer, stream),
+        None => markdown.render(answer),
+    });
+    if !live {
+        footer(sheet, theme, facts, version(turn, conversation));
+    }
+    cards::diagnostics(sheet, theme, &facts.diagnostics, 2, look.unfolded);
+}
+
+fn reasoning(sheet: &mut Sheet, theme: &Theme, text: &str, facts: &ReplyFacts, streaming: bool, unfolded: bool) {
+    let (muted, usage) = (theme.style(Role::Muted), &facts.usage);
+    let (title, hint) = if streaming {
+        ("Thinking…".to_owned(), "Ctrl+T answer now")
+    } else {
+        let time = usage.reasoning_time;
+        let title = dotted([
+            if time.is_zero() { "Thought".to_owned() } else { format!("Thought for {}", format::duration(time)) },
+            if usage.reasoning_tokens == 0 { String::new() } else { plural(usage.reasoning_tokens, "token") },
+            if usage.reasoning_cut_short { "cut short" } else { "" }.to_owned(),
+        ]);
+        (title, "Ctrl+O")
+    };
+    let open = streaming || unfolded;
+    let marker = Span::new(if open { "▾ " } else { "▸ " }, theme.style(Role::Accent));
+    sheet.label(&[marker, Span::new(title, muted)], &[Span::new(hint, muted)]);
+    if !open {
+        return;
+    }
+
+    let mut start = text.len();
+    let mut lines: Vec<Vec<Row>> = Vec::new();
+    for line in text.split_inclusive('\n').rev() {
+        start -= line.len();
+        if !unfolded && lines.len() == REASONING_TAIL {
+            break;
+        }
+        if unfolded || !line.trim().is_empty() {
+            let span = Span::verbatim(line.trim_end(), muted.italic(), start);
+            lines.push(wrap(&[span], sheet.width.saturating_sub(2)));
+        }
+    }
+    let rows: Vec<Row> = lines.into_iter().rev().flatten().collect();
+    let hidden = if unfolded { 0 } else { rows.len().saturating_sub(REASONING_TAIL) };
+    for mut row in rows.into_iter().skip(hidden) {
+        row.spans.insert(0, Span::new("│ ", theme.style(Role::Border)));
+        sheet.push(row);
+    }
+}
+
+fn footer(sheet: &mut Sheet, theme: &Theme, facts: &ReplyFacts, version: String) {
+    let usage = &facts.usage;
+    let ending = match facts.finish_reason {
+        Some(FinishReason::Stop) => "",
+        Some(FinishReason::Length) => "length",
+        Some(FinishReason::Cancelled) => "stopped",
+        Some(_) => "failed",
+        None => "interrupted",
+    };
+    let mut figures = vec![format::generation_rate(usage).unwrap_or_default()];
+    if !usage.prompt_time.is_zero() {
+        figures.push(format!("first token {}", format::duration(usage.prompt_time)));
+    }
+    if usage.prompt_tokens > 0 {
+        figures.push(format!("prompt {} ({} cached)", count(usage.prompt_tokens), count(usage.cached_tokens)));
+        figures.push(format!("reply {}", count(usage.completion_tokens)));
+    }
+    let muted = theme.style(Role::Muted);
+    let parts = [(version, muted), (ending.to_owned(), theme.style(Role::Warning))];
+    let parts = parts.into_iter().chain(figures.into_iter().map(|figure| (figure, muted)));
+    sheet.dotted(2, parts.map(|(text, style)| Span::new(text, style)), muted);
+}

@@ -1,0 +1,55 @@
+//! `/find`.
+
+use super::Transcript;
+use super::block::source_of;
+
+pub(crate) struct Matches {
+    pub query: String,
+    /// The block and source offset of each, in order. Never empty.
+    pub places: Vec<(usize, usize)>,
+    pub current: usize,
+}
+
+impl Matches {
+    /// Whether the match that covers this byte is the current one; `None` if none covers it.
+    pub(super) fn covering(&self, block: usize, offset: usize) -> Option<bool> {
+        let index = self.places.partition_point(|place| *place <= (block, offset)).checked_sub(1)?;
+        let (found_in, start) = self.places[index];
+        (found_in == block && offset < start + self.query.len()).then_some(index == self.current)
+    }
+}
+
+impl Transcript {
+    /// Finds `query` in any case, and shows the last match.
+    pub fn find(&mut self, query: &str) -> Option<Matches> {
+        let wanted = fold_case(query);
+        let mut places = Vec::new();
+        for block in 0..self.blocks.len() {
+            let text = match self.turn_at(block) {
+                Some(turn) => fold_case(&source_of(turn).0),
+                None => fold_case(&self.sheet(block).source),
+            };
+            places.extend(text.match_indices(&wanted).map(|(offset, _)| (block, offset)));
+        }
+        let mut matches = Matches { query: query.to_owned(), current: places.len().checked_sub(1)?, places };
+        self.step_match(&mut matches, 0);
+        Some(matches)
+    }
+
+    /// Shows the match `step` further on, going round at the ends.
+    pub fn step_match(&mut self, matches: &mut Matches, step: isize) {
+        matches.current = (matches.current as isize + step).rem_euclid(matches.places.len() as isize) as usize;
+        let (block, offset) = matches.places[matches.current];
+        if block < self.blocks.len() && !self.reveal_text(block, offset) {
+            self.blocks[block].unfolded = Some(true);
+            self.reveal_text(block, offset);
+        }
+    }
+}
+
+/// Lower case, wherever that keeps the offsets.
+fn fold_case(text: &str) -> String {
+    text.chars()
+        .map(|c| c.to_lowercase().next().filter(|lower| lower.len_utf8() == c.len_utf8()).unwrap_or(c))
+        .collect()
+}

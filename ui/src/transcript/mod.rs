@@ -1,0 +1,221 @@
+//! The conversation on screen. Only the blocks in view are laid out, so a frame costs the same in any history.
+
+mod block;
+mod find;
+mod scroll;
+mod selection;
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::Style;
+
+pub(crate) use self::block::Content;
+use self::block::{Block, Context, Look};
+pub(crate) use self::find::Matches;
+use self::scroll::{Held, Position};
+use self::selection::Selection;
+use crate::conversation::Conversation;
+use crate::text::{Highlighter, Sheet, Stream};
+use crate::theme::{Role, Theme};
+use crate::{Header, Id, Turn};
+
+#[derive(Default)]
+pub(crate) struct Transcript {
+    conversation: Conversation,
+    blocks: Vec<Block>,
+    theme: Theme,
+    highlighter: Highlighter,
+    /// The reply that is streaming.
+    live: Option<(Id, Stream)>,
+    /// Whether reasoning and notes show in full.
+    unfolded: bool,
+    /// Where it was drawn last.
+    area: Rect,
+    /// Unset while the view follows the end.
+    held: Option<Held>,
+    selection: Option<Selection>,
+}
+
+impl Transcript {
+    pub fn conversation(&self) -> &Conversation {
+        &self.conversation
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.conversation.header
+    }
+
+    pub fn header_mut(&mut self) -> &mut Header {
+        &mut self.conversation.header
+    }
+
+    pub fn theme(&self) -> &Theme {
+        &self.theme
+    }
+
+    pub fn set_theme(&mut self, theme: Theme) {
+        self.theme = theme;
+        self.blocks.iter_mut().for_each(Block::forget_layout);
+        self.set_live(self.live.as_ref().map(|(id, _)| *id));
+    }
+
+    pub fn open(&mut self, conversation: Conversation) {
+        self.blocks = conversation.path().iter().map(|turn| Block::new(Content::Turn(turn.id))).collect();
+        self.conversation = conversation;
+        self.follow();
+    }
+
+    pub fn push(&mut self, content: Content) {
+        self.blocks.push(Block::new(content));
+    }
+
+    /// Shows `turn` at the end, in place of all that followed its parent.
+    pub fn add_turn(&mut self, turn: Turn) {
+        if turn.parent != self.conversation.header.head {
+            self.conversation.header.head = turn.parent;
+            self.show_path();
+        }
+        self.push(Content::Turn(turn.id));
+        self.conversation.add(turn);
+    }
+
+    /// Takes back the last turns, and shows the versions that end in `head`.
+    pub fn take_back(&mut self, turns: &[Id], head: Option<Id>) {
+        for id in turns {
+            self.conversation.remove(*id);
+        }
+        self.conversation.header.head = head;
+        self.show_path();
+    }
+
+    pub fn change_turn(&mut self, id: Id, change: impl FnOnce(&mut Turn)) {
+        self.conversation.get_mut(id).map(change);
+        if let Some(block) = self.blocks.iter_mut().rfind(|block| block.turn() == Some(id)) {
+            block.forget_layout();
+        }
+    }
+
+    pub fn set_live(&mut self, id: Option<Id>) {
+        self.live = id.map(|id| (id, Stream::default()));
+    }
+
+    /// Puts the conversation's current versions in the places of the turns on screen. Reports and notes stay.
+    fn show_path(&mut self) {
+        let mut path = self.conversation.path().into_iter().map(|turn| Block::new(Content::Turn(turn.id)));
+        let kept =
+            self.blocks.drain(..).filter_map(|block| if block.turn().is_some() { path.next() } else { Some(block) });
+        self.blocks = kept.collect();
+        self.blocks.extend(path);
+        self.follow();
+    }
+
+    /// Shows the next or previous version of the nearest turn at or above `block` that has several, and gives its block.
+    pub fn switch_version(&mut self, block: usize, step: isize) -> Option<usize> {
+        let several =
+            |index: &usize| self.turn_at(*index).is_some_and(|turn| self.conversation.versions(turn).len() > 1);
+        let block = (0..=block).rev().find(several)?;
+        let turn = self.turn_at(block)?;
+        let versions = self.conversation.versions(turn);
+        let shown = versions.iter().position(|id| *id == turn.id)?;
+        self.conversation.select(*versions.get(shown.checked_add_signed(step)?)?);
+        self.show_path();
+        Some(block)
+    }
+
+    pub fn last_block(&self) -> Option<usize> {
+        self.blocks.len().checked_sub(1)
+    }
+
+    pub fn turn_at(&self, block: usize) -> Option<&Turn> {
+        self.conversation.get(self.blocks.get(block)?.turn()?)
+    }
+
+    /// What copying the block gives.
+    pub fn text_of(&mut self, block: usize) -> String {
+        match self.turn_at(block) {
+            Some(turn) => turn.message.content.clone(),
+            None => self.sheet(block).source.trim_end().to_owned(),
+        }
+    }
+
+    pub fn toggle_folds(&mut self) {
+        self.unfolded = !self.unfolded;
+        self.blocks.iter_mut().for_each(|block| block.unfolded = None);
+        self.selection = None;
+    }
+
+    pub fn toggle_fold(&mut self, block: usize) {
+        let block = &mut self.blocks[block];
+        block.unfolded = Some(!block.unfolded.unwrap_or(self.unfolded));
+    }
+
+    fn sheet(&mut self, index: usize) -> &Sheet {
+        let is_note = |index: usize| matches!(self.blocks[index].content, Content::Note(_));
+        let (block, turn) = (&self.blocks[index], self.turn_at(index));
+        let id = block.turn();
+        let look = Look {
+            width: usize::from(self.area.width),
+            unfolded: block.unfolded.unwrap_or(self.unfolded),
+            gap_above: index > 0 && !(is_note(index) && is_note(index - 1)),
+            last_reply: id.is_some() && id == self.conversation.last_reply().map(|turn| turn.id),
+            versions: turn.map_or(0, |turn| self.conversation.versions(turn).len()),
+        };
+        let context = Context {
+            conversation: &self.conversation,
+            theme: &self.theme,
+            highlighter: &mut self.highlighter,
+            stream: self.live.as_mut().filter(|(live, _)| Some(*live) == id).map(|(_, stream)| stream),
+        };
+        self.blocks[index].sheet(look, context)
+    }
+
+    /// `browsed` is marked in a margin of its own.
+    pub fn draw(&mut self, buffer: &mut Buffer, whole: Rect, browsed: Option<usize>, matches: Option<&Matches>) {
+        let margin = if browsed.is_some() { 2 } else { 0 };
+        let area = Rect { x: whole.x + margin, width: whole.width - margin, ..whole };
+        self.resize(area);
+        let accent = self.theme.style(Role::Accent);
+        for (line, (position, y)) in self.visible().into_iter().zip(area.y..).enumerate() {
+            let row = self.sheet(position.block).rows[position.row].clone();
+            row.paint(buffer, area, line);
+            let is_gap = position.row == 0 && row.spans.is_empty();
+            if browsed == Some(position.block) && !is_gap {
+                buffer.set_string(whole.x, y, "▌", accent);
+            }
+            if self.selection.is_none() && matches.is_none() {
+                continue;
+            }
+            for cell in row.cells().filter(|cell| cell.columns.end <= usize::from(area.width)) {
+                let Some(source) = cell.source else { continue };
+                let found = matches.and_then(|matches| matches.covering(position.block, source.start));
+                let style = match found {
+                    _ if self.is_selected(position, &cell.columns) => Style::new().reversed(),
+                    Some(true) => accent.reversed().bold(),
+                    Some(false) => accent.underlined().bold(),
+                    None => continue,
+                };
+                let cells = Rect::new(area.x + cell.columns.start as u16, y, cell.columns.len() as u16, 1);
+                buffer.set_style(cells, style);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub fn blocks_laid_out(&self) -> usize {
+        self.blocks.iter().filter(|block| block.layout.is_some()).count()
+    }
+
+    fn visible(&mut self) -> Vec<Position> {
+        let Position { block, mut row } = self.top();
+        let height = usize::from(self.area.height);
+        let mut positions = Vec::new();
+        for block in block..self.blocks.len() {
+            let rows = std::mem::take(&mut row)..self.sheet(block).rows.len();
+            positions.extend(rows.take(height - positions.len()).map(|row| Position { block, row }));
+            if positions.len() == height {
+                break;
+            }
+        }
+        positions
+    }
+}

@@ -1,7 +1,29 @@
-//! The engine.
-#![allow(dead_code, unused_imports)]
+//! The inference engine of sconce: checked loading, fast kernels, chat templates and sampling.
+//!
+//! An [`Engine`] takes one [`Request`](protocol::Request) at a time and runs it on the calling thread. It prints
+//! nothing: all that it has to say is an [`Event`](protocol::Event).
+//!
+//! ```no_run
+//! use sconce_engine::protocol::{Event, Message, Request, Role};
+//! use sconce_engine::{Control, Engine};
+//!
+//! let show = |event| match event {
+//!     Event::Text(text) => print!("{text}"),
+//!     Event::Diagnostic(diagnostic) => eprintln!("{diagnostic}"),
+//!     _ => {}
+//! };
+//! let mut engine = Engine::new();
+//! engine.run(Request::Load { path: "model.gguf".into(), options: Default::default() }, &Control::default(), show);
+//! let messages = vec![Message::new(Role::User, "What is the capital of France?")];
+//! engine.run(Request::Reply { messages, options: Default::default() }, &Control::default(), show);
+//! ```
 
 mod checkpoint;
 mod family;
+mod generate;
 mod kernels;
 mod model;
+mod text;
+
+pub use generate::{Control, Engine};
+pub use sconce_protocol as protocol;

@@ -55,7 +55,7 @@ pub enum Gating {
 pub enum GateUp {
     Apart(Box<[Linear; 2]>),
     /// One projection, whose even outputs are the gate.
-    Interleaved(Linear),
+    Interleaved(Box<Linear>),
 }
 
 impl GateUp {

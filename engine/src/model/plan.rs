@@ -48,7 +48,7 @@ impl Plan {
             findings.add(short);
         }
         let set = InstructionSet::best();
-        if kernels == Kernels::Fast && matches!(set, InstructionSet::Portable(_)) {
+        if kernels == Kernels::Fast && !set.is_tuned() {
             let message =
                 "sconce has tuned kernels only for processors with AVX2. On this one the portable kernels run.";
             let hint = "The answers are the same, but slower. A smaller model will help.";

@@ -3,7 +3,7 @@
 use super::Cpu;
 use super::buffers::Buffer;
 use crate::kernels::formats::{GROUP, SPAN};
-use crate::kernels::simd::{Isa, at, vectorized};
+use crate::kernels::simd::{ByteDots, at, vectorized};
 
 /// One span of activations as signed bytes, with a scale for each group.
 #[derive(Clone, Copy)]
@@ -40,7 +40,7 @@ impl<'a> Input<'a> {
             let (whole, rest) = floats[token * width..][..width].as_chunks::<SPAN>();
             let mut last = [0.0; SPAN];
             last[..rest.len()].copy_from_slice(rest);
-            vectorized!(cpu.set, |isa| {
+            vectorized!(tuned cpu.set, |isa| {
                 for (index, span) in spans.iter_mut().enumerate() {
                     round(isa, whole.get(index).unwrap_or(&last), span);
                 }
@@ -62,7 +62,7 @@ impl<'a> Input<'a> {
 }
 
 #[inline(always)]
-fn round<I: Isa>(isa: I, values: &[f32; SPAN], out: &mut ByteSpan) {
+fn round<I: ByteDots>(isa: I, values: &[f32; SPAN], out: &mut ByteSpan) {
     // A byte cannot hold a NaN or an infinity. Times zero they give NaN, which is handed on in the scales.
     let mut poison = isa.zero();
     let mut peaks = [isa.zero(); 8];

@@ -8,7 +8,7 @@ use super::panel::{self, Panel, STRIP, Target};
 use super::product::Piece;
 use crate::kernels::Matrix;
 use crate::kernels::formats::{Codes, FloatDecoder, GROUP, IntegerDecoder, SPAN, Scaling, WithDecoder};
-use crate::kernels::simd::{InstructionSet, Isa, at, eight_times, vectorized};
+use crate::kernels::simd::{ByteDots, InstructionSet, Isa, at, eight_times, vectorized};
 
 const STRIPS: usize = 4;
 const GROUPS: usize = 32;
@@ -94,7 +94,7 @@ fn unpack<D: IntegerDecoder>(
     strips: &mut [Strip],
 ) {
     let (mut reader, eight_rows) = (matrix.reader(), 8 * matrix.row_bytes());
-    vectorized!(set, |isa| {
+    vectorized!(tuned set, |isa| {
         let mut codes = [[isa.splat_quad(&[0; 4]); 8]; 8];
         let mut scaling = [[[isa.zero(); 8]; 2]; 2];
         for eighth in 0..2 * outputs.len().div_ceil(STRIP) {
@@ -122,7 +122,7 @@ fn unpack<D: IntegerDecoder>(
 
 /// Turns one span of eight rows so that the rows lie in the lanes, in vector number `vector` of each block.
 #[inline(always)]
-fn scatter<I: Isa>(
+fn scatter<I: ByteDots>(
     isa: I,
     codes: &[[I::Bytes; 8]; 8],
     scaling: &[[[I::Floats; 8]; 2]],
@@ -153,7 +153,7 @@ fn multiply_strip<const PARTS: usize, const IN_A_ROW: usize>(
     first_span: usize,
     mut target: Target,
 ) {
-    vectorized!(set, |isa| {
+    vectorized!(tuned set, |isa| {
         for first in target.places.clone().step_by(TILE) {
             let mut tokens: [&[ByteSpan]; TILE] = [&[]; TILE];
             for (token, spans) in tokens.iter_mut().enumerate() {
@@ -177,7 +177,7 @@ fn multiply_strip<const PARTS: usize, const IN_A_ROW: usize>(
 }
 
 #[inline(always)]
-fn add_part<I: Isa, const PARTS: usize, const IN_A_ROW: usize>(
+fn add_part<I: ByteDots, const PARTS: usize, const IN_A_ROW: usize>(
     isa: I,
     block: &Block,
     values: [&ByteSpan; TILE],

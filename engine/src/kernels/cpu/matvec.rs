@@ -4,15 +4,35 @@ use std::borrow::Cow;
 
 use super::input::{ByteSpan, Input};
 use super::product::Piece;
-use crate::kernels::formats::{Codes, FloatDecoder, GROUP, IntegerDecoder, Row, SPAN, Scaling, WithDecoder};
-use crate::kernels::simd::{InstructionSet, Isa, at, eight_times, vectorized};
+use crate::kernels::formats::{
+    Codes, FloatDecoder, GROUP, IntegerDecoder, Row, SPAN, Scaling, WithDecoder, dequantize,
+};
+use crate::kernels::simd::{ByteDots, InstructionSet, Isa, at, eight_times, vectorized};
 
 /// The processor's own prefetching stops at the edge of each page.
 const PREFETCH_BYTES: usize = 1024;
 
 pub fn multiply(set: InstructionSet, input: &Input, piece: &mut Piece) {
     let format = piece.linear.matrix.format();
-    Matvec { set, input, piece }.run(format);
+    if set.is_tuned() { Matvec { set, input, piece }.run(format) } else { by_way_of_floats(set, input, piece) }
+}
+
+fn by_way_of_floats(set: InstructionSet, input: &Input, piece: &mut Piece) {
+    let (mut reader, mut weights) = (piece.linear.matrix.reader(), [0.0; SPAN]);
+    for (output, index) in piece.outputs.clone().enumerate() {
+        let row = reader.row(index);
+        for (place, &token) in piece.tokens.iter().enumerate() {
+            // Separate sums, which the compiler can keep in vectors.
+            let mut sums = [0.0; GROUP];
+            for (index, values) in input.floats(token).chunks(SPAN).enumerate() {
+                dequantize(set, &row, index, &mut weights);
+                for (weights, values) in weights.chunks(GROUP).zip(values.chunks(GROUP)) {
+                    sums.iter_mut().zip(weights).zip(values).for_each(|((sum, weight), value)| *sum += weight * value);
+                }
+            }
+            piece.out(place)[output] = sums.iter().sum();
+        }
+    }
 }
 
 struct Matvec<'a, 'b> {
@@ -27,7 +47,7 @@ impl WithDecoder for Matvec<'_, '_> {
     fn integers<D: IntegerDecoder>(self) {
         let Self { set, input, piece } = self;
         let (mut reader, groups) = (piece.linear.matrix.reader(), piece.linear.inputs().div_ceil(GROUP));
-        vectorized!(set, |isa| {
+        vectorized!(tuned set, |isa| {
             for (output, index) in piece.outputs.clone().enumerate() {
                 let row = reader.row(index);
                 for (place, &token) in piece.tokens.iter().enumerate() {
@@ -41,7 +61,7 @@ impl WithDecoder for Matvec<'_, '_> {
         let Self { set, input, piece } = self;
         let mut reader = piece.linear.matrix.reader();
         let values: Vec<_> = piece.tokens.iter().map(|&token| in_whole_groups(input.floats(token))).collect();
-        vectorized!(set, |isa| {
+        vectorized!(tuned set, |isa| {
             for (output, index) in piece.outputs.clone().enumerate() {
                 let row = reader.row(index);
                 for (place, values) in values.iter().enumerate() {
@@ -73,7 +93,7 @@ fn total<I: Isa>(isa: I, sums: [I::Floats; 4]) -> f32 {
 }
 
 #[inline(always)]
-fn integer_dot<I: Isa, D: IntegerDecoder>(isa: I, row: &Row, input: &[ByteSpan], groups: usize) -> f32 {
+fn integer_dot<I: ByteDots, D: IntegerDecoder>(isa: I, row: &Row, input: &[ByteSpan], groups: usize) -> f32 {
     let mut sums = [isa.zero(); 4];
     let (whole, last) = input.split_at(groups / 8);
     for (index, values) in whole.iter().enumerate() {
@@ -86,7 +106,7 @@ fn integer_dot<I: Isa, D: IntegerDecoder>(isa: I, row: &Row, input: &[ByteSpan],
 }
 
 #[inline(always)]
-fn add_span<I: Isa, D: IntegerDecoder>(
+fn add_span<I: ByteDots, D: IntegerDecoder>(
     isa: I,
     row: &Row,
     index: usize,

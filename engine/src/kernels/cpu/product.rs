@@ -68,7 +68,8 @@ impl Cpu {
     /// `x` is rows as wide as the products' inputs.
     pub(super) fn multiply(&self, x: &[f32], products: Vec<Product>) {
         let Some(first) = products.first() else { return };
-        let takes_integers = |linear: &Linear| !linear.transposed && !linear.matrix.format().is_float();
+        let takes_integers =
+            |linear: &Linear| self.set.is_tuned() && !linear.transposed && !linear.matrix.format().is_float();
         let integers = products.iter().any(|product| takes_integers(product.linear));
         let input = Input::new(self, x, first.linear.inputs(), integers);
 

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Isa, at};
+use super::{ByteDots, Isa, at};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -86,7 +86,6 @@ impl Avx2 {
 impl Isa for Avx2 {
     type Floats = __m256;
     type Bytes = __m256i;
-    type Dots = __m256i;
 
     #[inline(always)]
     fn load(self, values: &[f32; 8]) -> __m256 {
@@ -107,10 +106,6 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn to_byte_array(self, bytes: __m256i) -> [u8; 32] {
         cast(bytes)
-    }
-    #[inline(always)]
-    fn transpose_quads(self, rows: [__m256i; 8]) -> [__m256i; 8] {
-        cast(self.transpose(cast(rows)))
     }
 
     intrinsics! {
@@ -143,9 +138,6 @@ impl Isa for Avx2 {
         fn pick(self, values: __m256, lanes: __m256) -> __m256 {
             _mm256_permutevar8x32_ps(values, _mm256_cvttps_epi32(lanes))
         }
-        fn splat_halves(self, values: &[f32; 2]) -> __m256 {
-            _mm256_blend_ps::<0xF0>(_mm256_set1_ps(values[0]), _mm256_set1_ps(values[1]))
-        }
         fn transpose(self, rows: [__m256; 8]) -> [__m256; 8] {
             let upper = self.transpose_fours(rows[0], rows[1], rows[2], rows[3]);
             let lower = self.transpose_fours(rows[4], rows[5], rows[6], rows[7]);
@@ -177,13 +169,7 @@ impl Isa for Avx2 {
             cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast(*bytes))))
         }
         fn splat_f16(self, bytes: &[u8; 2]) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes(*bytes))) }
-        fn narrow_to_i8(self, values: [__m256; 4]) -> __m256i {
-            let first = _mm256_packs_epi32(_mm256_cvtps_epi32(values[0]), _mm256_cvtps_epi32(values[1]));
-            let second = _mm256_packs_epi32(_mm256_cvtps_epi32(values[2]), _mm256_cvtps_epi32(values[3]));
-            _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
-        }
 
-        fn splat_quad(self, bytes: &[u8; 4]) -> __m256i { _mm256_set1_epi32(i32::from_le_bytes(*bytes)) }
         fn or(self, a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn flip_top_bits(self, bytes: __m256i) -> __m256i { _mm256_xor_si256(bytes, _mm256_set1_epi8(i8::MIN)) }
         fn bits(self, bytes: __m256i, from: usize, width: usize, to: usize) -> __m256i {
@@ -222,6 +208,28 @@ impl Isa for Avx2 {
             _mm256_shuffle_epi8(self.both_halves(table), codes)
         }
 
+        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}
+
+impl ByteDots for Avx2 {
+    type Dots = __m256i;
+
+    #[inline(always)]
+    fn transpose_quads(self, rows: [__m256i; 8]) -> [__m256i; 8] {
+        cast(self.transpose(cast(rows)))
+    }
+
+    intrinsics! {
+        fn splat_halves(self, values: &[f32; 2]) -> __m256 {
+            _mm256_blend_ps::<0xF0>(_mm256_set1_ps(values[0]), _mm256_set1_ps(values[1]))
+        }
+        fn narrow_to_i8(self, values: [__m256; 4]) -> __m256i {
+            let first = _mm256_packs_epi32(_mm256_cvtps_epi32(values[0]), _mm256_cvtps_epi32(values[1]));
+            let second = _mm256_packs_epi32(_mm256_cvtps_epi32(values[2]), _mm256_cvtps_epi32(values[3]));
+            _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+        }
+        fn splat_quad(self, bytes: &[u8; 4]) -> __m256i { _mm256_set1_epi32(i32::from_le_bytes(*bytes)) }
         fn no_dots(self) -> __m256i { _mm256_setzero_si256() }
         fn dots(self, codes: __m256i, values: __m256i) -> __m256i { _mm256_maddubs_epi16(codes, values) }
         fn more_dots(self, dots: __m256i, codes: __m256i, values: __m256i) -> __m256i {
@@ -233,7 +241,5 @@ impl Isa for Avx2 {
         fn finish_dots(self, dots: __m256i) -> __m256i { _mm256_madd_epi16(dots, _mm256_set1_epi16(1)) }
         fn add_integers(self, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn integers_to_floats(self, integers: __m256i) -> __m256 { _mm256_cvtepi32_ps(integers) }
-
-        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }

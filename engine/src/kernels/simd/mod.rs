@@ -17,8 +17,6 @@ pub trait Isa: Copy {
     type Floats: Copy;
     /// Thirty-two bytes, or eight 32-bit integers.
     type Bytes: Copy;
-    /// Eight unfinished sums of byte products.
-    type Dots: Copy;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; 8]) -> Self::Floats;
@@ -41,8 +39,6 @@ pub trait Isa: Copy {
     fn largest(self, values: Self::Floats) -> f32;
     /// Lane `i` becomes lane `⌊lanes[i]⌋` of `values`.
     fn pick(self, values: Self::Floats, lanes: Self::Floats) -> Self::Floats;
-    /// The first value in lanes 0 to 3, and the second in the rest.
-    fn splat_halves(self, values: &[f32; 2]) -> Self::Floats;
     fn transpose(self, rows: [Self::Floats; 8]) -> [Self::Floats; 8];
 
     fn widen_u8(self, bytes: &[u8; 8]) -> Self::Floats;
@@ -52,15 +48,9 @@ pub trait Isa: Copy {
     fn widen_bf16(self, bytes: &[u8; 16]) -> Self::Floats;
     fn widen_f32(self, bytes: &[u8; 32]) -> Self::Floats;
     fn splat_f16(self, bytes: &[u8; 2]) -> Self::Floats;
-    /// Whole numbers within ±127, as signed bytes.
-    fn narrow_to_i8(self, values: [Self::Floats; 4]) -> Self::Bytes;
 
     fn load_bytes(self, bytes: &[u8; 32]) -> Self::Bytes;
     fn to_byte_array(self, bytes: Self::Bytes) -> [u8; 32];
-    /// The same four bytes, eight times.
-    fn splat_quad(self, bytes: &[u8; 4]) -> Self::Bytes;
-    /// Transposes eight rows of eight four-byte runs.
-    fn transpose_quads(self, rows: [Self::Bytes; 8]) -> [Self::Bytes; 8];
     fn or(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     fn flip_top_bits(self, bytes: Self::Bytes) -> Self::Bytes;
     /// In each byte, keeps the `width` bits from bit `from` on, and moves them to bit `to`.
@@ -71,18 +61,6 @@ pub trait Isa: Copy {
     fn bit_stream<const BITS: usize>(self, bytes: &[u8]) -> Self::Bytes;
     /// Replaces each code, which is under 16, by its entry.
     fn look_up(self, table: &[u8; 16], codes: Self::Bytes) -> Self::Bytes;
-
-    fn no_dots(self) -> Self::Dots;
-    /// Multiplies unsigned `codes` by signed `values` within ±127, and sums each run of four.
-    fn dots(self, codes: Self::Bytes, values: Self::Bytes) -> Self::Dots;
-    /// Adds more such products. The sums may be held in 16 bits: see [`Codes::dots_in_a_row`](super::formats::Codes).
-    fn more_dots(self, dots: Self::Dots, codes: Self::Bytes, values: Self::Bytes) -> Self::Dots;
-    /// As `dots`, for signed codes. Nothing more can be added to the result.
-    fn signed_dots(self, codes: Self::Bytes, values: Self::Bytes) -> Self::Dots;
-    /// As eight 32-bit integers.
-    fn finish_dots(self, dots: Self::Dots) -> Self::Bytes;
-    fn add_integers(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
-    fn integers_to_floats(self, integers: Self::Bytes) -> Self::Floats;
 
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch(self, address: *const u8);
@@ -107,6 +85,32 @@ pub trait Isa: Copy {
         }
         self.mul(series, self.power_of_two(n))
     }
+}
+
+/// What the integer kernels need besides. A set without it runs every format through the float kernels.
+pub trait ByteDots: Isa {
+    /// Eight unfinished sums of byte products.
+    type Dots: Copy;
+
+    /// The first value in lanes 0 to 3, and the second in the rest.
+    fn splat_halves(self, values: &[f32; 2]) -> Self::Floats;
+    /// Whole numbers within ±127, as signed bytes.
+    fn narrow_to_i8(self, values: [Self::Floats; 4]) -> Self::Bytes;
+    /// The same four bytes, eight times.
+    fn splat_quad(self, bytes: &[u8; 4]) -> Self::Bytes;
+    /// Transposes eight rows of eight four-byte runs.
+    fn transpose_quads(self, rows: [Self::Bytes; 8]) -> [Self::Bytes; 8];
+    fn no_dots(self) -> Self::Dots;
+    /// Multiplies unsigned `codes` by signed `values` within ±127, and sums each run of four.
+    fn dots(self, codes: Self::Bytes, values: Self::Bytes) -> Self::Dots;
+    /// Adds more such products. The sums may be held in 16 bits: see [`Codes::dots_in_a_row`](super::formats::Codes).
+    fn more_dots(self, dots: Self::Dots, codes: Self::Bytes, values: Self::Bytes) -> Self::Dots;
+    /// As `dots`, for signed codes. Nothing more can be added to the result.
+    fn signed_dots(self, codes: Self::Bytes, values: Self::Bytes) -> Self::Dots;
+    /// As eight 32-bit integers.
+    fn finish_dots(self, dots: Self::Dots) -> Self::Bytes;
+    fn add_integers(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
+    fn integers_to_floats(self, integers: Self::Bytes) -> Self::Floats;
 }
 
 /// An [`Isa`] chosen at run time.
@@ -134,6 +138,11 @@ impl InstructionSet {
         Self::available().pop().unwrap_or(Self::PORTABLE)
     }
 
+    /// Whether it has [`ByteDots`].
+    pub fn is_tuned(self) -> bool {
+        !matches!(self, Self::Portable(_))
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Portable(_) => "portable",
@@ -143,7 +152,7 @@ impl InstructionSet {
     }
 }
 
-/// Compiles `$body` once for each instruction set, and runs the one for `$set`.
+/// Compiles `$body` once for each instruction set, and runs the one for `$set`. With `tuned`, only for those that are.
 macro_rules! vectorized {
     ($set:expr, |$isa:ident| $body:expr) => {
         match $set {
@@ -151,6 +160,13 @@ macro_rules! vectorized {
                 #[inline(always)]
                 || $body,
             ),
+            #[cfg(target_arch = "x86_64")]
+            set => $crate::kernels::simd::vectorized!(tuned set, |$isa| $body),
+        }
+    };
+    (tuned $set:expr, |$isa:ident| $body:expr) => {
+        match $set {
+            $crate::kernels::simd::InstructionSet::Portable(_) => unreachable!("the caller checked `is_tuned`"),
             #[cfg(target_arch = "x86_64")]
             $crate::kernels::simd::InstructionSet::Avx2($isa) => $isa.enter(
                 #[inline(always)]

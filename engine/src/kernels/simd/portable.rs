@@ -18,7 +18,6 @@ impl Portable {
 
 type Floats = [f32; 8];
 type Bytes = [u8; 32];
-type Integers = [i32; 8];
 
 fn e4m3(byte: u8) -> f32 {
     let (exponent, mantissa) = (i32::from(byte >> 3 & 15), f32::from(byte & 7));
@@ -30,20 +29,9 @@ fn e4m3(byte: u8) -> f32 {
     if byte < 128 { magnitude } else { -magnitude }
 }
 
-#[inline]
-fn products(codes: [i16; 32], values: Bytes) -> Integers {
-    from_fn(|lane| (4 * lane..4 * lane + 4).map(|i| i32::from(codes[i] * i16::from(values[i] as i8))).sum())
-}
-
-#[inline]
-fn transposed<T: Copy>(rows: [[T; 8]; 8]) -> [[T; 8]; 8] {
-    from_fn(|column| from_fn(|row| rows[row][column]))
-}
-
 impl Isa for Portable {
     type Floats = Floats;
     type Bytes = Bytes;
-    type Dots = Integers;
 
     #[inline]
     fn splat(self, value: f32) -> Floats {
@@ -101,12 +89,8 @@ impl Isa for Portable {
     fn pick(self, values: Floats, lanes: Floats) -> Floats {
         lanes.map(|lane| values[lane as usize % 8])
     }
-    #[inline]
-    fn splat_halves(self, values: &[f32; 2]) -> Floats {
-        from_fn(|i| values[i / 4])
-    }
     fn transpose(self, rows: [Floats; 8]) -> [Floats; 8] {
-        transposed(rows)
+        from_fn(|column| from_fn(|row| rows[row][column]))
     }
 
     fn widen_u8(self, bytes: &[u8; 8]) -> Floats {
@@ -132,9 +116,6 @@ impl Isa for Portable {
     fn splat_f16(self, bytes: &[u8; 2]) -> Floats {
         [f16::from_le_bytes(*bytes).to_f32(); 8]
     }
-    fn narrow_to_i8(self, values: [Floats; 4]) -> Bytes {
-        from_fn(|i| values[i / 8][i % 8] as i8 as u8)
-    }
 
     #[inline]
     fn load_bytes(self, bytes: &Bytes) -> Bytes {
@@ -143,13 +124,6 @@ impl Isa for Portable {
     #[inline]
     fn to_byte_array(self, bytes: Bytes) -> Bytes {
         bytes
-    }
-    #[inline]
-    fn splat_quad(self, bytes: &[u8; 4]) -> Bytes {
-        bytemuck::cast([*bytes; 8])
-    }
-    fn transpose_quads(self, rows: [Bytes; 8]) -> [Bytes; 8] {
-        bytemuck::cast(transposed::<u32>(bytemuck::cast(rows)))
     }
     #[inline]
     fn or(self, a: Bytes, b: Bytes) -> Bytes {
@@ -174,33 +148,6 @@ impl Isa for Portable {
     }
     fn look_up(self, table: &[u8; 16], codes: Bytes) -> Bytes {
         codes.map(|code| table[usize::from(code & 15)])
-    }
-
-    fn no_dots(self) -> Integers {
-        [0; 8]
-    }
-    fn dots(self, codes: Bytes, values: Bytes) -> Integers {
-        products(codes.map(i16::from), values)
-    }
-    fn more_dots(self, dots: Integers, codes: Bytes, values: Bytes) -> Integers {
-        let more = self.dots(codes, values);
-        from_fn(|i| dots[i] + more[i])
-    }
-    fn signed_dots(self, codes: Bytes, values: Bytes) -> Integers {
-        products(codes.map(|code| i16::from(code as i8)), values)
-    }
-    #[inline]
-    fn finish_dots(self, dots: Integers) -> Bytes {
-        bytemuck::cast(dots)
-    }
-    #[inline]
-    fn add_integers(self, a: Bytes, b: Bytes) -> Bytes {
-        let (a, b): (Integers, Integers) = (bytemuck::cast(a), bytemuck::cast(b));
-        self.finish_dots(from_fn(|i| a[i] + b[i]))
-    }
-    #[inline]
-    fn integers_to_floats(self, integers: Bytes) -> Floats {
-        bytemuck::cast::<_, Integers>(integers).map(|integer| integer as f32)
     }
 
     #[inline]

@@ -50,7 +50,7 @@ fn stacked(scope: &Scope, spec: &ExpertSpec, hidden: usize) -> Vec<Mlp> {
     };
     let gate_ups: Vec<GateUp> = if fused {
         let halves = |both: Linear| GateUp::Apart([both.slice(0..width), both.slice(width..2 * width)].into());
-        let split = |both| if interleaved { GateUp::Interleaved(both) } else { halves(both) };
+        let split = |both| if interleaved { GateUp::Interleaved(Box::new(both)) } else { halves(both) };
         stack(&names::STACKED_GATE_UP, 2 * width, hidden).map(split).collect()
     } else {
         stack(gate, width, hidden)

@@ -1,1 +1,47 @@
-fn main() {}
+//! sconce: a terminal chat for language models that run on your own machine.
+#![allow(dead_code, unused_imports)]
+
+mod chat;
+mod cli;
+mod commands;
+mod config;
+mod files;
+mod history;
+mod hub;
+mod memory;
+mod models;
+mod net;
+mod paths;
+mod remote;
+mod settings;
+mod worker;
+
+use std::process::ExitCode;
+
+use sconce_protocol::Diagnostic;
+
+use crate::cli::Cli;
+
+/// Why a piece of work has no result.
+#[derive(Clone, Debug)]
+pub enum Stopped {
+    Cancelled,
+    Failed(Diagnostic),
+}
+
+impl From<Diagnostic> for Stopped {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self::Failed(diagnostic)
+    }
+}
+
+fn main() -> ExitCode {
+    match <Cli as clap::Parser>::try_parse() {
+        Ok(Cli { command: Some(command), .. }) => commands::run(command),
+        Ok(Cli { command: None, model, resume, load }) => {
+            let load = settings::load_options(&load.settings(), load.kernels());
+            chat::run(chat::Options { model, resume, load })
+        }
+        Err(error) => commands::explain_usage(&error),
+    }
+}

@@ -1,0 +1,263 @@
+//! The command line. Commands, flags and their meaning are a contract: add to them, and change none.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::{ArgGroup, Args, Parser, Subcommand};
+use sconce_protocol::{Device, Kernels, Sampling};
+use sconce_ui::Settings;
+use serde::de::DeserializeOwned;
+
+use crate::settings::{MOST_THREADS, MOST_TOKENS};
+
+const EXAMPLES: &str = "\
+MODEL is a name from models.toml, a folder, a .gguf file, a Hub id (owner/name, or owner/name:Q4_K_M for one
+GGUF of a repository), or a name from Ollama or LM Studio.
+
+Examples:
+  sconce                                   Chat with the model used last, or choose one
+  sconce smollm3-3b                        Chat with a model from the catalogue
+  sconce --continue                        Reopen the last conversation
+  git diff | sconce ask 'Review this.'     Print one answer
+  sconce pull Qwen/Qwen3-4B-GGUF:Q4_K_M    Download one quantization
+  sconce inspect ./model --json            Find out why a model is refused
+
+Exit status: 0 done, 1 refused or failed, 2 wrong usage, 130 interrupted.";
+
+const ASK_EXAMPLES: &str = "\
+Examples:
+  sconce ask -m smollm2-135m 'What is the capital of France?'
+  sconce ask -m smollm3-3b --think off 'Summarize this.' < notes.txt
+  sconce ask --messages day.json --temperature 0 --json";
+
+/// A terminal chat for language models that run on your own machine
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// The model to chat with [default: the one used last]
+    pub model: Option<String>,
+    /// Reopen the last conversation
+    #[arg(short = 'c', long = "continue")]
+    pub resume: bool,
+    #[command(flatten)]
+    pub load: LoadFlags,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print one answer
+    #[command(after_help = ASK_EXAMPLES, allow_negative_numbers = true)]
+    Ask(Box<Ask>),
+    /// Load a model and print its load report
+    #[command(after_help = "Example:\n  sconce inspect ./model.gguf --json")]
+    Inspect(Inspect),
+    /// Print the log-probability of each token of a text, and its perplexity
+    #[command(after_help = "Example:\n  sconce score smollm2-135m --text-file essay.txt")]
+    Score(Score),
+    /// Measure prompt and generation speed
+    #[command(after_help = "Example:\n  sconce bench ./model.gguf -p 0 -n 64 -d 4096 --threads 4")]
+    Bench(Bench),
+    /// Download a model into the Hugging Face cache, or bring it up to date
+    #[command(after_help = "Example:\n  sconce pull Qwen/Qwen3-4B-GGUF:Q4_K_M")]
+    Pull(Target),
+    /// List the models on this machine
+    List(List),
+    /// Remove a model from the Hugging Face cache
+    #[command(after_help = "Example:\n  sconce rm Qwen/Qwen3-4B-GGUF:Q4_K_M")]
+    Rm(Target),
+}
+
+#[derive(Args)]
+pub struct Format {
+    /// Print exactly one JSON value, also on failure
+    #[arg(long, help_heading = "Options")]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// A name from models.toml, a folder, a .gguf file, owner/name or owner/name:TAG
+    pub model: String,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Loading")]
+pub struct LoadFlags {
+    /// Where the model runs [default: auto]
+    #[arg(long, value_parser = one_of::<Device>(&["auto", "cpu", "cuda", "metal"]))]
+    device: Option<Device>,
+    /// Processor threads [default: one for each physical core]
+    #[arg(long, value_name = "N", value_parser = between(1, MOST_THREADS))]
+    threads: Option<usize>,
+    /// Tokens that the model can see [default: its own limit, up to 8192]
+    #[arg(long, value_name = "N", value_parser = between(1, MOST_TOKENS))]
+    context: Option<usize>,
+    /// `reference` runs plain operations in f32 [default: fast]
+    #[arg(long, value_parser = one_of::<Kernels>(&["fast", "reference"]))]
+    kernels: Option<Kernels>,
+}
+
+#[derive(Args)]
+pub struct Ask {
+    /// Piped input is appended to it
+    pub prompt: Vec<String>,
+    /// The model to ask [default: the one used last in the chat, else the only one on this machine]
+    #[arg(short, long)]
+    pub model: Option<String>,
+    /// The system prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// A conversation to go on from: a JSON list of {role, content}
+    #[arg(long, value_name = "FILE")]
+    pub messages: Option<PathBuf>,
+    /// The longest reply, reasoning included [default: until the context is full]
+    #[arg(long, value_name = "N", value_parser = between(1, MOST_TOKENS))]
+    max_tokens: Option<usize>,
+    /// Whether the model reasons before it answers [default: as its template has it]
+    #[arg(long, value_parser = PossibleValuesParser::new(["on", "off"]).map(|value| value == "on"))]
+    think: Option<bool>,
+    /// Close the reasoning after this many tokens
+    #[arg(long, value_name = "N")]
+    think_budget: Option<usize>,
+    /// Render and tokenize the prompt, without loading weights
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    pub load: LoadFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling (the model's own settings are the defaults)")]
+struct SamplingFlags {
+    /// 0 always takes the likeliest token
+    #[arg(long, value_name = "X")]
+    temperature: Option<f32>,
+    /// Keep the N likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "N")]
+    top_k: Option<u64>,
+    /// Keep the likeliest tokens up to this share
+    #[arg(long, value_name = "X")]
+    top_p: Option<f32>,
+    /// Drop tokens below this share of the likeliest
+    #[arg(long, value_name = "X")]
+    min_p: Option<f32>,
+    /// Above 1 discourages repeats
+    #[arg(long, value_name = "X")]
+    repeat_penalty: Option<f32>,
+    /// How often the top choices are left out
+    #[arg(long, value_name = "X")]
+    xtc_probability: Option<f32>,
+    /// The probability that makes a token a top choice
+    #[arg(long, value_name = "X")]
+    xtc_threshold: Option<f32>,
+    /// Makes a run repeatable
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    #[command(flatten)]
+    pub target: Target,
+    #[command(flatten)]
+    pub load: LoadFlags,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("input").required(true))]
+pub struct Score {
+    #[command(flatten)]
+    pub target: Target,
+    /// Token ids, used as given, as 5,17,3
+    #[arg(long, value_name = "IDS", value_delimiter = ',', group = "input")]
+    pub tokens: Vec<u32>,
+    /// A text to tokenize
+    #[arg(long, value_name = "FILE", group = "input")]
+    pub text_file: Option<PathBuf>,
+    /// Tokens fed in each step; 1 is the generation path [default: as in the chat]
+    #[arg(long, value_name = "N", value_parser = between(1, MOST_TOKENS))]
+    pub chunk: Option<usize>,
+    #[command(flatten)]
+    pub load: LoadFlags,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub target: Target,
+    /// Prompt tokens; 0 skips the phase
+    #[arg(short, value_name = "N", default_value_t = 512, value_parser = between(0, MOST_TOKENS))]
+    pub prompt: usize,
+    /// Generated tokens; 0 skips the phase
+    #[arg(short = 'n', value_name = "N", default_value_t = 128, value_parser = between(0, MOST_TOKENS))]
+    pub generate: usize,
+    /// Tokens already in the cache
+    #[arg(short, value_name = "N", default_value_t = 0, value_parser = between(0, MOST_TOKENS))]
+    pub depth: usize,
+    /// Repeats, of which the median counts
+    #[arg(short, value_name = "N", default_value_t = 5, value_parser = between(1, 10_000))]
+    pub repeats: usize,
+    #[command(flatten)]
+    pub load: LoadFlags,
+}
+
+#[derive(Args)]
+pub struct List {
+    /// Also list the catalogue's downloads and servers
+    #[arg(short, long)]
+    pub all: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+impl LoadFlags {
+    pub fn settings(&self) -> Settings {
+        Settings { device: self.device, threads: self.threads, context: self.context, ..Settings::default() }
+    }
+
+    pub fn kernels(&self) -> Kernels {
+        self.kernels.unwrap_or_default()
+    }
+}
+
+impl Ask {
+    pub fn settings(&self) -> Settings {
+        let flags = &self.sampling;
+        let mut sampling = Sampling::default();
+        sampling.temperature = flags.temperature;
+        sampling.top_k = flags.top_k;
+        sampling.top_p = flags.top_p;
+        sampling.min_p = flags.min_p;
+        sampling.repeat_penalty = flags.repeat_penalty;
+        sampling.xtc_probability = flags.xtc_probability;
+        sampling.xtc_threshold = flags.xtc_threshold;
+        sampling.seed = flags.seed;
+        Settings {
+            system: self.system.clone(),
+            sampling,
+            max_tokens: self.max_tokens,
+            think: self.think,
+            think_budget: self.think_budget,
+            ..self.load.settings()
+        }
+    }
+}
+
+fn between(least: usize, most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..=most as u64)
+}
+
+/// One of the protocol's enums, by the names that it has in JSON.
+fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+    names: &'static [&'static str],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.into()))
+}

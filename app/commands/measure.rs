@@ -1,0 +1,111 @@
+//! `sconce inspect`, `score` and `bench`: load a model, and say something about it.
+
+use std::fmt::Write;
+
+use sconce_protocol::{BenchPlan, LoadReport, Outcome, Request, ScoreInput};
+use sconce_ui::format;
+use serde_json::json;
+
+use super::session::Session;
+use super::{Halt, usage};
+use crate::cli::{Bench, Inspect, Score};
+use crate::models::{Model, Source};
+use crate::{files, memory};
+
+pub async fn inspect(session: &mut Session<'_>, arguments: &Inspect) -> Result<(), Halt> {
+    session.console.record(json!({"loaded": false}));
+    let model = session.catalogue.resolve(&arguments.target.model)?;
+    let report = session.load(&model, &arguments.load.settings(), arguments.load.kernels()).await?;
+    session.console.record(json!({"loaded": true}));
+    let text = if let Source::Server(server) = &model.source {
+        let facts = json!({"architecture": report.architecture, "device": "server", "context": report.context});
+        session.console.record(facts);
+        session.console.record(json!({"url": server.url, "model": report.format}));
+        format!("Connected to {} · {} at {}\n", model.label(), report.format, server.url)
+    } else {
+        session.console.record(json!(report));
+        describe(&model, &report)
+    };
+    session.console.print(&text)
+}
+
+fn describe(model: &Model, report: &LoadReport) -> String {
+    let LoadReport { architecture, layers, device, threads, instruction_set, memory, .. } = report;
+    let reasoning = match (report.reasons, report.reasons_by_default) {
+        (false, _) => "no",
+        (true, true) => "yes",
+        (true, false) => "with --think on",
+    };
+    let [weights, cache, working] = [memory.weights_bytes, memory.cache_bytes, memory.working_bytes].map(format::bytes);
+    let lines = [
+        format!("Loaded {} in {} ms", model.label(), report.load_ms),
+        format!("  model      {architecture}, {layers} layers · {}", report.format),
+        format!("  device     {device}, {threads} threads · {instruction_set}"),
+        format!("  memory     weights {weights} + cache {cache} + working {working}"),
+        format!("  context    {} of {}", format::count(report.context), format::count(report.context_limit)),
+        format!("  reasoning  {reasoning}"),
+    ];
+    lines.join("\n") + "\n"
+}
+
+pub async fn score(session: &mut Session<'_>, arguments: Score) -> Result<(), Halt> {
+    let input = match arguments.text_file {
+        Some(path) => {
+            let read = move || files::read_text_file(&path).map_err(|error| files::read_failed(&path, error));
+            ScoreInput::Text(session.blocking(move |_, _| Ok(read()?)).await?)
+        }
+        None if arguments.tokens.len() < 2 => return Err(usage("--tokens needs two ids or more.")),
+        None => ScoreInput::Tokens(arguments.tokens),
+    };
+    let model = session.catalogue.resolve(&arguments.target.model)?;
+    session.files_of(&model, "scoring").await?;
+    session.load(&model, &arguments.load.settings(), arguments.load.kernels()).await?;
+    let ticket = session.worker.send(Request::Score { input, chunk: arguments.chunk });
+    let (tokens, logprobs) = match session.outcome(&ticket).await? {
+        Outcome::Scored { tokens, logprobs } => (tokens, logprobs),
+        other => return Err(other.into()),
+    };
+    let perplexity = (-logprobs.iter().sum::<f64>() / logprobs.len() as f64).exp();
+    session.console.record(json!({"tokens": tokens, "logprobs": logprobs, "perplexity": perplexity}));
+
+    let mut text = String::from("  token  log-probability\n");
+    for (token, logprob) in tokens.iter().skip(1).zip(&logprobs) {
+        let _ = writeln!(text, "{token:>7}  {logprob:>15.4}");
+    }
+    session.console.print(&format!("{text}perplexity {perplexity:.4} over {} tokens\n", logprobs.len()))
+}
+
+pub async fn bench(session: &mut Session<'_>, arguments: &Bench) -> Result<(), Halt> {
+    /// The most that a model gets unasked.
+    const USUAL_CONTEXT: usize = 8192;
+
+    let mut plan = BenchPlan::default();
+    (plan.prompt, plan.generate) = (arguments.prompt, arguments.generate);
+    (plan.depth, plan.repeats) = (arguments.depth, arguments.repeats);
+    let model = session.catalogue.resolve(&arguments.target.model)?;
+    let mut settings = arguments.load.settings();
+    let needed = plan.depth + plan.prompt.max(plan.generate + 1);
+    settings.context =
+        settings.context.or((needed > model.settings.context.unwrap_or(USUAL_CONTEXT)).then_some(needed));
+
+    session.files_of(&model, "a benchmark").await?;
+    let LoadReport { device, threads, load_ms, .. } = session.load(&model, &settings, arguments.load.kernels()).await?;
+    let ticket = session.worker.send(Request::Bench(plan));
+    let rates = match session.outcome(&ticket).await? {
+        Outcome::Benched(rates) => rates,
+        other => return Err(other.into()),
+    };
+    let peak = memory::peak();
+    session.console.record(json!({
+        "device": device, "threads": threads, "load_ms": load_ms,
+        "prefill_tps": rates.prefill_tps, "decode_tps": rates.decode_tps, "peak_memory_bytes": peak,
+    }));
+
+    let lines = [
+        Some(format!("{} · {device}, {threads} threads · loaded in {load_ms} ms\n", model.label())),
+        rates.prefill_tps.map(|rate| format!("  prefill      {rate:.1} tok/s over {} tokens\n", arguments.prompt)),
+        rates.decode_tps.map(|rate| format!("  decode       {rate:.1} tok/s over {} tokens\n", arguments.generate)),
+        peak.map(|bytes| format!("  peak memory  {}\n", format::bytes(bytes))),
+    ];
+    session.console.print(&lines.into_iter().flatten().collect::<String>())
+}

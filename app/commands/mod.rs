@@ -1,0 +1,97 @@
+//! Every command but the chat.
+
+mod ask;
+mod console;
+mod manage;
+mod measure;
+mod session;
+
+use std::process::ExitCode;
+
+use sconce_protocol::{Code, Diagnostic};
+
+use self::console::Console;
+use self::session::Session;
+use crate::Stopped;
+use crate::cli::{Bench, Command, Inspect, Score};
+
+/// Why a command did not finish.
+enum Halt {
+    /// The cause has been reported.
+    Failed,
+    /// The cause is yet to be reported.
+    Refused(Diagnostic),
+    Usage(Diagnostic),
+    Interrupted,
+    /// The reader has what it wanted, as `head` does.
+    PipeClosed,
+}
+
+impl From<Diagnostic> for Halt {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self::Refused(diagnostic)
+    }
+}
+
+impl From<Stopped> for Halt {
+    fn from(stopped: Stopped) -> Self {
+        match stopped {
+            Stopped::Cancelled => Self::Interrupted,
+            Stopped::Failed(diagnostic) => Self::Refused(diagnostic),
+        }
+    }
+}
+
+fn usage(message: impl Into<String>) -> Halt {
+    Halt::Usage(Diagnostic::new(Code::InputInvalid, "command line", message, "`sconce help COMMAND` lists the flags."))
+}
+
+fn internal(problem: impl std::fmt::Display) -> Halt {
+    let hint = "If the machine is not short of memory or threads, this is a bug in sconce; please report it.";
+    Diagnostic::new(Code::InternalError, "sconce", format!("The command could not run: {problem}."), hint).into()
+}
+
+pub fn run(command: Command) -> ExitCode {
+    let mut console = Console::new(match &command {
+        Command::Ask(ask) => ask.format.json,
+        Command::List(list) => list.format.json,
+        Command::Inspect(Inspect { target, .. })
+        | Command::Score(Score { target, .. })
+        | Command::Bench(Bench { target, .. })
+        | Command::Pull(target)
+        | Command::Rm(target) => target.format.json,
+    });
+    let result =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(internal).and_then(|runtime| {
+            let result = runtime.block_on(dispatch(command, &mut console));
+            // After an interruption the engine or a read of standard input may still be busy.
+            runtime.shutdown_background();
+            result
+        });
+    console.finish(result)
+}
+
+async fn dispatch(command: Command, console: &mut Console) -> Result<(), Halt> {
+    let session = &mut Session::start(console)?;
+    match command {
+        Command::Ask(arguments) => ask::run(session, &arguments).await,
+        Command::Inspect(arguments) => measure::inspect(session, &arguments).await,
+        Command::Score(arguments) => measure::score(session, arguments).await,
+        Command::Bench(arguments) => measure::bench(session, &arguments).await,
+        Command::Pull(target) => manage::pull(session, &target.model).await,
+        Command::List(arguments) => manage::list(session, arguments.all),
+        Command::Rm(target) => manage::remove(session, &target.model),
+    }
+}
+
+/// Prints the help, the version, or what is wrong with the arguments.
+pub fn explain_usage(error: &clap::Error) -> ExitCode {
+    let wants_json = std::env::args_os().take_while(|argument| argument != "--").any(|argument| argument == "--json");
+    if error.use_stderr() && wants_json {
+        let text = error.to_string();
+        let problem = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        return Console::new(true).finish(Err(usage(problem.split_whitespace().collect::<Vec<_>>().join(" "))));
+    }
+    let _ = error.print();
+    ExitCode::from(if error.use_stderr() { 2 } else { 0 })
+}

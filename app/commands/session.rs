@@ -1,0 +1,176 @@
+//! The steps that commands share. Every wait here ends when the user interrupts.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sconce_engine::Control;
+use sconce_protocol::{Code, Diagnostic, Event, Kernels, LoadReport, Outcome, Progress};
+use sconce_ui::{Settings, format};
+use tokio::sync::mpsc::unbounded_channel;
+
+use super::console::Console;
+use super::{Halt, internal};
+use crate::hub::{self, HubId, Plan};
+use crate::models::{Catalogue, Model};
+use crate::worker::{Events, Ticket, Worker};
+use crate::{Stopped, settings};
+
+/// How long an interrupted request may take to give its figures.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct Session<'a> {
+    pub console: &'a mut Console,
+    pub catalogue: Catalogue,
+    pub worker: Worker,
+    events: Events,
+    signals: Signals,
+    interrupted: bool,
+}
+
+impl<'a> Session<'a> {
+    pub fn start(console: &'a mut Console) -> Result<Self, Halt> {
+        let signals = Signals::listen().map_err(internal)?;
+        let (catalogue, warnings) = Catalogue::load();
+        warnings.into_iter().for_each(|warning| console.report(warning));
+        let (worker, events) = Worker::start();
+        Ok(Self { console, catalogue, worker, events, signals, interrupted: false })
+    }
+
+    /// Runs work that blocks, and shows the progress that it reports.
+    pub async fn blocking<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&Control, &dyn Fn(Progress)) -> Result<T, Stopped> + Send + 'static,
+    ) -> Result<T, Halt> {
+        let (sender, mut progress) = unbounded_channel();
+        let control = Control::default();
+        let inner = control.clone();
+        let mut task = tokio::task::spawn_blocking(move || work(&inner, &|step| _ = sender.send(step)));
+        loop {
+            tokio::select! {
+                result = &mut task => return Ok(result.map_err(internal)??),
+                Some(step) = progress.recv() => self.console.progress(step),
+                () = self.signals.next() => {
+                    control.cancel();
+                    return Err(Halt::Interrupted);
+                }
+            }
+        }
+    }
+
+    pub async fn plan(&mut self, id: &HubId) -> Result<Plan, Halt> {
+        let id = id.clone();
+        self.blocking(move |control, _| hub::plan(&id, control)).await
+    }
+
+    pub async fn download(&mut self, id: &HubId, plan: Plan) -> Result<PathBuf, Halt> {
+        if let missing @ 1.. = plan.missing_bytes() {
+            self.console.tell(&format!("Downloading {id} ({}, {})", plan.format(), format::bytes(missing)));
+        }
+        self.blocking(move |control, progress| plan.download(control, progress)).await
+    }
+
+    /// Downloads the model if it is missing.
+    pub async fn fetch(&mut self, model: &Model) -> Result<(), Halt> {
+        if let Some(id) = model.missing() {
+            let plan = self.plan(id).await?;
+            self.download(id, plan).await?;
+        }
+        Ok(())
+    }
+
+    /// The folder or file of a model, for `purpose`, which a server cannot serve.
+    pub async fn files_of(&mut self, model: &Model, purpose: &str) -> Result<PathBuf, Halt> {
+        self.fetch(model).await?;
+        let message = format!("It runs on a server, and {purpose} needs a model's own files.");
+        let remote = || Diagnostic::new(Code::InputInvalid, &model.name, message, "Name a model on this machine.");
+        Ok(model.path().ok_or_else(remote)?)
+    }
+
+    /// `flags` win over the model's own settings.
+    pub async fn load(&mut self, model: &Model, flags: &Settings, kernels: Kernels) -> Result<LoadReport, Halt> {
+        self.fetch(model).await?;
+        let ticket = self.worker.load(model, settings::load_options(&flags.or(&model.settings), kernels));
+        match self.outcome(&ticket).await? {
+            Outcome::Loaded(report) => Ok(*report),
+            other => Err(Halt::from(other)),
+        }
+    }
+
+    pub async fn outcome(&mut self, ticket: &Ticket) -> Result<Outcome, Halt> {
+        loop {
+            if let Event::Finished(outcome) = self.next(ticket).await? {
+                return self.unless_interrupted().map(|()| outcome);
+            }
+        }
+    }
+
+    /// The request's next event, but for progress and diagnostics, which are shown. An interruption cancels it.
+    pub async fn next(&mut self, ticket: &Ticket) -> Result<Event, Halt> {
+        loop {
+            tokio::select! {
+                biased;
+                () = self.signals.next(), if !self.interrupted => {
+                    self.interrupted = true;
+                    ticket.control.cancel();
+                }
+                event = self.events.recv() => match event.ok_or_else(|| internal("the engine's task ended"))? {
+                    (id, _) if id != ticket.id => {}
+                    (_, Event::Progress(progress)) => self.console.progress(progress),
+                    (_, Event::Diagnostic(diagnostic)) => self.console.report(diagnostic),
+                    (_, event) => return Ok(event),
+                },
+                () = tokio::time::sleep(GRACE), if self.interrupted => return Err(Halt::Interrupted),
+            }
+        }
+    }
+
+    pub fn unless_interrupted(&self) -> Result<(), Halt> {
+        if self.interrupted { Err(Halt::Interrupted) } else { Ok(()) }
+    }
+}
+
+/// For an outcome that is not the result that was asked for.
+impl From<Outcome> for Halt {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Failed => Self::Failed,
+            Outcome::Cancelled => Self::Interrupted,
+            other => internal(format!("the engine answered {other:?}")),
+        }
+    }
+}
+
+/// Ctrl+C, and a polite request to end.
+#[cfg(unix)]
+struct Signals([tokio::signal::unix::Signal; 2]);
+
+#[cfg(unix)]
+impl Signals {
+    fn listen() -> io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}
+
+#[cfg(windows)]
+struct Signals(tokio::signal::windows::CtrlC);
+
+#[cfg(windows)]
+impl Signals {
+    fn listen() -> io::Result<Self> {
+        tokio::signal::windows::ctrl_c().map(Self)
+    }
+
+    async fn next(&mut self) {
+        self.0.recv().await;
+    }
+}

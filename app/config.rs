@@ -1,0 +1,89 @@
+//! `config.toml`, and the reading and editing that it shares with `models.toml`.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use sconce_protocol::{Code, Diagnostic};
+use sconce_ui::toml_file::{self, Table};
+use toml_edit::{DocumentMut, Item, TableLike, Value};
+
+use crate::{files, paths};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub theme: Option<String>,
+    pub mouse: bool,
+    /// For the saved KV caches of all conversations together.
+    pub cache_limit_bytes: u64,
+}
+
+impl Config {
+    pub fn load() -> (Self, Vec<Diagnostic>) {
+        let mut config = Self { theme: None, mouse: true, cache_limit_bytes: 4_000_000_000 };
+        let warnings = read(&paths::config_file(), |table| {
+            config.theme = table.get("theme");
+            config.mouse = table.get("mouse").unwrap_or(config.mouse);
+            config.cache_limit_bytes = table.checked("cache_limit_gb", gigabytes).unwrap_or(config.cache_limit_bytes);
+        });
+        (config, warnings)
+    }
+}
+
+pub fn save_theme(name: &str) -> Result<(), Diagnostic> {
+    save("theme", name.into())
+}
+
+pub fn save_mouse(on: bool) -> Result<(), Diagnostic> {
+    save("mouse", on.into())
+}
+
+fn save(key: &str, value: Value) -> Result<(), Diagnostic> {
+    edit(&paths::config_file(), |root| {
+        set(root, key, value);
+        Ok(())
+    })
+}
+
+pub fn gigabytes(value: f64) -> Result<u64, String> {
+    if value >= 0.0 { Ok((value * 1e9).round() as u64) } else { Err(format!("it must be 0 or more, not {value}")) }
+}
+
+/// Reads one of the user's TOML files, which need not exist, and returns the mistakes in it.
+pub fn read(path: &Path, visit: impl FnOnce(&mut Table)) -> Vec<Diagnostic> {
+    let name = path.display().to_string();
+    match files::read_text_file(path) {
+        Ok(text) => toml_file::read(&name, &text, visit),
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        Err(error) => {
+            let hint = "Make it a readable UTF-8 file, or remove it.";
+            vec![Diagnostic::new(Code::SettingsInvalid, name, format!("The file is ignored: {error}."), hint)]
+        }
+    }
+}
+
+/// Changes one of the user's TOML files and keeps their comments. A file that does not parse is left alone.
+pub fn edit(path: &Path, change: impl FnOnce(&mut toml_edit::Table) -> Result<(), String>) -> Result<(), Diagnostic> {
+    let text = match files::read_text_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(files::write_failed(path, error)),
+        text => text.unwrap_or_default(),
+    };
+    let refuse = |problem: &str| {
+        let message = format!("It was left as it is: {problem}.");
+        Diagnostic::new(Code::WriteFailed, path.display().to_string(), message, "Correct that, and save again.")
+    };
+    let mut document: DocumentMut = text.parse().map_err(|_| refuse("it is not valid TOML"))?;
+    change(&mut document).map_err(|problem| refuse(&problem))?;
+    let written = files::create_parent(path).and_then(|()| files::replace(path, &document.to_string()));
+    written.map_err(|error| files::write_failed(path, error))
+}
+
+/// Sets a key, and keeps the comments around it.
+pub fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
+    match table.get_mut(key).and_then(Item::as_value_mut) {
+        Some(old) => {
+            *value.decor_mut() = old.decor().clone();
+            *old = value;
+        }
+        None => drop(table.insert(key, Item::Value(value))),
+    }
+}

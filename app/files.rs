@@ -1,0 +1,96 @@
+//! Reading and writing whole files.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use sconce_protocol::{Code, Diagnostic};
+
+/// The most that is read from a pipe or from a text file.
+const TEXT_LIMIT: u64 = 32_000_000;
+
+/// Text as people save it: a byte order mark is honoured and dropped, and CRLF becomes LF.
+pub fn read_text(source: impl Read) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if source.take(TEXT_LIMIT + 1).read_to_end(&mut bytes)? as u64 > TEXT_LIMIT {
+        return Err(io::Error::other(format!("it is over the limit of {} MB", TEXT_LIMIT / 1_000_000)));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.replace("\r\n", "\n")),
+        (.., true) => Err(io::Error::other("it is not UTF-8 text")),
+    }
+}
+
+pub fn read_text_file(path: &Path) -> io::Result<String> {
+    read_text(File::open(path)?)
+}
+
+/// A small JSON file of another program's, if it is there and sound.
+pub fn read_json(path: &Path) -> Option<serde_json::Value> {
+    serde_json::from_str(&read_text_file(path).ok()?).ok()
+}
+
+/// Writes the file whole or not at all. A link is followed, and permissions are kept.
+pub fn replace(path: &Path, contents: &str) -> io::Result<()> {
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let existing = fs::metadata(&path).ok();
+    if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let draft = path.with_added_extension(format!("{}.tmp", std::process::id()));
+    let written = File::create(&draft).and_then(|mut file| {
+        existing.map_or(Ok(()), |metadata| file.set_permissions(metadata.permissions()))?;
+        file.write_all(contents.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, &path)
+    });
+    if written.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    written
+}
+
+pub fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+pub fn write_failed(path: &Path, error: impl std::fmt::Display) -> Diagnostic {
+    let hint = "Check the path, its permissions and the free space on its disk.";
+    Diagnostic::new(Code::WriteFailed, path.display().to_string(), format!("It could not be written: {error}."), hint)
+}
+
+/// What a folder holds, sorted. A folder that cannot be read holds nothing.
+pub fn children(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The files and links under a folder, as relative names with `/`. Links to folders are not followed.
+pub fn names_under(folder: &Path) -> Vec<String> {
+    let mut names = Vec::new();
+    for path in children(folder) {
+        let name = file_name(&path);
+        if path.is_dir() && !path.is_symlink() {
+            names.extend(names_under(&path).iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            names.push(name.to_owned());
+        }
+    }
+    names
+}
+
+/// Empty if the path has no last part, or if that is not Unicode.
+pub fn file_name(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// Links are followed.
+pub fn size(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().map(|metadata| metadata.len())
+}
+
+pub fn read_failed(path: &Path, error: io::Error) -> Diagnostic {
+    let (message, hint) = (format!("It could not be read: {error}."), "Give plain text in UTF-8.");
+    Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, hint)
+}

@@ -1,0 +1,58 @@
+//! Finds conversations by their words. What the user types is never query syntax.
+
+use std::collections::HashMap;
+
+use rusqlite::Connection;
+use sconce_ui::{Header, Id, Summary};
+
+use super::{Failure, text};
+
+/// The characters of an excerpt, before its match and in all.
+const LEAD: usize = 24;
+const EXCERPT: usize = 160;
+
+pub fn search(database: &Connection, words: &str) -> Result<Vec<Summary>, Failure> {
+    let words = words.split(|c: char| c.is_whitespace() || c == '\0').filter(|word| !word.is_empty());
+    let hits = words.map(|word| Ok((word.to_lowercase(), first_turns_with(database, word)?)));
+    let hits: Vec<_> = hits.collect::<Result<_, Failure>>()?;
+
+    let mut listing = database.prepare(
+        "SELECT id, title, header, updated_at, (SELECT count(*) FROM turns WHERE conversation = conversations.id)
+         FROM conversations ORDER BY updated_at DESC, id DESC",
+    )?;
+    let mut text_at = database.prepare("SELECT text FROM turns WHERE position = ?1")?;
+    let mut found = Vec::new();
+    for row in listing.query_map([], |row| <(Id, String, String, f64, u32)>::try_from(row))? {
+        let (id, title, header, updated_at, turns) = row?;
+        if !hits.iter().all(|(word, turns)| turns.contains_key(&id) || title.to_lowercase().contains(word)) {
+            continue;
+        }
+        let excerpt = match hits.iter().find_map(|(word, turns)| Some((word, turns.get(&id)?))) {
+            Some((word, position)) => excerpt(&text_at.query_row([position], text)?, word),
+            None => String::new(),
+        };
+        let model = serde_json::from_str::<Header>(&header).ok().and_then(|header| header.model);
+        found.push(Summary { id, title, model, updated_at: updated_at as i64, turns: turns as usize, excerpt });
+    }
+    Ok(found)
+}
+
+/// For each conversation that holds the word, the position of the first turn that does.
+fn first_turns_with(database: &Connection, word: &str) -> rusqlite::Result<HashMap<Id, i64>> {
+    // The index knows nothing shorter than a trigram.
+    let (condition, pattern) = if word.chars().count() >= 3 {
+        ("position IN (SELECT rowid FROM search WHERE search MATCH ?1)", format!("\"{}\"", word.replace('"', "\"\"")))
+    } else {
+        ("instr(lower(text), lower(?1))", word.to_owned())
+    };
+    let query = format!("SELECT conversation, min(position) FROM turns WHERE {condition} GROUP BY conversation");
+    database.prepare(&query)?.query_map([pattern], |row| <(Id, i64)>::try_from(row))?.collect()
+}
+
+fn excerpt(text: &str, lowercase_word: &str) -> String {
+    let lowercase = text.to_lowercase();
+    let before = lowercase.find(lowercase_word).map_or(0, |at| lowercase[..at].chars().count());
+    let skipped = before.saturating_sub(LEAD);
+    let part: String = text.chars().skip(skipped).take(EXCERPT).collect();
+    format!("{}{}", if skipped > 0 { "…" } else { "" }, part.split_whitespace().collect::<Vec<_>>().join(" "))
+}

@@ -1,0 +1,206 @@
+//! The requests that sconce makes of the Hub.
+
+use std::io;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sconce_engine::Control;
+use sconce_protocol::{Code, Diagnostic};
+use serde::Deserialize;
+use serde_json::Value;
+use ureq::http::{Method, Request, Uri};
+
+use super::id::is_name;
+use super::{HubId, cache};
+use crate::net::{self, Response};
+use crate::{Stopped, files, paths};
+
+const MOST_REDIRECTS: usize = 8;
+const JSON_LIMIT: u64 = 64_000_000;
+const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+pub fn is_offline() -> bool {
+    net::variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+}
+
+/// One repository on the Hub.
+pub struct Hub<'a> {
+    id: &'a HubId,
+    endpoint: String,
+    token: Option<String>,
+    pub control: &'a Control,
+}
+
+#[derive(Deserialize)]
+pub struct Listing {
+    pub sha: Option<String>,
+    siblings: Vec<Sibling>,
+    #[serde(default, rename = "cardData")]
+    card: Value,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+    size: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct RemoteFile {
+    pub name: String,
+    pub size: u64,
+    /// The blob's name in the cache, and as a rule a hash of its contents.
+    pub etag: String,
+    pub commit: Option<String>,
+}
+
+impl Listing {
+    /// Without any name that could lead outside a snapshot's folder.
+    pub fn names(&self) -> Vec<String> {
+        let is_plain = |part: &str| !["", ".", ".."].contains(&part) && !part.contains(['\\', ':', '\0']);
+        let names = self.siblings.iter().map(|sibling| &sibling.rfilename);
+        names.filter(|name| name.split('/').all(is_plain)).cloned().collect()
+    }
+
+    /// Mirrors tend to leave sizes out.
+    pub fn size(&self, name: &str) -> Option<u64> {
+        self.siblings.iter().find(|sibling| sibling.rfilename == name)?.size
+    }
+
+    pub fn licence(&self) -> &str {
+        self.card["license"].as_str().unwrap_or("Hub")
+    }
+}
+
+impl<'a> Hub<'a> {
+    /// The only way to a request, so offline means none at all.
+    pub fn new(id: &'a HubId, control: &'a Control) -> Result<Self, Diagnostic> {
+        if is_offline() {
+            let message = format!("It is not complete in {}, and HF_HUB_OFFLINE is set.", cache::root().display());
+            let hint = "Unset HF_HUB_OFFLINE to download it. `sconce list` shows what is here.";
+            return Err(Diagnostic::new(Code::ModelNotFound, id.to_string(), message, hint));
+        }
+        let endpoint = net::variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let token_file = paths::from_env("HF_TOKEN_PATH").unwrap_or_else(|| cache::home().join("token"));
+        let logged_in = || Some(files::read_text_file(&token_file).ok()?.trim().to_owned());
+        let token = net::variable("HF_TOKEN").or_else(logged_in).filter(|token| !token.is_empty());
+        Ok(Self { id, endpoint: endpoint.trim_end_matches('/').to_owned(), token, control })
+    }
+
+    pub fn listing(&self) -> Result<Listing, Stopped> {
+        let bytes = self.fetch(format!("{}/api/models/{}?blobs=true", self.endpoint, self.id.repository()), None)?;
+        serde_json::from_slice(&bytes).map_err(|error| self.failed(None, format!("its listing is not valid ({error})")))
+    }
+
+    pub fn read_json(&self, name: &str) -> Result<Option<Value>, Stopped> {
+        Ok(serde_json::from_slice(&self.fetch(self.file_url(name), Some(name))?).ok())
+    }
+
+    pub fn describe(&self, name: &str) -> Result<RemoteFile, Stopped> {
+        let (mut commit, mut etag, mut size) = (None, None, None);
+        // The Hub describes a large file in its redirect. The storage behind that has other tags.
+        let response = self.follow(Method::HEAD, self.file_url(name), 0, |hop| {
+            for (found, header) in [(&mut commit, "x-repo-commit"), (&mut etag, "x-linked-etag")] {
+                *found = found.take().or(hop.header(header).map(str::to_owned));
+            }
+            size = size.or(hop.header("x-linked-size").and_then(|size| size.parse().ok()));
+            etag.is_some() && size.is_some()
+        });
+        let response = self.accept(response.map_err(|error| self.failed(Some(name), error))?, Some(name))?;
+        let size = size.or_else(|| response.header("content-length")?.parse().ok());
+        let etag =
+            etag.as_deref().or(response.header("etag")).map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
+        match (size, etag.filter(|etag| is_name(etag))) {
+            (Some(size), Some(etag)) => Ok(RemoteFile { name: name.to_owned(), size, etag: etag.to_owned(), commit }),
+            (None, _) => Err(self.failed(Some(name), "it gave no size")),
+            (_, None) => Err(self.failed(Some(name), "it gave no usable ETag")),
+        }
+    }
+
+    /// Asks for the file from `offset` on. The status is the caller's to check.
+    pub fn open(&self, name: &str, offset: u64) -> io::Result<Response> {
+        self.follow(Method::GET, self.file_url(name), offset, |_| false)
+    }
+
+    /// Turns a refusal into its diagnostic.
+    pub fn accept(&self, response: Response, name: Option<&str>) -> Result<Response, Stopped> {
+        let access = match self.token {
+            Some(_) => "If it is private or gated, accept its terms on its page, and check that HF_TOKEN may read it.",
+            None => "If it is private or gated, accept its terms on its page and set HF_TOKEN.",
+        };
+        let (code, hint) = match (response.status.as_u16(), name) {
+            (200..=399, _) => return Ok(response),
+            (401 | 403 | 404, None) => (Code::ModelNotFound, format!("Check the spelling. {access}")),
+            (401 | 403, Some(_)) => (Code::DownloadFailed, access.to_owned()),
+            _ => (Code::DownloadFailed, "Try again later; the download resumes.".to_owned()),
+        };
+        let said = response.header("x-error-message").map(|text| format!(": {}", text.trim_end_matches('.')));
+        let message = format!("{} answered {}{}.", self.host(), response.status, said.unwrap_or_default());
+        Err(Diagnostic::new(code, self.subject(name), message, hint).into())
+    }
+
+    pub fn failed(&self, name: Option<&str>, cause: impl std::fmt::Display) -> Stopped {
+        if self.control.is_cancelled() {
+            return Stopped::Cancelled;
+        }
+        let message = format!("The download from {} failed: {cause}.", self.host());
+        let hint = "Check the network, HF_ENDPOINT and the proxy variables, then try again; the download resumes.";
+        Diagnostic::new(Code::DownloadFailed, self.subject(name), message, hint).into()
+    }
+
+    fn subject(&self, name: Option<&str>) -> String {
+        name.map_or_else(|| self.id.to_string(), |name| format!("{}/{name}", self.id.repository()))
+    }
+
+    /// Without a password that the endpoint may hold.
+    fn host(&self) -> &str {
+        self.endpoint.rsplit('@').next().unwrap_or_default()
+    }
+
+    /// Always at `main`: a mirror may not know its files by the commit that it reports.
+    fn file_url(&self, name: &str) -> String {
+        let name = utf8_percent_encode(name, ESCAPED_IN_PATHS);
+        format!("{}/{}/resolve/main/{name}", self.endpoint, self.id.repository())
+    }
+
+    fn fetch(&self, url: String, name: Option<&str>) -> Result<Vec<u8>, Stopped> {
+        let response = self.follow(Method::GET, url, 0, |_| false).map_err(|error| self.failed(name, error))?;
+        self.accept(response, name)?.bytes(JSON_LIMIT).map_err(|error| self.failed(name, error))
+    }
+
+    /// Follows redirects until `enough` says so. The token goes only to the endpoint's own scheme, host and port.
+    fn follow(
+        &self,
+        method: Method,
+        mut url: String,
+        offset: u64,
+        mut enough: impl FnMut(&Response) -> bool,
+    ) -> io::Result<Response> {
+        let variable = if method == Method::HEAD { "HF_HUB_ETAG_TIMEOUT" } else { "HF_HUB_DOWNLOAD_TIMEOUT" };
+        let seconds = net::variable(variable).and_then(|text| text.parse().ok()).unwrap_or(30_u64);
+        let patience = Duration::from_secs(seconds.clamp(1, 3600));
+        let home = origin(&self.endpoint)?;
+        for _ in 0..MOST_REDIRECTS {
+            let here = origin(&url)?;
+            let mut request = Request::builder().method(&method).uri(&url);
+            if let Some(token) = self.token.as_ref().filter(|_| here == home) {
+                request = request.header("authorization", format!("Bearer {token}"));
+            }
+            if offset > 0 {
+                request = request.header("range", format!("bytes={offset}-"));
+            }
+            let response = net::send(request, (), patience, self.control)?;
+            if enough(&response) || !response.status.is_redirection() {
+                return Ok(response);
+            }
+            let location = response.header("location").ok_or_else(|| io::Error::other("a redirect led nowhere"))?;
+            url = if location.starts_with('/') { format!("{here}{location}") } else { location.to_owned() };
+        }
+        Err(io::Error::other("there were too many redirects"))
+    }
+}
+
+fn origin(url: &str) -> io::Result<String> {
+    let origin = url.parse::<Uri>().ok().and_then(|uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?)));
+    origin.ok_or_else(|| io::Error::other("an address does not start with http:// or https://"))
+}

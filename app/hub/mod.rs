@@ -1,0 +1,45 @@
+//! The Hugging Face Hub, and the cache that sconce shares with its other clients.
+
+mod api;
+pub mod cache;
+mod download;
+mod id;
+pub mod layout;
+mod partial;
+mod remove;
+
+use sconce_engine::Control;
+use sconce_protocol::LoadOptions;
+use sconce_ui::{ModelEntry, Place};
+
+pub use api::is_offline;
+pub use download::{Plan, plan};
+pub use id::HubId;
+pub use remove::remove;
+
+use crate::{Stopped, models};
+
+/// The GGUF quantizations that the repository offers, smallest first.
+pub fn quantizations(id: &HubId, options: &LoadOptions, control: &Control) -> Result<Vec<ModelEntry>, Stopped> {
+    let hub = api::Hub::new(id, control)?;
+    let listing = hub.listing()?;
+    let mut entries = Vec::new();
+    for variant in layout::quantizations(&listing.names()) {
+        let id = id.with_tag(&variant.format);
+        let size = |name: &String| listing.size(name).map_or_else(|| hub.describe(name).map(|file| file.size), Ok);
+        let bytes =
+            variant.files.iter().try_fold(0, |sum: u64, name| size(name).map(|size| sum.saturating_add(size)))?;
+        let cached = cache::locate(&id).is_some();
+        entries.push(ModelEntry {
+            name: id.to_string(),
+            format: variant.format,
+            bytes: Some(bytes),
+            place: if cached { Place::Local } else { Place::Download },
+            origin: if cached { cache::STORE.to_owned() } else { listing.licence().to_owned() },
+            verdict: Some(models::verdict_for_download(bytes, options)),
+            ..ModelEntry::default()
+        });
+    }
+    entries.sort_by_key(|entry| entry.bytes);
+    Ok(entries)
+}

@@ -1,0 +1,36 @@
+//! How much memory there is, and how much this process took.
+
+use sysinfo::System;
+
+/// Bytes that a model may take, counting those that the loaded one gives back.
+pub fn free() -> Option<u64> {
+    let mut system = System::new().ok()?;
+    system.refresh_memory();
+    // A container's own figure for free memory counts the page cache as taken.
+    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    let available = system.available_memory().min(in_container);
+    // Mapped weights are page cache, and so already count as available.
+    (system.total_memory() > 0).then(|| available + own_status("RssAnon:").unwrap_or(0))
+}
+
+/// The most bytes that this process has had in memory, mapped weights included.
+pub fn peak() -> Option<u64> {
+    #[cfg(target_os = "macos")]
+    {
+        // SAFETY: `rusage` is plain integers, and `getrusage` only writes to it.
+        let (status, usage) = unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            (libc::getrusage(libc::RUSAGE_SELF, &mut usage), usage)
+        };
+        (status == 0).then_some(usage.ru_maxrss as u64)
+    }
+    #[cfg(not(target_os = "macos"))]
+    own_status("VmHWM:")
+}
+
+/// One of Linux's figures for this process, in bytes.
+fn own_status(key: &str) -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix(key)?.trim().strip_suffix(" kB"))?;
+    Some(kibibytes.parse::<u64>().ok()? * 1024)
+}

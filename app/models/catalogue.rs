@@ -1,0 +1,171 @@
+//! `models.toml`: the built-in entries, and the user's.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use sconce_protocol::{Code, Diagnostic};
+use sconce_ui::toml_file::{self, Table};
+use sconce_ui::{Settings, did_you_mean};
+use toml_edit::{Item, TableLike};
+
+use super::{Model, Source, stores};
+use crate::hub::HubId;
+use crate::remote::Server;
+use crate::{config, paths, settings};
+
+const BUILT_IN: &str = include_str!("../../models.toml");
+
+#[derive(Clone, Debug, Default)]
+pub struct Catalogue {
+    pub(super) entries: BTreeMap<String, Entry>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Entry {
+    /// Any MODEL but a name. Empty for a server.
+    source: String,
+    server: Option<Server>,
+    settings: Settings,
+    pub about: String,
+    pub format: String,
+    pub bytes: Option<u64>,
+    pub licence: String,
+    pub recommend: bool,
+}
+
+impl Catalogue {
+    /// A mistake in the user's file costs a warning and that key or entry, never the rest.
+    pub fn load() -> (Self, Vec<Diagnostic>) {
+        let mut catalogue = Self::default();
+        let mut warnings = toml_file::read("the built-in models.toml", BUILT_IN, |root| catalogue.add_all(root));
+        warnings.extend(config::read(&paths::models_file(), |root| catalogue.add_all(root)));
+        (catalogue, warnings)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    /// Tries a name in the catalogue, a path, a name in another program's store and a Hub id, in that order.
+    pub fn resolve(&self, text: &str) -> Result<Model, Diagnostic> {
+        if let Some(entry) = self.entries.get(text) {
+            let source = entry.locate().ok_or_else(|| {
+                let message = format!("Its source, {}, is not a folder, a file or a Hub id.", entry.source);
+                let hint = format!("Correct its entry in {}.", paths::models_file().display());
+                Diagnostic::new(Code::ModelNotFound, text, message, hint)
+            })?;
+            return Ok(Model { name: text.to_owned(), source, settings: entry.settings.clone() });
+        }
+        let (name, source) = locate(text, Path::new("")).ok_or_else(|| {
+            let stored = stores::of_other_programs();
+            let close = did_you_mean(text, self.names().chain(stored.iter().map(|model| model.name.as_str())), "");
+            let message = "It is not a folder, a file, a Hub id (owner/name) or a name in models.toml.";
+            let hint = format!("{close} `sconce list --all` shows the names.");
+            Diagnostic::new(Code::ModelNotFound, text, message, hint.trim_start())
+        })?;
+        // Settings saved for a path are kept under its full name.
+        let settings = self.entries.get(&name).map(|entry| entry.settings.clone()).unwrap_or_default();
+        Ok(Model { name, source, settings })
+    }
+
+    fn add_all(&mut self, root: &mut Table) {
+        root.table("models", |models| models.each_table(|name, table| self.add(name, table)));
+    }
+
+    fn add(&mut self, name: &str, table: &mut Table) {
+        let source: Option<String> = table.get("source");
+        let server = Server::read(table);
+        let settings = settings::read(table);
+        let (about, format, licence) = (table.get("about"), table.get("format"), table.get("licence"));
+        let (bytes, recommend) = (table.checked("size_gb", config::gigabytes), table.get("recommend"));
+        let base = match (source, server, self.entries.get(name)) {
+            (Some(_), Some(_), _) => return table.complain("has both a source and a url", "Remove one of them."),
+            (Some(source), None, Some(known)) if source == known.source => known.clone(),
+            (Some(source), None, _) => Entry { source, ..Entry::default() },
+            (None, Some(server), _) => Entry { server: Some(server), ..Entry::default() },
+            (None, None, Some(known)) => known.clone(),
+            (None, None, None) => {
+                return table.complain(
+                    "is ignored: it has no usable source or url",
+                    "Add one. A name with a dot in it goes in quotes, as [models.\"qwen2.5\"].",
+                );
+            }
+        };
+        let entry = Entry {
+            settings,
+            about: about.unwrap_or(base.about),
+            format: format.unwrap_or(base.format),
+            bytes: bytes.or(base.bytes),
+            licence: licence.unwrap_or(base.licence),
+            recommend: recommend.unwrap_or(base.recommend),
+            ..base
+        };
+        self.entries.insert(name.to_owned(), entry);
+    }
+}
+
+impl Entry {
+    /// A relative path starts at the folder of `models.toml`.
+    pub fn locate(&self) -> Option<Source> {
+        match &self.server {
+            Some(server) => Some(Source::Server(server.clone())),
+            None => locate(&self.source, paths::models_file().parent()?).map(|(_, source)| source),
+        }
+    }
+}
+
+/// The full name and the source of any MODEL but a name in the catalogue.
+fn locate(text: &str, folder: &Path) -> Option<(String, Source)> {
+    let path = folder.join(paths::expand(text));
+    if !text.is_empty() && path.exists() {
+        let path: PathBuf = std::path::absolute(path).ok()?.components().collect();
+        return Some((path.display().to_string(), Source::Path(path)));
+    }
+    let latest = format!("{text}:latest");
+    if let Some(model) = stores::of_other_programs().into_iter().find(|model| [text, &latest].contains(&&*model.name)) {
+        return Some((model.name, Source::Path(model.path)));
+    }
+    // `models/tiny.gguf` is a mistyped path, and is not to be asked of the Hub.
+    let id = HubId::parse(text).filter(|id| !id.repository().ends_with(".gguf"))?;
+    Some((id.to_string(), Source::Hub(id)))
+}
+
+/// Keeps `settings` for this model in the user's `models.toml`, and returns that file's path.
+pub fn save_settings(model: &Model, settings: &Settings) -> Result<PathBuf, Diagnostic> {
+    let has_entry = Catalogue::load().0.entries.contains_key(&model.name);
+    let path = paths::models_file();
+    config::edit(&path, |root| {
+        let entry = table_in(table_in(root, "models")?, &model.name)?;
+        if !has_entry {
+            config::set(entry, "source", model.name.as_str().into());
+        }
+        settings::write(entry, settings)
+    })?;
+    Ok(path)
+}
+
+fn table_in<'a>(parent: &'a mut dyn TableLike, key: &str) -> Result<&'a mut dyn TableLike, String> {
+    if !parent.contains_key(key) {
+        let mut table = toml_edit::Table::new();
+        table.set_implicit(true);
+        parent.insert(key, Item::Table(table));
+    }
+    parent.get_mut(key).and_then(Item::as_table_like_mut).ok_or_else(|| format!("{key} is not a table"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_built_in_entry_is_a_hub_id_with_a_size_and_a_licence() {
+        let mut catalogue = Catalogue::default();
+        assert_eq!(toml_file::read("models.toml", BUILT_IN, |root| catalogue.add_all(root)), []);
+        assert!(catalogue.entries.values().any(|entry| entry.recommend));
+        for (name, entry) in &catalogue.entries {
+            let id = HubId::parse(&entry.source).expect(name);
+            assert!(id.tag().is_some() || !entry.format.is_empty(), "{name}");
+            assert!(entry.bytes.is_some() && !entry.licence.is_empty() && !entry.about.is_empty(), "{name}");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Whether a model will fit in memory.
+
+use sconce_engine::{Control, Engine};
+use sconce_protocol::{Code, Event, LoadOptions, Outcome, Request};
+use sconce_ui::{ModelEntry, Verdict};
+
+use super::Catalogue;
+
+/// A model that takes more of the free memory than this leaves little for other programs.
+const COMFORTABLE_SHARE: f64 = 0.85;
+const USUAL_CONTEXT: usize = 8192;
+const USUAL_WORKING_BYTES: u64 = 100_000_000;
+
+/// Reads the headers of a model on this machine, and fills in what they say. It never waits for the chat's engine.
+pub fn examine(catalogue: &Catalogue, entry: &mut ModelEntry, mut options: LoadOptions) {
+    let model = match catalogue.resolve(&entry.name) {
+        Ok(model) => model,
+        Err(error) => return (entry.verdict, entry.about) = (Some(Verdict::Unsupported), error.message),
+    };
+    let Some(path) = model.path() else { return };
+    options.context = options.context.or(model.settings.context);
+    // Unchecked, a model that is too big still gives its report.
+    let free = options.memory_free.take();
+    let mut diagnostics = Vec::new();
+    let outcome = Engine::new().run(Request::Check { path, options }, &Control::default(), |event| {
+        if let Event::Diagnostic(diagnostic) = event {
+            diagnostics.push(diagnostic);
+        }
+    });
+    let Outcome::Loaded(report) = outcome else {
+        entry.verdict = Some(Verdict::Unsupported);
+        entry.about = diagnostics.into_iter().find(|it| it.is_error()).map(|it| it.message).unwrap_or_default();
+        return;
+    };
+    let falls_back = diagnostics.iter().any(|diagnostic| diagnostic.code == Code::DeviceFallback);
+    entry.verdict = Some(match verdict(report.memory.total_bytes(), free) {
+        Verdict::Fits | Verdict::Tight if falls_back => Verdict::CpuOnly,
+        verdict => verdict,
+    });
+    entry.format.clone_from(&report.format);
+    entry.report = Some(*report);
+}
+
+/// Before a download only the size of the weights is known, so the cache is that of a typical model of this size.
+pub fn verdict_for_download(weights_bytes: u64, options: &LoadOptions) -> Verdict {
+    let usual_cache = (weights_bytes / 4).clamp(200_000_000, 1_200_000_000);
+    let cache = (usual_cache / USUAL_CONTEXT as u64).saturating_mul(options.context.unwrap_or(USUAL_CONTEXT) as u64);
+    verdict(weights_bytes.saturating_add(cache).saturating_add(USUAL_WORKING_BYTES), options.memory_free)
+}
+
+fn verdict(needed: u64, free: Option<u64>) -> Verdict {
+    match free {
+        Some(free) if needed > free => Verdict::TooBig { by_bytes: needed - free },
+        Some(free) if needed as f64 > free as f64 * COMFORTABLE_SHARE => Verdict::Tight,
+        _ => Verdict::Fits,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn verdicts_follow_the_share_of_free_memory() {
+        let verdicts = [500, 900, 1000, 1200].map(|needed| verdict(needed, Some(1000)));
+        assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::Tight, Verdict::TooBig { by_bytes: 200 }]);
+    }
+}

@@ -1,0 +1,108 @@
+//! One list of the catalogue and of every store on the machine.
+
+use std::collections::HashSet;
+
+use sconce_protocol::LoadOptions;
+use sconce_ui::{ModelEntry, Place, Verdict};
+
+use super::catalogue::Entry;
+use super::stores::{self, Stored};
+use super::{Catalogue, Source, verdict_for_download};
+use crate::hub::cache;
+use crate::memory;
+
+impl Catalogue {
+    /// Reads no model's headers, so a model on this machine has no verdict until it is [`examine`](super::examine)d.
+    pub fn list(&self) -> Vec<ModelEntry> {
+        let mut options = LoadOptions::default();
+        options.memory_free = memory::free();
+        let mut rows: Vec<_> = self.stored().into_iter().map(|model| self.local_row(model)).collect();
+        let local: HashSet<_> = rows.iter().map(|row| row.name.clone()).collect();
+        let others = self.entries.iter().filter(|(name, _)| !local.contains(*name));
+        let mut others: Vec<_> = others.map(|(name, entry)| distant_row(name, entry, &options)).collect();
+        others.sort_by_key(|row| (row.place, row.bytes));
+        rows.extend(others);
+
+        let candidates = self.entries.iter().filter(|(_, entry)| entry.recommend);
+        let candidates = candidates.filter_map(|(name, entry)| Some((name, entry.bytes?))).collect();
+        let best = recommend(candidates, &options);
+        rows.iter_mut().for_each(|row| row.recommended = Some(&row.name) == best);
+        rows
+    }
+
+    /// The models on this machine. One that the catalogue names is listed by that name.
+    pub fn stored(&self) -> Vec<Stored> {
+        let found = stores::all();
+        let mut named = Vec::new();
+        for (name, entry) in &self.entries {
+            let path = match entry.locate() {
+                Some(Source::Path(path)) => path,
+                Some(Source::Hub(id)) if let Some(path) = cache::locate(&id) => path,
+                _ => continue,
+            };
+            named.push(match found.iter().find(|model| model.path == path) {
+                Some(model) => Stored { name: name.clone(), ..model.clone() },
+                None => Stored::at(name, &path),
+            });
+        }
+        let taken: HashSet<_> = named.iter().map(|model| model.path.clone()).collect();
+        for mut model in found.into_iter().filter(|model| !taken.contains(&model.path)) {
+            if self.entries.contains_key(&model.name) {
+                model.name = model.path.display().to_string();
+            }
+            named.push(model);
+        }
+        named
+    }
+
+    fn local_row(&self, model: Stored) -> ModelEntry {
+        ModelEntry {
+            about: self.entries.get(&model.name).map(|entry| entry.about.clone()).unwrap_or_default(),
+            name: model.name,
+            format: model.format,
+            bytes: Some(model.bytes),
+            place: Place::Local,
+            origin: model.store.to_owned(),
+            ..ModelEntry::default()
+        }
+    }
+}
+
+fn distant_row(name: &str, entry: &Entry, options: &LoadOptions) -> ModelEntry {
+    let (name, about, format) = (name.to_owned(), entry.about.clone(), entry.format.clone());
+    let row = ModelEntry { name, about, format, ..ModelEntry::default() };
+    match entry.locate() {
+        Some(Source::Server(server)) => ModelEntry { place: Place::Server, origin: server.host(), ..row },
+        Some(Source::Hub(id)) => ModelEntry {
+            format: id.tag().map_or(row.format, str::to_owned),
+            bytes: entry.bytes,
+            place: Place::Download,
+            origin: entry.licence.clone(),
+            verdict: entry.bytes.map(|bytes| verdict_for_download(bytes, options)),
+            ..row
+        },
+        _ => ModelEntry { origin: "missing".into(), verdict: Some(Verdict::Unsupported), ..row },
+    }
+}
+
+/// The largest that fits with room to spare, else the smallest.
+fn recommend<T: Copy>(mut candidates: Vec<(T, u64)>, options: &LoadOptions) -> Option<T> {
+    candidates.sort_by_key(|(_, bytes)| *bytes);
+    let fitting = candidates.iter().rfind(|(_, bytes)| verdict_for_download(*bytes, options) == Verdict::Fits);
+    fitting.or(candidates.first()).map(|(name, _)| *name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_recommendation_follows_the_free_memory() {
+        for (free, expected) in [(100e6, "small"), (2e9, "small"), (7e9, "medium"), (16e9, "large")] {
+            let mut options = LoadOptions::default();
+            options.memory_free = Some(free as u64);
+            let candidates = vec![("large", 6_200_000_000), ("small", 270_000_000), ("medium", 2_700_000_000)];
+            assert_eq!(recommend(candidates, &options), Some(expected));
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Where sconce keeps its own files: in `SCONCE_HOME`, else in the platform's usual places.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use directories::ProjectDirs;
+
+pub fn config_file() -> PathBuf {
+    own(ProjectDirs::config_dir).join("config.toml")
+}
+
+pub fn models_file() -> PathBuf {
+    own(ProjectDirs::config_dir).join("models.toml")
+}
+
+pub fn themes_dir() -> PathBuf {
+    own(ProjectDirs::config_dir).join("themes")
+}
+
+pub fn history_file() -> PathBuf {
+    own(ProjectDirs::data_dir).join("history.sqlite")
+}
+
+pub fn caches_dir() -> PathBuf {
+    own(ProjectDirs::cache_dir).join("kv")
+}
+
+fn own(place: fn(&ProjectDirs) -> &Path) -> PathBuf {
+    let usual = || ProjectDirs::from("", "", "sconce").map(|dirs| place(&dirs).to_owned());
+    from_env("SCONCE_HOME").or_else(usual).unwrap_or_else(|| ".sconce".into())
+}
+
+pub fn home() -> PathBuf {
+    env::home_dir().unwrap_or_default()
+}
+
+/// The path in an environment variable that is set and not empty.
+pub fn from_env(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(expand)
+}
+
+/// Replaces a leading `~`, as a shell would have.
+pub fn expand(path: impl AsRef<Path>) -> PathBuf {
+    let path = path.as_ref();
+    path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| home().join(rest))
+}

@@ -1,0 +1,135 @@
+//! A server's entry in `models.toml`, and the requests to it. Its key is read when needed and never shown.
+
+use std::io::Read;
+use std::time::Duration;
+
+use sconce_engine::Control;
+use sconce_protocol::{Code, Diagnostic};
+use sconce_ui::toml_file::Table;
+use serde_json::Value;
+use ureq::http::{Request, Uri, request};
+
+use crate::net::{self, Response};
+use crate::{Stopped, settings};
+
+const USUAL_PATIENCE_S: usize = 300;
+const LISTING_LIMIT: u64 = 16_000_000;
+const LONGEST_MESSAGE: usize = 600;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Server {
+    pub url: String,
+    pub(super) model: Option<String>,
+    key_variable: Option<String>,
+    /// How long it may stay silent.
+    patience: Duration,
+}
+
+impl Server {
+    pub fn read(table: &mut Table) -> Option<Self> {
+        let url = table.checked("url", base_url);
+        let (model, key_variable) = (table.get("model"), table.get("api_key_env"));
+        let seconds = table.checked("timeout_s", |value| settings::count(value, 86_400)).unwrap_or(USUAL_PATIENCE_S);
+        Some(Self { url: url?, model, key_variable, patience: Duration::from_secs(seconds as u64) })
+    }
+
+    pub fn host(&self) -> String {
+        self.url.split('/').nth(2).unwrap_or_default().to_owned()
+    }
+}
+
+fn base_url(text: String) -> Result<String, String> {
+    let uri = text.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    let uri = uri.ok_or("it must be an address such as http://127.0.0.1:8000/v1")?;
+    if uri.query().is_some() || uri.authority().is_some_and(|authority| authority.as_str().contains('@')) {
+        return Err("it must hold no password and no query; name a key's variable in api_key_env".into());
+    }
+    let base = text.trim_end_matches('/').trim_end_matches("/chat/completions");
+    Ok(if uri.path() == "/" { format!("{base}/v1") } else { base.to_owned() })
+}
+
+pub(super) struct Connection {
+    server: Server,
+    key: Option<String>,
+}
+
+impl Connection {
+    pub fn new(server: &Server) -> Result<Self, Diagnostic> {
+        let connection = Self { server: server.clone(), key: server.key_variable.as_deref().and_then(net::variable) };
+        if server.key_variable.is_some() && connection.key.is_none() {
+            let hint = "Export the key under that name. api_key_env takes the name of a variable, not the key.";
+            return Err(connection.failed(&format!("Its key is missing: {} is not set", connection.variable()), hint));
+        }
+        Ok(connection)
+    }
+
+    /// The server's list of models; null if it keeps none and the entry names one.
+    pub fn models(&self, control: &Control) -> Result<Value, Stopped> {
+        let response = net::send(self.request("GET", "models"), (), self.server.patience, control);
+        let response = response.map_err(|error| self.unreachable(&error, control))?;
+        if matches!(response.status.as_u16(), 404 | 405 | 501) && self.server.model.is_some() {
+            return Ok(Value::Null);
+        }
+        let bytes = self.accept(response)?.bytes(LISTING_LIMIT).map_err(|error| self.unreachable(&error, control))?;
+        let hint = "Check its url in models.toml, which usually ends in /v1.";
+        serde_json::from_slice(&bytes).map_err(|_| self.failed("Its list of models is not JSON", hint).into())
+    }
+
+    pub fn complete(&self, body: &Value, control: &Control) -> Result<Response, Stopped> {
+        let request = self.request("POST", "chat/completions").header("content-type", "application/json");
+        let response = net::send(request, body.to_string(), self.server.patience, control);
+        Ok(self.accept(response.map_err(|error| self.unreachable(&error, control))?)?)
+    }
+
+    /// `problem` may quote the server, and servers quote wrong keys.
+    pub fn failed(&self, problem: &str, hint: &str) -> Diagnostic {
+        let problem = self.key.as_ref().map_or_else(|| problem.to_owned(), |key| problem.replace(key, "[key]"));
+        let problem: String = problem.chars().take(LONGEST_MESSAGE).collect();
+        Diagnostic::new(Code::ServerFailed, &self.server.url, format!("{}.", problem.trim_end_matches('.')), hint)
+    }
+
+    fn request(&self, method: &str, path: &str) -> request::Builder {
+        let request = Request::builder().method(method).uri(format!("{}/{path}", self.server.url));
+        self.key.iter().fold(request, |request, key| request.header("authorization", format!("Bearer {key}")))
+    }
+
+    fn unreachable(&self, error: &std::io::Error, control: &Control) -> Stopped {
+        if control.is_cancelled() {
+            return Stopped::Cancelled;
+        }
+        let hint = "Check that the server is running at that url. For a slow one, raise timeout_s in its entry.";
+        self.failed(&format!("The request failed: {error}"), hint).into()
+    }
+
+    fn accept(&self, response: Response) -> Result<Response, Diagnostic> {
+        let status = response.status;
+        let hint = match (status.as_u16(), response.header("retry-after").and_then(|it| it.parse::<u32>().ok())) {
+            (200..=299, _) => return Ok(response),
+            (401 | 403, _) if self.key.is_some() => format!("Check the key in {}.", self.variable()),
+            (401 | 403, _) => "Put its key in a variable, and name that in api_key_env in models.toml.".into(),
+            (300..=399 | 404 | 405, _) => "Check url, which usually ends in /v1, and model in models.toml.".into(),
+            (429 | 503, Some(seconds)) => format!("The server is busy. Try again in {seconds} s."),
+            (429 | 503, None) => "The server is busy. Try again shortly.".into(),
+            (500.., _) => "See the server's log, and try again.".into(),
+            _ => "Change what the server names. If the conversation is too long for it, start a new one.".into(),
+        };
+        let mut bytes = Vec::new();
+        // The status alone will do if the body does not come.
+        let _ = response.take(64 * 1024).read_to_end(&mut bytes);
+        let said = serde_json::from_slice(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes).into(), complaint);
+        let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
+        Err(self.failed(format!("The server answered {status}: {said}").trim_end_matches([':', ' ']), &hint))
+    }
+
+    /// What does not look like a variable's name may be the key itself, pasted by mistake.
+    fn variable(&self) -> &str {
+        let is_usual = |name: &&str| name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+        self.server.key_variable.as_deref().filter(is_usual).unwrap_or("the variable that api_key_env names")
+    }
+}
+
+/// The message of an error, wherever this server puts it.
+pub(super) fn complaint(body: Value) -> String {
+    let places = [&body["error"]["message"], &body["error"], &body["message"], &body["detail"]];
+    places.into_iter().find_map(Value::as_str).map_or_else(|| body.to_string(), str::to_owned)
+}

@@ -1,0 +1,125 @@
+//! The one background task that owns the model, local or remote. The commands and the chat both speak to it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc;
+
+use sconce_engine::{Control, Engine};
+use sconce_protocol::{Code, Diagnostic, Event, LoadOptions, Outcome, Request};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::Stopped;
+use crate::models::{Model, Source};
+use crate::remote::Remote;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RequestId(u64);
+
+/// One request's name and its own switches, so that a late cancellation cannot hit the next.
+#[derive(Clone)]
+pub struct Ticket {
+    pub id: RequestId,
+    pub control: Control,
+}
+
+pub type Events = UnboundedReceiver<(RequestId, Event)>;
+
+/// Runs requests in order. Each ends in exactly one [`Event::Finished`].
+pub struct Worker {
+    jobs: mpsc::Sender<(Ticket, Job)>,
+    next_id: AtomicU64,
+}
+
+enum Job {
+    Load(Box<Model>, LoadOptions),
+    Run(Box<Request>),
+}
+
+impl Worker {
+    /// Needs a tokio runtime. The task ends when the worker is dropped and its requests are done.
+    pub fn start() -> (Self, Events) {
+        let (jobs, queue) = mpsc::channel::<(Ticket, Job)>();
+        let (sender, events) = unbounded_channel();
+        tokio::task::spawn_blocking(move || {
+            let mut backend = Backend { engine: Engine::new(), remote: None };
+            for (Ticket { id, control }, job) in queue {
+                let mut emit = |event| {
+                    if sender.send((id, event)).is_err() {
+                        control.cancel();
+                    }
+                };
+                let outcome = backend.finish(job, &control, &mut emit);
+                emit(Event::Finished(outcome));
+            }
+        });
+        (Self { jobs, next_id: AtomicU64::new(0) }, events)
+    }
+
+    /// Switches to a model that is on this machine or on a server. A refused one leaves the old one working.
+    pub fn load(&self, model: &Model, options: LoadOptions) -> Ticket {
+        self.queue(Job::Load(Box::new(model.clone()), options))
+    }
+
+    pub fn send(&self, request: Request) -> Ticket {
+        self.queue(Job::Run(Box::new(request)))
+    }
+
+    fn queue(&self, job: Job) -> Ticket {
+        let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
+        let ticket = Ticket { id, control: Control::default() };
+        // The task outlives this sender, unless the runtime is shutting down.
+        let _ = self.jobs.send((ticket.clone(), job));
+        ticket
+    }
+}
+
+struct Backend {
+    engine: Engine,
+    /// While there is one, it answers in the engine's place.
+    remote: Option<Remote>,
+}
+
+impl Backend {
+    fn finish(&mut self, job: Job, control: &Control, emit: &mut dyn FnMut(Event)) -> Outcome {
+        let result = catch_unwind(AssertUnwindSafe(|| self.run(job, control, emit))).unwrap_or_else(|_| {
+            let hint = "This is a bug in sconce; please report it.";
+            Err(Diagnostic::new(Code::InternalError, "worker", "The request ended in a panic.", hint).into())
+        });
+        match result {
+            Ok(outcome) => outcome,
+            Err(Stopped::Cancelled) => Outcome::Cancelled,
+            Err(Stopped::Failed(diagnostic)) => {
+                emit(Event::Diagnostic(diagnostic));
+                Outcome::Failed
+            }
+        }
+    }
+
+    fn run(&mut self, job: Job, control: &Control, emit: &mut dyn FnMut(Event)) -> Result<Outcome, Stopped> {
+        let request = match job {
+            Job::Run(request) => *request,
+            Job::Load(ref model, _) if let Source::Server(server) = &model.source => {
+                let remote = Remote::connect(server, control)?;
+                let report = remote.report();
+                *self = Self { engine: Engine::new(), remote: Some(remote) };
+                return Ok(Outcome::Loaded(Box::new(report)));
+            }
+            Job::Load(model, options) => {
+                let hint = "Download it with `sconce pull`.";
+                let absent = || Diagnostic::new(Code::ModelNotFound, &model.name, "It is not on this machine.", hint);
+                Request::Load { path: model.path().ok_or_else(absent)?, options }
+            }
+        };
+        match (&request, &self.remote) {
+            (Request::Load { .. }, _) => {
+                let outcome = self.engine.run(request, control, emit);
+                self.remote.take_if(|_| matches!(outcome, Outcome::Loaded(_)));
+                Ok(outcome)
+            }
+            (Request::Check { .. } | Request::Prompt { .. }, _) | (_, None) => {
+                Ok(self.engine.run(request, control, emit))
+            }
+            (_, Some(remote)) => remote.run(request, control, emit),
+        }
+    }
+}

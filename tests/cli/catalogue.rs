@@ -1,0 +1,108 @@
+//! `models.toml`, and other programs' stores.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::assemble::assemble;
+use crate::support::Sandbox;
+use crate::{assert_has, with_tiny};
+
+fn column<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
+    list["models"].as_array().unwrap().iter().map(|model| model[key].as_str().unwrap()).collect()
+}
+
+#[test]
+fn an_entry_gives_defaults_that_flags_override() {
+    let sandbox = with_tiny();
+    let entry = "[models.smollm3-3b]\nsource = '~/tiny'\nsystem = 'Be brief.'\ncontext = 48\ntop-k = 1\nmax_tokens = 1";
+    sandbox.write("sconce/models.toml", format!("\u{feff}{}", entry.replace('\n', "\r\n")));
+    let run = |line: &str| sandbox.run(&line.split(' ').collect::<Vec<_>>()).expect(0);
+    assert_eq!(run("inspect smollm3-3b --json").json()["context"], 48);
+    assert_eq!(run("inspect smollm3-3b --context 32 --json").json()["context"], 32);
+    let prompt = run("ask -m smollm3-3b hi --dry-run");
+    assert_has(&prompt.stdout, &["Be brief."]);
+    assert_eq!(prompt.stderr, "");
+    assert_eq!(run("ask -m smollm3-3b hi --context 100 --json").json()["usage"]["completion_tokens"], 1);
+}
+
+#[test]
+fn mistakes_are_placed_and_cost_only_themselves() {
+    let sandbox = with_tiny();
+    let lines = [
+        "[models.mine]",
+        "source = '../tiny'",
+        "temprature = 0.2",
+        "top_p = 7",
+        "device = 'gpu'",
+        "context = 'big'",
+        "[models.qwen2.5]",
+        "source = 'a/b'",
+        "[models.far]",
+        "url = 'http://me:secret@127.0.0.1/v1'",
+        "api_key = 'secret'",
+        "[model.other]",
+    ];
+    sandbox.write("sconce/models.toml", lines.join("\n"));
+    let run = sandbox.run(&["inspect", "mine"]).expect(0);
+    let warnings: Vec<_> = run.stderr.split("warning settings-invalid").collect();
+    for (line, parts) in [
+        (3, &["models.mine.temprature", "Did you mean temperature?"][..]),
+        (4, &["top_p", "from 0 to 1"]),
+        (5, &["gpu", "cuda"]),
+        (6, &["context", "whole number"]),
+        (7, &["in quotes"]),
+        (10, &["url", "api_key_env"]),
+        (11, &["Did you mean api_key_env?"]),
+        (12, &["Did you mean models?"]),
+    ] {
+        let place = format!("models.toml:{line}\n");
+        assert_has(warnings.iter().find(|warning| warning.contains(&place)).expect(&run.stderr), parts);
+    }
+    assert!(!run.stderr.contains("secret"));
+}
+
+#[test]
+fn a_file_that_is_not_toml_leaves_the_built_in_catalogue() {
+    let sandbox = Sandbox::new();
+    for contents in [&b"[models.x\nsource = "[..], b"\xff\xff\0\0", b"models = 3"] {
+        sandbox.write("sconce/models.toml", contents);
+        let list = sandbox.run(&["list", "--all", "--json"]).expect(0).json();
+        assert!(column(&list, "name").contains(&"smollm3-3b"));
+        assert_eq!(list["diagnostics"][0]["code"], "settings-invalid");
+    }
+}
+
+#[test]
+fn ollama_and_lm_studio_are_read_in_place() {
+    let sandbox = Sandbox::new();
+    let gguf = fs::read(assemble("gguf-llama", &sandbox.path("source"))).unwrap();
+    let manifest = |digest: &str| {
+        let layers = json!([
+            {"mediaType": "application/vnd.ollama.image.template", "digest": "sha256:00"},
+            {"mediaType": "application/vnd.ollama.image.model", "digest": digest},
+        ]);
+        json!({"schemaVersion": 2, "config": {"digest": "sha256:cc"}, "layers": layers}).to_string()
+    };
+    let blob = sandbox.write("ollama/blobs/sha256-ab", &gguf);
+    sandbox.write("ollama/blobs/sha256-cc", r#"{"file_type": "Q4_K_M"}"#);
+    sandbox.write("ollama/manifests/registry.ollama.ai/library/small/latest", manifest("sha256:ab"));
+    sandbox.write("ollama/manifests/registry.ollama.ai/me/small/1b", manifest("sha256:ab"));
+    sandbox.write("ollama/manifests/registry.ollama.ai/library/gone/latest", manifest("sha256:ef"));
+    sandbox.write("ollama/manifests/registry.ollama.ai/library/astray/latest", manifest("sha256:ab/../sha256-cc"));
+    sandbox.write("ollama/manifests/registry.ollama.ai/library/broken/latest", "{");
+    sandbox.write(".lmstudio/models/me/Small-GGUF/Small-Q8_0.gguf", &gguf);
+    sandbox.write(".lmstudio/models/me/Small-GGUF/mmproj-F16.gguf", "");
+    assemble("qwen3", &sandbox.path(".lmstudio/models/me/Tiny"));
+
+    let list = sandbox.run(&["list", "--json"]).expect(0).json();
+    assert_eq!(column(&list, "name"), ["small:latest", "me/small:1b", "Small-Q8_0", "Tiny"]);
+    assert_eq!(column(&list, "store"), ["Ollama", "Ollama", "LM Studio", "LM Studio"]);
+    assert_eq!(column(&list, "format")[..3], ["Q4_K_M", "Q4_K_M", "Q8_0"]);
+    assert_eq!(list["models"][0]["bytes"], gguf.len());
+    for name in ["small", "me/small:1b", "Small-Q8_0", "Tiny"] {
+        sandbox.run(&["inspect", name]).expect(0);
+        sandbox.run(&["rm", name]).expect(1);
+    }
+    assert!(blob.exists());
+}

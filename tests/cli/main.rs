@@ -1,0 +1,46 @@
+//! The commands, as scripts meet them: the real binary, with its arguments, streams and exit status.
+#![cfg(unix)]
+
+#[path = "../reference/assemble.rs"]
+mod assemble;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod ask;
+mod cache;
+mod catalogue;
+mod contract;
+mod download;
+mod remote;
+mod streams;
+
+use std::process::Child;
+
+use support::{Finished, MockServer, Sandbox, openai};
+
+/// A sandbox with a tiny chat model in the folder `tiny`.
+fn with_tiny() -> Sandbox {
+    let sandbox = Sandbox::new();
+    assemble::assemble("qwen3", &sandbox.path("tiny"));
+    sandbox
+}
+
+/// A sandbox in which the model `far` is on this server. `more` is added to its entry.
+fn with_server(server: &MockServer, more: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("sconce/models.toml", openai::entry("far", server) + more);
+    sandbox
+}
+
+fn interrupt(child: Child) -> Finished {
+    // SAFETY: the child has not been waited for, so the id is still its own.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGINT) }, 0);
+    child.into()
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
+}

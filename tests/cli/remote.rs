@@ -1,0 +1,151 @@
+//! Models on an OpenAI-compatible server.
+
+use serde_json::{Value, json};
+
+use crate::support::openai::{self, delta, end, event, reasoning, says, serve, serve_as, stream, text};
+use crate::support::{Finished, Gate, MockServer, Response, Sandbox, Step};
+use crate::{assert_has, with_server};
+
+fn ask(sandbox: &Sandbox, flags: &str) -> Finished {
+    sandbox.run(&format!("ask -m far hi --json {flags}").split_whitespace().collect::<Vec<_>>())
+}
+
+fn last_body(server: &MockServer) -> Value {
+    server.requests().last().unwrap().json()
+}
+
+#[test]
+fn reasoning_is_kept_apart_in_all_three_forms() {
+    for pieces in [
+        vec![reasoning("Let me"), reasoning(" see."), text("\n\nPar"), text("is")],
+        vec![delta(json!({"content": "", "reasoning": "Let me see."})), text("Paris")],
+        vec![delta(json!({"reasoning": "Let me see.", "reasoning_content": "Let me see."})), text("Paris")],
+        vec![delta(json!({"content": null})), text("<thi"), text("nk>\nLet me see.\n</th"), text("ink>\n\nParis")],
+    ] {
+        let server = serve([stream(pieces).then(end("stop"))]);
+        let expected = json!({"content": "Paris", "reasoning_content": "Let me see.", "finish_reason": "stop",
+            "usage": {"prompt_tokens": 11, "completion_tokens": 7}, "diagnostics": []});
+        assert_eq!(ask(&with_server(&server, ""), "").expect(0).json(), expected);
+    }
+}
+
+#[test]
+fn a_reply_that_ends_in_its_reasoning_warns() {
+    let server = serve([stream([text("<think>Hmm"), end("length")])]);
+    let run = ask(&with_server(&server, ""), "").expect(0);
+    run.diagnostic("answer-empty");
+    assert_eq!([&run.json()["content"], &run.json()["finish_reason"]], ["", "length"]);
+}
+
+#[test]
+fn settings_go_out_in_the_servers_own_spelling_or_are_named() {
+    let flags = "--temperature 0.2 --top-k 0 --repeat-penalty 1.1 --xtc-probability 0.5 --think off --think-budget 9";
+    let switch = json!({"enable_thinking": false, "thinking": false});
+    for (owner, own, ignored) in [
+        (
+            "llamacpp",
+            json!({"top_k": -1, "repeat_penalty": 1.1, "xtc_probability": 0.5, "chat_template_kwargs": switch}),
+            "think-budget |",
+        ),
+        (
+            "sglang",
+            json!({"top_k": -1, "repetition_penalty": 1.1, "chat_template_kwargs": switch}),
+            "think-budget, xtc-probability |",
+        ),
+        ("library", json!({"reasoning_effort": "none"}), "think-budget, top-k, repeat-penalty, xtc-probability |"),
+    ] {
+        let server = serve_as(owner, [says("Hi")]);
+        let run = ask(&with_server(&server, "system = 'Be brief.'\nmax_tokens = 5"), flags).expect(0);
+        assert_has(&run.diagnostic("setting-ignored"), &[ignored]);
+        let mut expected = json!({
+            "model": openai::MODEL, "stream": true, "stream_options": {"include_usage": true},
+            "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}],
+            "temperature": 0.2, "max_tokens": 5,
+        });
+        expected.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
+        assert_eq!(last_body(&server), expected);
+    }
+}
+
+#[test]
+fn a_broken_stream_keeps_its_text_and_names_the_cause() {
+    for (last, cause) in [
+        (Step::send(""), "ended before"),
+        (Step::send("data: {\"choices\": [{"), "not JSON"),
+        (Step::send(event(&json!({"error": {"message": "out of memory"}}))), "out of memory"),
+        (end("abort"), "abort"),
+        (Step::Wait(Gate::default()), "silent for 2 s"),
+    ] {
+        let server = serve([stream([text("Par"), last])]);
+        let run = ask(&with_server(&server, "timeout_s = 2"), "").expect(1);
+        assert_has(&run.diagnostic("server-failed"), &[cause]);
+        assert_eq!([&run.json()["content"], &run.json()["finish_reason"]], ["Par", "error"]);
+    }
+}
+
+#[test]
+fn a_refusal_gives_the_status_and_the_servers_words_but_never_the_key() {
+    let refusal = |status, body: Value| Response::new(status, body.to_string());
+    for (response, parts) in [
+        (refusal(401, json!({"error": {"message": "Wrong key sk-secret"}})), ["401", "Wrong key [key]", "FAR_KEY"]),
+        (refusal(429, json!({"error": "Slow down"})).with("retry-after", 7), ["429", "Slow down", "7 s"]),
+        (Response::new(500, "It\nbroke"), ["500", "It broke", "log"]),
+        (refusal(400, json!({"object": "error", "message": "Too long"})), ["400", "Too long", "new one"]),
+        (Response::new(307, "").with("location", "/elsewhere"), ["307", "url", "/v1"]),
+    ] {
+        let server = serve([response]);
+        let mut sandbox = with_server(&server, "api_key_env = 'FAR_KEY'");
+        let run = ask(sandbox.set("FAR_KEY", "sk-secret"), "").expect(1);
+        assert_has(&run.diagnostic("server-failed"), &parts);
+        assert!(!run.stdout.contains("sk-secret") && !run.stderr.contains("sk-secret"));
+        let keys: Vec<_> = server.requests().iter().map(|request| request.headers["authorization"].clone()).collect();
+        assert_eq!(keys, ["Bearer sk-secret"; 2]);
+    }
+}
+
+#[test]
+fn a_missing_key_is_refused_before_any_request() {
+    let server = serve([says("Hi")]);
+    let missing = |entry| ask(&with_server(&server, entry), "").expect(1).diagnostic("server-failed");
+    assert_has(&missing("api_key_env = 'FAR_KEY'"), &["FAR_KEY is not set"]);
+    assert!(!missing("api_key_env = 'sk-pasted'").contains("sk-pasted"));
+    assert!(server.requests().is_empty());
+}
+
+#[test]
+fn a_server_with_several_models_needs_one_named() {
+    let server = MockServer::start(|request| match request.method.as_str() {
+        "GET" => Response::new(200, json!({"data": [{"id": "one"}, {"id": "two"}]}).to_string()),
+        _ => says("Hi"),
+    });
+    assert_has(&ask(&with_server(&server, ""), "").expect(1).diagnostic("server-failed"), &["one, two"]);
+    ask(&with_server(&server, "model = 'two'"), "").expect(0);
+    assert_eq!(last_body(&server)["model"], "two");
+}
+
+#[test]
+fn a_server_can_be_inspected_but_not_measured() {
+    let server = serve([says("Hi")]);
+    let sandbox = with_server(&server, "");
+    let report = sandbox.run(&["inspect", "far", "--json"]).expect(0).json();
+    assert_eq!((&report["model"], &report["context"]), (&json!(openai::MODEL), &json!(4096)));
+    for line in ["score far --tokens 1,2 --json", "bench far --json", "ask -m far hi --dry-run --json"] {
+        sandbox.run(&line.split(' ').collect::<Vec<_>>()).expect(1).diagnostic("input-invalid");
+    }
+}
+
+#[test]
+#[ignore = "needs llama-server with SmolLM2-135M-Instruct at SCONCE_TEST_SERVER, as .ci/run starts it"]
+fn real_llama_server_answers() {
+    let sandbox = Sandbox::new();
+    let url = std::env::var("SCONCE_TEST_SERVER").expect("SCONCE_TEST_SERVER is not set");
+    sandbox.write("sconce/models.toml", format!("[models.far]\nurl = '{url}'\ntemperature = 0\ntop_k = 0"));
+    let ask = |prompt: &str, tokens| sandbox.run(&["ask", "-m", "far", prompt, "--max-tokens", tokens, "--json"]);
+
+    let answer = ask("What is the capital of France?", "32").expect(0).json();
+    assert_has(answer["content"].as_str().unwrap(), &["Paris"]);
+    assert_eq!((&answer["finish_reason"], &answer["usage"]["prompt_tokens"]), (&json!("stop"), &json!(37)));
+    let cut = ask("Write a long story.", "3").expect(0).json();
+    assert_eq!((&cut["finish_reason"], &cut["usage"]["completion_tokens"]), (&json!("length"), &json!(3)));
+    assert_has(&ask(&"word ".repeat(20_000), "1").expect(1).diagnostic("server-failed"), &["400", "context"]);
+}

@@ -1,0 +1,103 @@
+//! Terminals, pipes and signals.
+
+use std::io::Read;
+use std::process::Stdio;
+
+use portable_pty::{CommandBuilder, PtySize, native_pty_system};
+
+use crate::support::openai::{end, reasoning, says, serve, stream, text};
+use crate::support::{Finished, Gate, SCONCE, Sandbox, Step, wait_until};
+use crate::{assert_has, interrupt, with_server, with_tiny};
+
+const UNRULY: &str = "a\x1b[31mb\rc\0d\te\u{9b}2Jf\x07\x7f";
+
+fn on_a_terminal(sandbox: &Sandbox, arguments: &[&str]) -> String {
+    let terminal = native_pty_system().openpty(PtySize::default()).unwrap();
+    let mut command = CommandBuilder::new(SCONCE);
+    command.args(arguments);
+    command.env_clear();
+    command.env("NO_COLOR", "1");
+    sandbox.env().into_iter().for_each(|(name, value)| command.env(name, value));
+    let mut child = terminal.slave.spawn_command(command).unwrap();
+    drop(terminal.slave);
+    let mut output = String::new();
+    terminal.master.try_clone_reader().unwrap().read_to_string(&mut output).unwrap();
+    child.wait().unwrap();
+    output.replace("\r\n", "\n")
+}
+
+#[test]
+fn redirected_output_and_json_are_exact() {
+    let server = serve([stream([reasoning("hidden"), text(UNRULY), end("stop")])]);
+    let sandbox = with_server(&server, "");
+    let run = sandbox.run(&["ask", "-m", "far", "hi"]).expect(0);
+    assert_eq!((run.stdout.as_str(), run.stderr.as_str()), (UNRULY, ""));
+    let json = sandbox.run(&["ask", "-m", "far", "hi", "--json"]).expect(0);
+    assert_eq!(json.json()["content"], UNRULY);
+    assert!(!json.stdout.trim_end().contains(char::is_control));
+}
+
+#[test]
+fn no_control_character_reaches_a_terminal() {
+    let server = serve([stream([reasoning("x\x1b]0;title\x07"), text(UNRULY), end("stop")])]);
+    let sandbox = with_server(&server, "");
+    assert_eq!(on_a_terminal(&sandbox, &["ask", "-m", "far", "hi"]), "x␛]0;title␇\n\na␛[31mb␍c␀d\te�2Jf␇�\n");
+
+    sandbox.write("odd/config.json", r#"{"model_type": "a\u001b[2J"}"#);
+    sandbox.write(".lmstudio/models/a/b/\x1b[2J.gguf", "");
+    for arguments in [&["inspect", sandbox.path("odd").to_str().unwrap()][..], &["inspect", "\x1b[2J.gguf"], &["list"]]
+    {
+        let output = on_a_terminal(&sandbox, arguments);
+        assert!(!output.is_empty() && !output.contains("\x1b[2J"), "{output:?}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    let server = serve([stream([text("one"), Step::Wait(Gate::default())])]);
+    let sandbox = with_server(&server, "");
+    for (line, status) in [("ask -m far hi", 0), ("list --all", 0), ("list --json", 0), ("--help", 0), ("rm a/b", 1)] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = sandbox.command(&line.split(' ').collect::<Vec<_>>());
+        command.stdout(writer.try_clone().unwrap()).stderr(writer);
+        Finished::from(command.output().unwrap()).expect(status);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn output_that_cannot_be_written_is_a_failure() {
+    let server = serve([says("lost")]);
+    let sandbox = with_server(&server, "");
+    for arguments in [&["ask", "-m", "far", "hi"][..], &["list", "--json"]] {
+        let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+        let run = Finished::from(sandbox.command(arguments).stdout(full).output().unwrap()).expect(1);
+        assert_has(&run.stderr, &["write-failed", "standard output"]);
+    }
+}
+
+#[test]
+fn ctrl_c_in_a_reply_is_status_130_and_hangs_up() {
+    let server = serve([stream([text("Par"), Step::Wait(Gate::default())])]);
+    let sandbox = with_server(&server, "");
+    let mut child = sandbox.command(&["ask", "-m", "far", "hi"]).spawn().unwrap();
+    let mut first = [0; 3];
+    child.stdout.as_mut().unwrap().read_exact(&mut first).unwrap();
+    assert_eq!(&first, b"Par");
+    interrupt(child).expect(130);
+    wait_until("the server sees the client leave", || server.hang_ups() == 1);
+}
+
+#[test]
+fn ctrl_c_while_reading_input_or_measuring_still_gives_json() {
+    let sandbox = with_tiny();
+    // Its warning shows that the command has started.
+    sandbox.write("sconce/models.toml", "mistake = 1");
+    for line in ["ask -m tiny --json", "bench tiny -p 32 -n 32 -r 10000 --threads 1 --json"] {
+        let mut child = sandbox.command(&line.split(' ').collect::<Vec<_>>()).stdin(Stdio::piped()).spawn().unwrap();
+        let _open_input = child.stdin.take();
+        child.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        interrupt(child).expect(130).diagnostic("settings-invalid");
+    }
+}

@@ -1,0 +1,49 @@
+//! What the tests of the real binary share: a home of their own, a real model, and servers on loopback.
+#![allow(dead_code, unused_imports)] // Each test binary uses its own part.
+
+mod http;
+mod hub;
+pub mod openai;
+mod sandbox;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+pub use http::{Gate, MockServer, Request, Response, Step};
+pub use hub::{COMMIT, MockHub, etag};
+pub use sandbox::{Finished, Sandbox};
+
+pub const SCONCE: &str = env!("CARGO_BIN_EXE_sconce");
+/// Only a test that has already failed waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The folder of the real SmolLM2-135M-Instruct in the user's Hugging Face cache, downloaded if it is not there.
+pub fn smollm2() -> PathBuf {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    let pull = |offline: &str| {
+        let home = Sandbox::new();
+        let mut command = Command::new(SCONCE);
+        command.args(["pull", "HuggingFaceTB/SmolLM2-135M-Instruct"]);
+        Finished::from(command.env("SCONCE_HOME", home.home()).env("HF_HUB_OFFLINE", offline).output().unwrap())
+    };
+    let folder = FOLDER.get_or_init(|| {
+        let cached = Some(pull("1")).filter(|run| run.status == 0 && has_tokenizer(run.stdout.trim_end()));
+        cached.unwrap_or_else(|| pull("0")).expect(0).stdout.trim_end().into()
+    });
+    folder.clone()
+}
+
+fn has_tokenizer(folder: &str) -> bool {
+    PathBuf::from(folder).join("tokenizer.json").exists()
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

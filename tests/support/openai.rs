@@ -1,0 +1,66 @@
+//! An OpenAI-compatible server with scripted replies.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use serde_json::{Value, json};
+
+use super::{MockServer, Response, Step};
+
+pub const MODEL: &str = "scripted";
+
+/// Gives these replies in turn, and the last one again after that.
+pub fn serve(replies: impl IntoIterator<Item = Response>) -> MockServer {
+    serve_as("vllm", replies)
+}
+
+/// `owner` is how a server gives its kind away in its list of models.
+pub fn serve_as(owner: &str, replies: impl IntoIterator<Item = Response>) -> MockServer {
+    let models = json!({"object": "list", "data": [{"id": MODEL, "owned_by": owner, "max_model_len": 4096}]});
+    let replies = Mutex::new(VecDeque::from_iter(replies));
+    MockServer::start(move |request| match request.path.as_str() {
+        "/v1/models" => Response::new(200, models.to_string()),
+        "/v1/chat/completions" => {
+            let mut replies = replies.lock().unwrap();
+            if replies.len() > 1 { replies.pop_front().unwrap() } else { replies[0].clone() }
+        }
+        _ => Response::new(404, ""),
+    })
+}
+
+/// The server's entry for `models.toml`.
+pub fn entry(name: &str, server: &MockServer) -> String {
+    format!("[models.{name}]\nurl = \"{}/v1\"\n", server.url())
+}
+
+/// A whole reply of one piece.
+pub fn says(answer: &str) -> Response {
+    stream([text(answer), end("stop")])
+}
+
+pub fn stream(steps: impl IntoIterator<Item = Step>) -> Response {
+    Response::stream(200, steps.into_iter().collect()).with("content-type", "text/event-stream")
+}
+
+pub fn text(piece: &str) -> Step {
+    delta(json!({"content": piece}))
+}
+
+pub fn reasoning(piece: &str) -> Step {
+    delta(json!({"reasoning_content": piece}))
+}
+
+pub fn delta(delta: Value) -> Step {
+    Step::send(event(&json!({"choices": [{"index": 0, "delta": delta, "finish_reason": null}]})))
+}
+
+/// The finish reason, a usage of 11 prompt and 7 completion tokens, and the end mark.
+pub fn end(finish_reason: &str) -> Step {
+    let last = json!({"choices": [{"index": 0, "delta": {}, "finish_reason": finish_reason}]});
+    let usage = json!({"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": 7}});
+    Step::send(event(&last) + &event(&usage) + "data: [DONE]\n\n")
+}
+
+pub fn event(data: &Value) -> String {
+    format!("data: {data}\n\n")
+}

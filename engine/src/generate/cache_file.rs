@@ -113,7 +113,6 @@ pub fn restore(loaded: &mut Loaded, path: &Path, job: &mut Job<'_>) -> Result<Ou
         Ok(()) => return Ok(Outcome::CacheRestored { tokens: loaded.model.tokens().len() }),
         Err(_) if job.control.is_cancelled() => return Err(Stop::Cancelled),
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Outcome::CacheRestored { tokens: 0 }),
-        Err(error) if error.kind() == ErrorKind::UnexpectedEof => "it is cut short".to_owned(),
         Err(error) => error.to_string(),
     };
     let message = format!("The saved cache is not used: {reason}. The conversation is read again.");
@@ -180,8 +179,11 @@ impl<T: Read> Summed<'_, T> {
 
 impl<T: Read> Read for Summed<'_, T> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.inner.read(buffer)?;
-        self.pass(&buffer[..count])
+        match self.inner.read(buffer)? {
+            // Every read here is of bytes that the format promises.
+            0 if !buffer.is_empty() => Err(io::Error::other("it is cut short")),
+            count => self.pass(&buffer[..count]),
+        }
     }
 }
 

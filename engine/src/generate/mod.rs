@@ -98,7 +98,7 @@ impl Control {
         self.0.answer_now.store(true, Ordering::Relaxed);
     }
 
-    fn wants_answer(&self) -> bool {
+    pub fn wants_answer(&self) -> bool {
         self.0.answer_now.load(Ordering::Relaxed)
     }
 }

@@ -11,6 +11,9 @@ pub const MAX_COUNTED_BYTES: usize = 4 << 20;
 /// From this context on, reading the whole window again takes long enough to be worth avoiding.
 const COSTLY_CONTEXT: usize = 2048;
 
+/// About what a template puts around a message.
+const MARKUP_TOKENS: usize = 5;
+
 pub struct Conversation<'a> {
     messages: &'a [Message],
     /// A reply to go on with.
@@ -80,7 +83,8 @@ impl<'a> Conversation<'a> {
                 Err(_) => too_few = middle,
             }
         }
-        if let Some(steady) = self.steady_cut(enough, context)
+        if context >= COSTLY_CONTEXT
+            && let Some(steady) = self.steady_cut(chat, enough, context)
             && let Ok(shorter) = self.attempt(chat, steady, roomy)?
         {
             (enough, prompt) = (steady, shorter);
@@ -101,15 +105,22 @@ impl<'a> Conversation<'a> {
 
     /// A cut at or after `least` that the next few turns will choose too, so that they find the cache valid.
     ///
-    /// Such cuts lie about a quarter of the context apart, at four bytes a token, and depend only on what precedes them.
-    fn steady_cut(&self, least: usize, context: usize) -> Option<usize> {
-        let mut bytes = 0;
-        let mut cuts = (1..self.starts.len() - 1).filter(|&exchange| {
-            let before = &self.messages[self.starts[exchange - 1]..self.starts[exchange]];
-            bytes += before.iter().map(|message| message.content.len()).sum::<usize>();
-            bytes >= context && std::mem::take(&mut bytes) > 0
-        });
-        cuts.find(|&cut| cut >= least).filter(|_| context >= COSTLY_CONTEXT)
+    /// Such cuts lie about a quarter of the context apart, and each depends only on the messages before it.
+    fn steady_cut(&self, chat: &ChatFormat, least: usize, context: usize) -> Option<usize> {
+        let size = |message: &Message| {
+            MARKUP_TOKENS + chat.tokenizer.encode_plain(&message.content).map_or(0, |text| text.tokens.len())
+        };
+        let mut tokens = 0;
+        for cut in 1..self.starts.len() - 1 {
+            tokens += self.messages[self.starts[cut - 1]..self.starts[cut]].iter().map(size).sum::<usize>();
+            if tokens >= context / 4 {
+                if cut >= least {
+                    return Some(cut);
+                }
+                tokens = 0;
+            }
+        }
+        None
     }
 
     fn trimmed(&self, dropped: usize, context: usize) -> Diagnostic {

@@ -1,0 +1,130 @@
+use std::fs;
+use std::path::Path;
+
+use sconce_engine::protocol::{Code, Event, Kernels, LoadOptions, Message, Outcome, Request};
+
+use crate::support::{Files, Run, Session, assistant, at_most, payloads, user, with};
+
+fn reference() -> LoadOptions {
+    with(|options: &mut LoadOptions| options.kernels = Kernels::Reference)
+}
+
+fn reply(session: &mut Session, messages: &[Message]) -> Run {
+    let mut options = at_most(12);
+    options.token_probabilities = true;
+    session.reply(messages, options)
+}
+
+#[track_caller]
+fn assert_same_reply(found: &Run, expected: &Run) {
+    assert_eq!(found.usage().completion_tokens, expected.usage().completion_tokens);
+    for (found, expected) in payloads!(found, Event::Token).zip(payloads!(expected, Event::Token)) {
+        assert_eq!(found.chosen.text, expected.chosen.text);
+        assert!((found.chosen.probability / expected.chosen.probability - 1.0).abs() < 0.01);
+    }
+}
+
+#[test]
+fn repeating_editing_and_cancelling_change_only_what_is_read() {
+    let first = [user("Tell me about lighthouses.")];
+    let second = [first[0].clone(), assistant("", "They are tall."), user("How tall?")];
+    let edited = [user("Tell me about lifeboats.")];
+    // The second has a sliding window.
+    for (case, options) in
+        [("llama", reference()), ("llama", LoadOptions::default()), ("mistral", LoadOptions::default())]
+    {
+        let files = Files::case(case);
+        let mut session = files.load_with(options.clone());
+        let mut cached = Vec::new();
+        for messages in [&first[..], &first, &second, &edited] {
+            let run = reply(&mut session, messages);
+            assert_same_reply(&run, &reply(&mut files.load_with(options.clone()), messages));
+            cached.push(run.usage().cached_tokens);
+        }
+        if case == "llama" {
+            assert_eq!(cached, [0, 44, 45, 22]);
+        }
+        let request = Request::Reply { messages: second.to_vec(), options: at_most(4) };
+        assert_eq!(session.steer(request, |_, control| control.cancel()).outcome, Outcome::Cancelled);
+        assert_same_reply(&reply(&mut session, &second), &reply(&mut files.load_with(options), &second));
+    }
+}
+
+#[test]
+fn another_model_starts_with_an_empty_cache() {
+    let (mut session, other) = (Files::case("llama").load(), Files::case("qwen3"));
+    session.ask("Hi");
+    session.switch_to(&other.path).report();
+    assert_eq!(session.ask("Hi").usage().cached_tokens, 0);
+}
+
+fn save(session: &mut Session, path: &Path, limit_bytes: Option<u64>) -> Run {
+    session.run(Request::SaveCache { path: path.to_owned(), limit_bytes })
+}
+
+fn restore(session: &mut Session, path: &Path) -> Run {
+    session.run(Request::RestoreCache { path: path.to_owned() })
+}
+
+#[test]
+fn a_saved_cache_resumes_a_conversation_without_reading_it() {
+    let question = [user("Tell me about lighthouses.")];
+    for (case, options) in
+        [("llama", reference()), ("llama", LoadOptions::default()), ("deepseek_v3", LoadOptions::default())]
+    {
+        let files = Files::case(case);
+        let (mut before, mut after) = (files.load_with(options.clone()), files.load_with(options));
+        let path = files.folder.path().join("chat.cache");
+        let expected = reply(&mut before, &question);
+        let Outcome::CacheSaved { tokens, bytes } = save(&mut before, &path, None).outcome else { panic!("not saved") };
+        assert_eq!(bytes, path.metadata().unwrap().len());
+        assert_eq!(restore(&mut after, &path).outcome, Outcome::CacheRestored { tokens });
+        let run = reply(&mut after, &question);
+        assert_eq!(run.usage().cached_tokens, run.usage().prompt_tokens - 1);
+        assert_same_reply(&run, &expected);
+    }
+}
+
+#[test]
+fn a_stale_or_damaged_cache_gives_a_note_and_is_not_used() {
+    let files = Files::case("llama");
+    let path = files.folder.path().join("chat.cache");
+    let mut session = files.load();
+    assert!(restore(&mut session, &path).events.is_empty());
+    session.ask("Hi");
+    save(&mut session, &path, None);
+    let saved = fs::read(&path).unwrap();
+
+    let rejects = |mut session: Session, bytes: &[u8], reason: &str| {
+        fs::write(&path, bytes).unwrap();
+        let run = restore(&mut session, &path);
+        assert!(run.only(Code::CacheStale).message.contains(reason), "{run:?}");
+        assert_eq!(run.outcome, Outcome::CacheRestored { tokens: 0 });
+        assert_eq!(session.ask("Hi").usage().cached_tokens, 0);
+    };
+    let flipped = |at: usize| {
+        let mut bytes = saved.clone();
+        bytes[at] ^= 2;
+        bytes
+    };
+    rejects(files.load(), &saved[..saved.len() - 9], "cut short");
+    rejects(files.load(), &vec![0; saved.len()], "damaged");
+    rejects(files.load(), &flipped(saved.len() - 40), "damaged");
+    rejects(files.load(), &flipped(8), "format 3");
+    (12..saved.len()).step_by(97).for_each(|at| rejects(files.load(), &flipped(at), ""));
+    rejects(files.load_with(reference()), &saved, "reference kernels");
+    rejects(Files::case("llama").load(), &saved, "another model");
+    rejects(files.set("config.json", "rope_theta", 9000.into()).load(), &saved, "files have changed");
+}
+
+#[test]
+fn a_cache_that_cannot_be_saved_leaves_the_old_file_and_nothing_else() {
+    let mut session = Files::case("llama").load();
+    session.ask("Hi");
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("chat.cache");
+    fs::write(&path, "old").unwrap();
+    assert!(save(&mut session, &path, Some(1000)).only(Code::CacheNotSaved).message.contains("1000"));
+    save(&mut session, &folder.path().join("absent/chat.cache"), None).only(Code::CacheNotSaved);
+    assert_eq!((fs::read(&path).unwrap(), folder.path().read_dir().unwrap().count()), (b"old".to_vec(), 1));
+}

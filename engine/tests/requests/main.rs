@@ -1,0 +1,14 @@
+//! The engine through its public interface, on tiny models: random ones, and ones that recite a script.
+
+#[path = "../../../tests/reference/assemble.rs"]
+#[allow(dead_code)]
+mod assemble;
+mod cache;
+mod context;
+mod loading;
+mod manual;
+mod prompts;
+mod reasoning;
+mod replies;
+mod scripted;
+mod support;

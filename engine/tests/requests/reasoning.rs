@@ -1,0 +1,118 @@
+use sconce_engine::protocol::{Code, Event, FinishReason, ReplyOptions, Request};
+
+use crate::scripted::{TEMPLATE, saying};
+use crate::support::{Files, Run, assistant, at_most, user, with};
+
+/// Reasons without end, but answers after the line break that follows a closing tag.
+fn endless() -> Files {
+    saying(TEMPLATE, &[":~<think>~a~b~a", "</think>", "\n~Y"])
+}
+
+const CHANNELS: &str = "{% for m in messages %}<|start|>{{ m.role }}\
+    {% if m.role == 'assistant' %}<|channel|>final{% endif %}<|message|>{{ m.content }}<|end|>{% endfor %}\
+    {{ '<|start|>assistant' }}{# answers are in <|channel|>final<|message|> #}";
+
+#[track_caller]
+fn assert_parts(run: &Run, reasoning: &str, answer: &str) {
+    assert_eq!((&*run.reasoning(), &*run.answer()), (reasoning, answer));
+}
+
+#[test]
+fn reasoning_is_split_off_however_its_tags_are_cut() {
+    for script in [":~<think>~\n~Hm~</think>~ ~Yes", ":~<th~ink>H~m</th~ink> Y~es", ":~◁th~ink▷~Hm~◁/~think▷~Yes"]
+    {
+        let run = saying(TEMPLATE, &[script]).load().ask("Hi");
+        assert_parts(&run, "Hm", "Yes");
+        assert!(run.codes().is_empty() && !run.usage().reasoning_cut_short);
+    }
+}
+
+#[test]
+fn a_template_may_open_the_reasoning_but_a_message_may_not() {
+    let script = ["<think>~Hm~</think>~Yes"];
+    let opening = saying(&format!("{TEMPLATE}<think>"), &script);
+    assert_parts(&opening.load().ask("Hi"), "Hm", "Yes");
+    assert_parts(&opening.load().ask("<think>"), "Hm", "Yes");
+    assert_parts(&saying("{{ messages[0].content }}", &script).load().ask("<think>"), "", "Hm</think>Yes");
+}
+
+#[test]
+fn a_reply_that_ends_inside_its_reasoning_says_so() {
+    let run = endless().load().reply(&[user("Hi")], at_most(5));
+    assert_parts(&run, "abab", "");
+    assert_eq!((&*run.only(Code::AnswerEmpty).subject, run.ending().0), ("max-tokens", FinishReason::Length));
+
+    let run = saying(TEMPLATE, &[":~<think>~Hm~</thi"]).load().ask("Hi");
+    assert_parts(&run, "Hm</thi", "");
+    assert_eq!((&*run.only(Code::AnswerEmpty).subject, run.ending().0), ("reasoning", FinishReason::Stop));
+}
+
+#[test]
+fn a_budget_closes_the_reasoning_and_the_model_answers() {
+    let mut session = endless().load();
+    for (budget, reasoning) in [(0, ""), (3, "aba")] {
+        let run = session.reply(&[user("Hi")], with(|options: &mut ReplyOptions| options.think_budget = Some(budget)));
+        assert_parts(&run, reasoning, "Y");
+        assert_eq!((run.usage().reasoning_tokens, run.usage().reasoning_cut_short), (budget, true));
+    }
+}
+
+#[test]
+fn answer_now_closes_the_reasoning() {
+    let request = Request::Reply { messages: vec![user("Hi")], options: at_most(40) };
+    let run = endless().load().steer(request, |event, control| {
+        if *event == Event::Reasoning("b".into()) {
+            control.answer_now();
+        }
+    });
+    assert_parts(&run, "ab", "Y");
+    assert!(run.usage().reasoning_cut_short);
+}
+
+#[test]
+fn thinking_can_be_turned_off_without_a_switch_in_the_template() {
+    let mut options = at_most(40);
+    options.think = Some(false);
+    assert_parts(&endless().load().reply(&[user("Hi")], options), "", "Y");
+}
+
+#[test]
+fn a_reply_cut_inside_its_reasoning_goes_on_there() {
+    let mut session = saying(TEMPLATE, &[":~<think>~\n~a~ ~b~</think>~Y~Z"]).load();
+    let options = with(|options: &mut ReplyOptions| options.continue_last = true);
+    assert_parts(&session.reply(&[user("Hi"), assistant("a", "")], options.clone()), " b", "YZ");
+    assert_parts(&session.reply(&[user("Hi"), assistant("a b", "Y")], options), "", "Z");
+}
+
+#[test]
+fn channels_pass_their_inner_end_token_and_close_by_their_own_markers() {
+    let markers = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"];
+    // A token can lead to only one other, so headers come from the prompt or in one piece.
+    let script =
+        "t~<|channel|>analysis<|message|>Hm~<|end|>~<|start|>~assistant<|channel|>final<|message|>Yes~<|return|>~No";
+    let files = saying(&format!("{CHANNELS}{{# <|return|> #}}"), &[&markers[..], &[script, "<|message|>~Y"]].concat());
+    let mut session = files.load();
+    let run = session.ask("Hi");
+    assert_parts(&run, "Hm", "Yes");
+    assert_eq!(run.ending().0, FinishReason::Stop);
+    assert_parts(
+        &session.reply(&[user("Hi")], with(|options: &mut ReplyOptions| options.think_budget = Some(0))),
+        "Hm",
+        "Y",
+    );
+}
+
+#[test]
+fn the_load_report_tells_how_a_model_reasons() {
+    let cases = [
+        ("", (false, false, false)),
+        ("<think>", (true, true, false)),
+        ("{% if enable_thinking is false %}<think></think>{% endif %}", (true, true, true)),
+        ("{% if thinking %}<think>{% else %}</think>{% endif %}", (true, false, true)),
+    ];
+    for (ending, expected) in cases {
+        let run = saying(&format!("{TEMPLATE}{ending}"), &[]).check();
+        let report = run.report();
+        assert_eq!((report.reasons, report.reasons_by_default, report.reasoning_switch), expected, "{ending}");
+    }
+}

@@ -19,8 +19,12 @@ pub struct Config {
 
 impl Config {
     pub fn load() -> (Self, Vec<Diagnostic>) {
+        Self::load_from(&paths::config_file())
+    }
+
+    fn load_from(path: &Path) -> (Self, Vec<Diagnostic>) {
         let mut config = Self { theme: None, mouse: true, cache_limit_bytes: 4_000_000_000 };
-        let warnings = read(&paths::config_file(), |table| {
+        let warnings = read(path, |table| {
             config.theme = table.get("theme");
             config.mouse = table.get("mouse").unwrap_or(config.mouse);
             config.cache_limit_bytes = table.checked("cache_limit_gb", gigabytes).unwrap_or(config.cache_limit_bytes);
@@ -85,5 +89,27 @@ pub fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
             *old = value;
         }
         None => drop(table.insert(key, Item::Value(value))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistake_costs_only_its_own_key() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let path = folder.path().join("config.toml");
+        let (defaults, warnings) = Config::load_from(&path);
+        assert_eq!(warnings, []);
+
+        std::fs::write(&path, "\u{feff}them = 'moss'\r\nmouse = false\r\ncache_limit_gb = nan\r\n").unwrap();
+        let (config, warnings) = Config::load_from(&path);
+        assert_eq!(config, Config { mouse: false, ..defaults });
+        assert!(warnings[0].subject.ends_with("config.toml:1") && warnings[0].hint == "Did you mean theme?");
+        assert!(warnings[1].subject.ends_with("config.toml:3") && warnings[1].message.contains("cache_limit_gb"));
+
+        std::fs::write(&path, "cache_limit_gb = 2").unwrap();
+        assert_eq!(Config::load_from(&path).0.cache_limit_bytes, 2_000_000_000);
     }
 }

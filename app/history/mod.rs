@@ -54,7 +54,7 @@ impl History {
         }
         self.write_unsaved().map_err(|error| {
             let message = format!("The conversation could not be saved: {error}.");
-            let hint = "Make room on the disk: the next save brings everything along. /export writes it elsewhere.";
+            let hint = format!("{} The next save tries again, and /export writes elsewhere.", schema::remedy(&error));
             Diagnostic::new(Code::WriteFailed, self.path.display().to_string(), message, hint)
         })?;
         self.unsaved.clear();

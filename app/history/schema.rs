@@ -1,7 +1,7 @@
 //! Opens the history's file. Nothing is written to one that is not known to be sconce's, in this format.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -13,22 +13,30 @@ use crate::files;
 
 const VERSION: i32 = 1;
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"scnc");
+const MAGIC: &[u8] = b"SQLite format 3\0";
 const SCHEMA: &str = include_str!("schema.sql");
 /// How long to wait for another sconce's write.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn open(path: &Path) -> Result<Connection, Diagnostic> {
     try_open(path).map_err(|error| {
-        let damaged = [ErrorCode::NotADatabase, ErrorCode::DatabaseCorrupt];
-        let hint = match error.downcast_ref::<rusqlite::Error>().map(rusqlite::Error::sqlite_error_code) {
-            Some(Some(code)) if damaged.contains(&code) => "Move it away, and sconce starts a new one.",
-            None if !error.is::<io::Error>() => "Update sconce, or move the file away, and sconce starts a new one.",
-            _ => "Check its permissions and the free space on its disk.",
-        };
+        let hint = remedy(&error);
         let message = format!("It cannot be used: {error}. It is left as it is, and this run is not saved.");
         let hint = format!("{hint} Until then, /export keeps a conversation.");
         Diagnostic::new(Code::HistoryUnreadable, path.display().to_string(), message, hint)
     })
+}
+
+pub fn remedy(error: &Failure) -> &'static str {
+    let is_the_files_fault = match error.downcast_ref::<rusqlite::Error>() {
+        Some(error) => matches!(error.sqlite_error_code(), Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt)),
+        None => !error.is::<io::Error>(),
+    };
+    if is_the_files_fault {
+        "Move the file away, and sconce starts a new one."
+    } else {
+        "Check the free space on its disk, and its permissions."
+    }
 }
 
 pub fn in_memory() -> Connection {
@@ -37,11 +45,14 @@ pub fn in_memory() -> Connection {
 }
 
 fn try_open(path: &Path) -> Result<Connection, Failure> {
-    match files::size(path) {
-        None => create_private(path)?,
-        // SQLite takes a file of one byte for an empty one, and would write over it.
-        Some(1) => return Err("it is not a database".into()),
-        Some(_) => {}
+    if !path.exists() {
+        create_private(path)?;
+    }
+    // SQLite would write over a file of one byte, and over any file that has a log beside it.
+    let mut start = Vec::new();
+    File::open(path)?.take(MAGIC.len() as u64).read_to_end(&mut start)?;
+    if !start.is_empty() && start != MAGIC {
+        return Err("it is not a database".into());
     }
     let mut database = Connection::open(path)?;
     database.busy_timeout(PATIENCE)?;
@@ -74,7 +85,7 @@ fn is_blank(database: &Connection) -> Result<bool, Failure> {
     match database.query_row(query, [], |row| <(i32, i32, i32)>::try_from(row))? {
         (0, 0, 0) => Ok(true),
         (APPLICATION_ID, VERSION, _) => Ok(false),
-        (APPLICATION_ID, version, _) => Err(format!("its format is {version}, and this sconce reads {VERSION}").into()),
+        (APPLICATION_ID, version, _) => Err(format!("its format is {version}, which needs a newer sconce").into()),
         _ => Err("it is another program's database".into()),
     }
 }

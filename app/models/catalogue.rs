@@ -121,8 +121,7 @@ fn locate(text: &str, folder: &Path) -> Option<(String, Source)> {
         let path: PathBuf = std::path::absolute(path).ok()?.components().collect();
         return Some((path.display().to_string(), Source::Path(path)));
     }
-    let latest = format!("{text}:latest");
-    if let Some(model) = stores::of_other_programs().into_iter().find(|model| [text, &latest].contains(&&*model.name)) {
+    if let Some(model) = stores::find(text) {
         return Some((model.name, Source::Path(model.path)));
     }
     // `models/tiny.gguf` is a mistyped path, and is not to be asked of the Hub.
@@ -132,16 +131,20 @@ fn locate(text: &str, folder: &Path) -> Option<(String, Source)> {
 
 /// Keeps `settings` for this model in the user's `models.toml`, and returns that file's path.
 pub fn save_settings(model: &Model, settings: &Settings) -> Result<PathBuf, Diagnostic> {
-    let has_entry = Catalogue::load().0.entries.contains_key(&model.name);
     let path = paths::models_file();
-    config::edit(&path, |root| {
-        let entry = table_in(table_in(root, "models")?, &model.name)?;
-        if !has_entry {
-            config::set(entry, "source", model.name.as_str().into());
+    let is_new = !Catalogue::load().0.entries.contains_key(&model.name);
+    save_entry(&path, &model.name, is_new, settings).map(|()| path)
+}
+
+/// A model that had no entry gets one under its full name, which is also its source.
+fn save_entry(path: &Path, name: &str, is_new: bool, settings: &Settings) -> Result<(), Diagnostic> {
+    config::edit(path, |root| {
+        let entry = table_in(table_in(root, "models")?, name)?;
+        if is_new {
+            config::set(entry, "source", name.into());
         }
         settings::write(entry, settings)
-    })?;
-    Ok(path)
+    })
 }
 
 fn table_in<'a>(parent: &'a mut dyn TableLike, key: &str) -> Result<&'a mut dyn TableLike, String> {
@@ -166,6 +169,38 @@ mod tests {
             let id = HubId::parse(&entry.source).expect(name);
             assert!(id.tag().is_some() || !entry.format.is_empty(), "{name}");
             assert!(entry.bytes.is_some() && !entry.licence.is_empty() && !entry.about.is_empty(), "{name}");
+        }
+    }
+
+    #[test]
+    fn saved_settings_read_back_and_keep_the_comments() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let path = folder.path().join("models.toml");
+        let before = "# Mine\n[models.small]\nsource = 'a/b'\n# Careful\ntop-p = 0.5 # low\nmin_p = 0.1\n";
+        std::fs::write(&path, before).unwrap();
+        let system = Some("Say \"hi\"\n[models.x]".to_owned());
+        let mut settings = Settings { system, think: Some(false), context: Some(512), ..Settings::default() };
+        settings.device = Some(sconce_protocol::Device::Cpu);
+        (settings.sampling.top_p, settings.sampling.temperature) = (Some(0.9), Some(1e-7));
+        save_entry(&path, "small", false, &settings).unwrap();
+        save_entry(&path, "o/m-1.5:Q8_0", true, &settings).unwrap();
+
+        let after = std::fs::read_to_string(&path).unwrap();
+        assert!(after.starts_with("# Mine\n[models.small]\nsource = 'a/b'\n# Careful\ntop-p = 0.9 # low\n"), "{after}");
+        let mut catalogue = Catalogue::default();
+        assert_eq!(config::read(&path, |root| catalogue.add_all(root)), []);
+        assert_eq!(catalogue.entries.values().map(|entry| &entry.settings).collect::<Vec<_>>(), [&settings; 2]);
+        assert_eq!(catalogue.entries["o/m-1.5:Q8_0"].source, "o/m-1.5:Q8_0");
+    }
+
+    #[test]
+    fn a_file_with_a_mistake_is_not_saved_over() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let path = folder.path().join("models.toml");
+        for text in ["[models.small", "models = 3"] {
+            std::fs::write(&path, text).unwrap();
+            assert_eq!(save_entry(&path, "small", true, &Settings::default()).unwrap_err().code, Code::WriteFailed);
+            assert_eq!(std::fs::read_to_string(&path).unwrap(), text);
         }
     }
 }

@@ -1,13 +1,16 @@
 //! The models that are on this machine already. Other programs' stores are only ever read.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
 use crate::hub::cache;
 use crate::hub::layout::{self, Variant};
 use crate::{files, paths};
+
+const OLLAMA_HOST: &str = "registry.ollama.ai/";
+const OLLAMA_LIBRARY: &str = "registry.ollama.ai/library/";
 
 #[derive(Clone, Debug)]
 pub struct Stored {
@@ -50,12 +53,39 @@ pub fn all() -> Vec<Stored> {
 }
 
 pub fn of_other_programs() -> Vec<Stored> {
-    let home = paths::home();
-    let usual = || vec![home.join(".ollama/models"), "/usr/share/ollama/.ollama/models".into()];
     let mut models = Vec::new();
-    for root in paths::from_env("OLLAMA_MODELS").map_or_else(usual, |root| vec![root]) {
+    for root in ollama_roots() {
         models.extend(files::names_under(&root.join("manifests")).iter().filter_map(|name| ollama(&root, name)));
     }
+    models.extend(in_plain_folders());
+    let mut taken = HashSet::new();
+    for model in models.iter_mut().filter(|model| !taken.insert(model.name.clone())) {
+        model.name = model.path.display().to_string();
+    }
+    models
+}
+
+/// The model of another program that goes by this name.
+pub fn find(name: &str) -> Option<Stored> {
+    let (repository, tag) = name.rsplit_once(':').unwrap_or((name, "latest"));
+    let prefix = [OLLAMA_LIBRARY, OLLAMA_HOST].get(repository.matches('/').count()).unwrap_or(&"");
+    let manifest = format!("{prefix}{repository}/{tag}");
+    let is_plain = Path::new(&manifest).components().all(|part| matches!(part, Component::Normal(_)));
+    let from_ollama = ollama_roots().iter().filter(|_| is_plain).find_map(|root| ollama(root, &manifest));
+    if from_ollama.is_some() || name.contains('/') {
+        return from_ollama;
+    }
+    in_plain_folders().into_iter().find(|model| model.name == name)
+}
+
+fn ollama_roots() -> Vec<PathBuf> {
+    let usual = || vec![paths::home().join(".ollama/models"), "/usr/share/ollama/.ollama/models".into()];
+    paths::from_env("OLLAMA_MODELS").map_or_else(usual, |root| vec![root])
+}
+
+fn in_plain_folders() -> Vec<Stored> {
+    let home = paths::home();
+    let mut models = Vec::new();
     for root in [home.join(".lmstudio/models"), home.join(".cache/lm-studio/models")] {
         let repositories = files::children(&root).into_iter().flat_map(|publisher| files::children(&publisher));
         models.extend(repositories.flat_map(|repository| named_by_file("LM Studio", &repository)));
@@ -63,11 +93,6 @@ pub fn of_other_programs() -> Vec<Stored> {
     let llama_cpp = || Some(directories::BaseDirs::new()?.cache_dir().join("llama.cpp"));
     models
         .extend(paths::from_env("LLAMA_CACHE").or_else(llama_cpp).iter().flat_map(|it| named_by_file("llama.cpp", it)));
-
-    let mut taken = HashSet::new();
-    for model in models.iter_mut().filter(|model| !taken.insert(model.name.clone())) {
-        model.name = model.path.display().to_string();
-    }
     models
 }
 
@@ -82,7 +107,7 @@ fn ollama(root: &Path, manifest: &str) -> Option<Stored> {
     let path = blob(layers.iter().find(|layer| layer["mediaType"] == "application/vnd.ollama.image.model")?)?;
     let config = blob(&json["config"]).and_then(|path| files::read_json(&path)).unwrap_or_default();
     let (name, tag) = manifest.rsplit_once('/')?;
-    let name = name.trim_start_matches("registry.ollama.ai/").trim_start_matches("library/");
+    let name = name.trim_start_matches(OLLAMA_LIBRARY).trim_start_matches(OLLAMA_HOST);
     let format = config["file_type"].as_str().unwrap_or_default().to_owned();
     Some(Stored { name: format!("{name}:{tag}"), format, bytes: files::size(&path)?, store: "Ollama", path })
 }

@@ -59,7 +59,7 @@ pub fn build(
         messages.iter().map(|message| json!({"role": message.role, "content": message.content})).collect();
     let mut body =
         json!({"model": model, "messages": turns, "stream": true, "stream_options": {"include_usage": true}});
-    let (mut sent, mut ignored) = (Vec::new(), Vec::from_iter(options.think_budget.map(|_| "think-budget")));
+    let (mut sent, mut ignored) = (Vec::new(), Vec::new());
     for (flag, field, value, known_to) in fields {
         match value {
             Some(value) if dialect == Dialect::Unknown || known_to.contains(&dialect) => {

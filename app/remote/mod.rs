@@ -7,7 +7,7 @@ mod sse;
 mod tags;
 
 use sconce_engine::Control;
-use sconce_protocol::{Code, Diagnostic, Event, LoadReport, Outcome, Request};
+use sconce_protocol::{Event, LoadReport, Outcome, Request};
 use serde_json::Value;
 
 pub use server::Server;
@@ -57,15 +57,7 @@ impl Remote {
 
     pub fn run(&self, request: Request, control: &Control, emit: &mut dyn FnMut(Event)) -> Result<Outcome, Stopped> {
         match request {
-            Request::Reply { messages, options } => {
-                let (body, ignored) = body::build(&self.model, self.dialect, &messages, &options);
-                if !ignored.is_empty() {
-                    let message = "sconce cannot ask this server for that, and the reply goes on without.";
-                    let hint = "Leave it unset for this model, or set it where the server is started.";
-                    emit(Event::Diagnostic(Diagnostic::new(Code::SettingIgnored, ignored.join(", "), message, hint)));
-                }
-                reply::stream(&self.connection, &body, control, emit)
-            }
+            Request::Reply { messages, options } => reply::run(self, &messages, options, control, emit),
             // The server keeps its own cache and its own tokenizer.
             Request::SaveCache { .. } => Ok(Outcome::CacheSaved { tokens: 0, bytes: 0 }),
             Request::RestoreCache { .. } => Ok(Outcome::CacheRestored { tokens: 0 }),

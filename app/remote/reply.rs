@@ -4,49 +4,50 @@ use std::io::BufReader;
 use std::time::Instant;
 
 use sconce_engine::Control;
-use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Outcome, Usage};
+use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, ReplyOptions, Usage};
 use serde_json::Value;
 
-use super::server::{Connection, complaint};
-use super::sse;
+use super::server::complaint;
 use super::tags::Tags;
+use super::{Remote, body, sse};
 use crate::Stopped;
-use crate::net::Response;
 
-pub(super) fn stream(
-    connection: &Connection,
-    body: &Value,
+pub(super) fn run(
+    remote: &Remote,
+    messages: &[Message],
+    mut options: ReplyOptions,
     control: &Control,
     emit: &mut dyn FnMut(Event),
 ) -> Result<Outcome, Stopped> {
-    let mut reply = Reply::new(emit);
-    let ending = reply.read(connection.complete(body, control)?);
-    let held = reply.tags.finish();
-    reply.pass_on(held);
-
-    let began = reply.reasoned || reply.answered;
-    let finish_reason = match ending {
-        Ok(reason) => reason,
-        Err(_) if control.is_cancelled() && began => FinishReason::Cancelled,
-        Err(_) if control.is_cancelled() => return Err(Stopped::Cancelled),
-        Err(problem) => {
-            let hint = "See the server's log, and try again. For a slow server, raise timeout_s in its entry.";
-            let diagnostic = connection.failed(&format!("The reply broke off: {problem}"), hint);
-            if !began {
-                return Err(diagnostic.into());
-            }
-            (reply.emit)(Event::Diagnostic(diagnostic));
-            FinishReason::Error
-        }
-    };
-    if reply.reasoned && !reply.answered && matches!(finish_reason, FinishReason::Stop | FinishReason::Length) {
-        let (message, hint) = ("The reply ended inside its reasoning.", "Raise max-tokens, or turn thinking off.");
-        (reply.emit)(Event::Diagnostic(Diagnostic::new(Code::AnswerEmpty, "max-tokens", message, hint)));
+    let (tags, usage, asked_at) = (Tags::default(), Usage::default(), Instant::now());
+    let mut reply = Reply { remote, control, emit, tags, asked_at, reasoned: false, answered: false, usage };
+    let (body, ignored) = body::build(&remote.model, remote.dialect, messages, &options);
+    if !ignored.is_empty() {
+        let hint = "Leave it unset for this model, or set it where the server is started.";
+        reply.warn(Code::SettingIgnored, &ignored.join(", "), "This server cannot be asked for that.", hint);
     }
-    Ok(Outcome::Replied { finish_reason, usage: reply.usage })
+    let budget = options.think_budget.unwrap_or(usize::MAX);
+    let mut ending = reply.read(&body, |usage| usage.reasoning_tokens >= budget || control.wants_answer());
+
+    // No server lets a running reply be steered, so reasoning is cut short by asking again without it.
+    if let Ok(None) = ending {
+        let spent = reply.usage.completion_tokens;
+        options.think = Some(false);
+        options.max_tokens = options.max_tokens.map(|most| most.saturating_sub(spent).max(1));
+        reply.tags = Tags::default();
+        ending = reply.read(&body::build(&remote.model, remote.dialect, messages, &options).0, |_| false);
+        reply.usage.reasoning_cut_short = reply.usage.reasoning_tokens <= spent;
+        if !reply.usage.reasoning_cut_short {
+            let message = "The model reasoned anew when the server was asked to turn that off.";
+            reply.warn(Code::SettingIgnored, "think-budget", message, "Let this model finish its reasoning.");
+        }
+    }
+    reply.finish(ending)
 }
 
 struct Reply<'a> {
+    remote: &'a Remote,
+    control: &'a Control,
     emit: &'a mut dyn FnMut(Event),
     tags: Tags,
     asked_at: Instant,
@@ -56,39 +57,70 @@ struct Reply<'a> {
     usage: Usage,
 }
 
-impl<'a> Reply<'a> {
-    fn new(emit: &'a mut dyn FnMut(Event)) -> Self {
-        let (tags, usage) = (Tags::default(), Usage::default());
-        Self { emit, tags, asked_at: Instant::now(), reasoned: false, answered: false, usage }
-    }
+/// None if the reasoning was broken off.
+type Ending = Result<Option<FinishReason>, Stopped>;
 
-    /// How the reply ended, or what went wrong.
-    fn read(&mut self, response: Response) -> Result<FinishReason, String> {
-        let mut stream = BufReader::new(response);
+impl Reply<'_> {
+    /// Streams one completion, or its reasoning until `enough` says so.
+    fn read(&mut self, body: &Value, enough: impl Fn(&Usage) -> bool) -> Ending {
+        let remote = self.remote;
+        let broken = |problem: &str| {
+            let hint = "See the server's log, and try again. For a slow server, raise timeout_s in its entry.";
+            Stopped::from(remote.connection.failed(&format!("The reply broke off: {problem}"), hint))
+        };
+        let mut stream = BufReader::new(remote.connection.complete(body, self.control)?);
+        let earlier_tokens = self.usage.completion_tokens;
         let mut finish_reason = None;
         loop {
-            // Only the figures follow the finish reason, so the reply is whole without them.
             let data = match sse::next_data(&mut stream) {
-                Ok(Some(data)) if data == "[DONE]" => return Ok(finish_reason.unwrap_or(FinishReason::Stop)),
+                Ok(Some(data)) if data == "[DONE]" => return Ok(finish_reason.or(Some(FinishReason::Stop))),
                 Ok(Some(data)) => data,
-                Ok(None) => return finish_reason.ok_or("the stream ended before the reply did".into()),
-                Err(error) => return finish_reason.ok_or(error.to_string()),
+                // Only the figures follow the finish reason, so the reply is whole without them.
+                _ if finish_reason.is_some() => return Ok(finish_reason),
+                Ok(None) => return Err(broken("the stream ended before the reply did")),
+                Err(error) => return Err(broken(&error.to_string())),
             };
-            let chunk: Value =
-                serde_json::from_str(&data).map_err(|error| format!("an event is not JSON ({error})"))?;
+            let chunk: Value = serde_json::from_str(&data).map_err(|_| broken("an event is not JSON"))?;
             if !chunk["error"].is_null() || chunk["object"] == "error" {
-                return Err(complaint(chunk));
+                return Err(broken(&complaint(chunk)));
             }
             let choice = &chunk["choices"][0];
             self.take_delta(&choice["delta"]);
-            self.take_figures(&chunk);
+            self.take_figures(&chunk, earlier_tokens);
             finish_reason = match choice["finish_reason"].as_str() {
                 None | Some("") => finish_reason,
                 Some("length") => Some(FinishReason::Length),
                 Some("stop" | "eos" | "eos_token") => Some(FinishReason::Stop),
-                Some(other) => return Err(format!("the server ended it with `{other}`")),
+                Some(other) => return Err(broken(&format!("the server ended it with `{other}`"))),
             };
+            if self.reasoned && !self.answered && finish_reason.is_none() && enough(&self.usage) {
+                return Ok(None);
+            }
         }
+    }
+
+    fn finish(mut self, ending: Ending) -> Result<Outcome, Stopped> {
+        let held = self.tags.finish();
+        self.pass_on(held);
+        let ending = ending.map_err(|stopped| if self.control.is_cancelled() { Stopped::Cancelled } else { stopped });
+        let finish_reason = match ending {
+            Ok(reason) => reason.unwrap_or(FinishReason::Stop),
+            Err(stopped) if !self.reasoned && !self.answered => return Err(stopped),
+            Err(Stopped::Cancelled) => FinishReason::Cancelled,
+            Err(Stopped::Failed(diagnostic)) => {
+                (self.emit)(Event::Diagnostic(diagnostic));
+                FinishReason::Error
+            }
+        };
+        if self.reasoned && !self.answered && matches!(finish_reason, FinishReason::Stop | FinishReason::Length) {
+            let hint = "Raise max-tokens, or turn thinking off.";
+            self.warn(Code::AnswerEmpty, "max-tokens", "The reply ended inside its reasoning.", hint);
+        }
+        Ok(Outcome::Replied { finish_reason, usage: self.usage })
+    }
+
+    fn warn(&mut self, code: Code, subject: &str, message: &str, hint: &str) {
+        (self.emit)(Event::Diagnostic(Diagnostic::new(code, subject, message, hint)));
     }
 
     fn take_delta(&mut self, delta: &Value) {
@@ -111,16 +143,17 @@ impl<'a> Reply<'a> {
         self.pass_on(events);
     }
 
-    fn take_figures(&mut self, chunk: &Value) {
+    /// The server's figures leave out the `earlier_tokens` of a completion that was broken off.
+    fn take_figures(&mut self, chunk: &Value, earlier_tokens: usize) {
         let usage = &mut self.usage;
-        for (figure, place) in [
-            (&mut usage.prompt_tokens, "/usage/prompt_tokens"),
-            (&mut usage.completion_tokens, "/usage/completion_tokens"),
-            (&mut usage.cached_tokens, "/usage/prompt_tokens_details/cached_tokens"),
-            (&mut usage.reasoning_tokens, "/usage/completion_tokens_details/reasoning_tokens"),
+        for (figure, place, earlier) in [
+            (&mut usage.prompt_tokens, "/usage/prompt_tokens", 0),
+            (&mut usage.cached_tokens, "/usage/prompt_tokens_details/cached_tokens", 0),
+            (&mut usage.completion_tokens, "/usage/completion_tokens", earlier_tokens),
+            (&mut usage.reasoning_tokens, "/usage/completion_tokens_details/reasoning_tokens", earlier_tokens),
         ] {
             let given = chunk.pointer(place).and_then(Value::as_u64).and_then(|count| u32::try_from(count).ok());
-            *figure = given.map_or(*figure, |count| count as usize);
+            *figure = given.map_or(*figure, |count| earlier + count as usize);
         }
     }
 

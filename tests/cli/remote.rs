@@ -38,25 +38,35 @@ fn a_reply_that_ends_in_its_reasoning_warns() {
 }
 
 #[test]
+fn a_spent_budget_asks_again_without_reasoning() {
+    let endless = stream([reasoning("One,"), reasoning(" two,"), reasoning(" three"), Step::Wait(Gate::default())]);
+    let server = serve([endless.clone(), says("Paris")]);
+    let answer = ask(&with_server(&server, ""), "--think-budget 2 --max-tokens 20").expect(0).json();
+    assert_eq!([&answer["reasoning_content"], &answer["content"]], ["One, two,", "Paris"]);
+    assert_eq!((&answer["usage"]["completion_tokens"], &answer["diagnostics"]), (&json!(9), &json!([])));
+    let again = last_body(&server);
+    assert_eq!((&again["chat_template_kwargs"]["enable_thinking"], &again["max_tokens"]), (&json!(false), &json!(18)));
+
+    let stubborn = serve([endless, stream([reasoning("Still"), text("Paris"), end("stop")])]);
+    ask(&with_server(&stubborn, ""), "--think-budget 2").expect(0).diagnostic("setting-ignored");
+}
+
+#[test]
 fn settings_go_out_in_the_servers_own_spelling_or_are_named() {
-    let flags = "--temperature 0.2 --top-k 0 --repeat-penalty 1.1 --xtc-probability 0.5 --think off --think-budget 9";
+    let flags = "--temperature 0.2 --top-k 0 --repeat-penalty 1.1 --xtc-probability 0.5 --think off";
     let switch = json!({"enable_thinking": false, "thinking": false});
     for (owner, own, ignored) in [
         (
             "llamacpp",
             json!({"top_k": -1, "repeat_penalty": 1.1, "xtc_probability": 0.5, "chat_template_kwargs": switch}),
-            "think-budget |",
+            "",
         ),
-        (
-            "sglang",
-            json!({"top_k": -1, "repetition_penalty": 1.1, "chat_template_kwargs": switch}),
-            "think-budget, xtc-probability |",
-        ),
-        ("library", json!({"reasoning_effort": "none"}), "think-budget, top-k, repeat-penalty, xtc-probability |"),
+        ("sglang", json!({"top_k": -1, "repetition_penalty": 1.1, "chat_template_kwargs": switch}), "xtc-probability"),
+        ("library", json!({"reasoning_effort": "none"}), "top-k, repeat-penalty, xtc-probability"),
     ] {
         let server = serve_as(owner, [says("Hi")]);
         let run = ask(&with_server(&server, "system = 'Be brief.'\nmax_tokens = 5"), flags).expect(0);
-        assert_has(&run.diagnostic("setting-ignored"), &[ignored]);
+        assert_eq!(run.json()["diagnostics"][0]["subject"].as_str().unwrap_or_default(), ignored);
         let mut expected = json!({
             "model": openai::MODEL, "stream": true, "stream_options": {"include_usage": true},
             "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}],

@@ -89,6 +89,10 @@ impl Chat {
         self.transcript.conversation().backwards().find(|turn| turn.is_user()).map(|turn| turn.id)
     }
 
+    pub(super) fn has_local_model(&self) -> bool {
+        self.model.as_ref().is_some_and(|model| model.info.server.is_none())
+    }
+
     fn require_model(&self) -> Result<(), String> {
         self.model
             .as_ref()
@@ -123,6 +127,7 @@ impl Chat {
         let record = LastReply { id, tokens, model: self.model.clone(), ..LastReply::default() };
         self.effects.push(Effect::Request(Request::Reply { messages, options }));
         self.transcript.set_live(Some(id));
+        self.transcript.can_answer_now = self.has_local_model();
         self.transcript.follow();
         let (progress, first_piece, saved_at) = (None, None, self.now);
         let reply = Reply { id, origin, progress, first_piece, pieces: 0, is_reasoning: false, saved_at, record };
@@ -189,7 +194,7 @@ impl Chat {
             }
         });
         self.save(Some(reply.id));
-        self.cache_changed = self.model.as_ref().is_some_and(|model| model.info.server.is_none());
+        self.cache_changed = self.has_local_model();
         self.last_reply = usage.map(|usage| LastReply { usage, ..reply.record });
         if reason == FinishReason::Error {
             self.give_back(None);

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ratatui::style::Style;
-use sconce_protocol::{Diagnostic, FinishReason};
+use sconce_protocol::{Diagnostic, FinishReason, Usage};
 
 use crate::cards::{self, Loaded};
 use crate::conversation::Conversation;
@@ -42,6 +42,7 @@ pub(super) struct Context<'a> {
     pub conversation: &'a Conversation,
     pub theme: &'a Theme,
     pub highlighter: &'a mut Highlighter,
+    pub can_answer_now: bool,
     /// Set while this block's reply streams.
     pub stream: Option<&'a mut Stream>,
 }
@@ -138,7 +139,7 @@ fn message(sheet: &mut Sheet, turn: &Turn, look: Look, context: &Context) {
 }
 
 fn reply(sheet: &mut Sheet, turn: &Turn, look: Look, context: Context) {
-    let Context { conversation, theme, highlighter, stream } = context;
+    let Context { conversation, theme, highlighter, can_answer_now, stream } = context;
     let (source, offset) = source_of(turn);
     sheet.record(&source);
     let (thought, answer) = (source[..offset].trim_end(), &source[offset..]);
@@ -147,7 +148,16 @@ fn reply(sheet: &mut Sheet, turn: &Turn, look: Look, context: Context) {
     let live = stream.is_some();
 
     if !thought.is_empty() {
-        reasoning(sheet, theme, thought, facts, live && answer.is_empty(), look.unfolded);
+        let streaming = live && answer.is_empty();
+        let title = if streaming { "Thinking…".to_owned() } else { thought_for(&facts.usage) };
+        let hint = if streaming && can_answer_now { "Ctrl+T answer now" } else { "Ctrl+O" };
+        let open = streaming || look.unfolded;
+        let (marker, muted) = (if open { "▾ " } else { "▸ " }, theme.style(Role::Muted));
+        sheet
+            .label(&[Span::new(marker, theme.style(Role::Accent)), Span::new(title, muted)], &[Span::new(hint, muted)]);
+        if open {
+            reasoning(sheet, theme, thought, look.unfolded);
+        }
         if !answer.is_empty() {
             sheet.blank();
         }
@@ -163,26 +173,18 @@ fn reply(sheet: &mut Sheet, turn: &Turn, look: Look, context: Context) {
     cards::diagnostics(sheet, theme, &facts.diagnostics, 2, look.unfolded);
 }
 
-fn reasoning(sheet: &mut Sheet, theme: &Theme, text: &str, facts: &ReplyFacts, streaming: bool, unfolded: bool) {
-    let (muted, usage) = (theme.style(Role::Muted), &facts.usage);
-    let (title, hint) = if streaming {
-        ("Thinking…".to_owned(), "Ctrl+T answer now")
-    } else {
-        let time = usage.reasoning_time;
-        let title = dotted([
-            if time.is_zero() { "Thought".to_owned() } else { format!("Thought for {}", format::duration(time)) },
-            if usage.reasoning_tokens == 0 { String::new() } else { plural(usage.reasoning_tokens, "token") },
-            if usage.reasoning_cut_short { "cut short" } else { "" }.to_owned(),
-        ]);
-        (title, "Ctrl+O")
-    };
-    let open = streaming || unfolded;
-    let marker = Span::new(if open { "▾ " } else { "▸ " }, theme.style(Role::Accent));
-    sheet.label(&[marker, Span::new(title, muted)], &[Span::new(hint, muted)]);
-    if !open {
-        return;
-    }
+fn thought_for(usage: &Usage) -> String {
+    let time = usage.reasoning_time;
+    dotted([
+        if time.is_zero() { "Thought".to_owned() } else { format!("Thought for {}", format::duration(time)) },
+        if usage.reasoning_tokens == 0 { String::new() } else { plural(usage.reasoning_tokens, "token") },
+        if usage.reasoning_cut_short { "cut short" } else { "" }.to_owned(),
+    ])
+}
 
+/// All of it if `unfolded`, else its last rows.
+fn reasoning(sheet: &mut Sheet, theme: &Theme, text: &str, unfolded: bool) {
+    let muted = theme.style(Role::Muted);
     let mut start = text.len();
     let mut lines: Vec<Vec<Row>> = Vec::new();
     for line in text.split_inclusive('\n').rev() {

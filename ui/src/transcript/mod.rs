@@ -27,6 +27,8 @@ pub(crate) struct Transcript {
     highlighter: Highlighter,
     /// The reply that is streaming.
     live: Option<(Id, Stream)>,
+    /// Whether its reasoning can be ended early.
+    pub can_answer_now: bool,
     /// Whether reasoning and notes show in full.
     unfolded: bool,
     /// Where it was drawn last.
@@ -164,6 +166,7 @@ impl Transcript {
             conversation: &self.conversation,
             theme: &self.theme,
             highlighter: &mut self.highlighter,
+            can_answer_now: self.can_answer_now,
             stream: self.live.as_mut().filter(|(live, _)| Some(*live) == id).map(|(_, stream)| stream),
         };
         self.blocks[index].sheet(look, context)

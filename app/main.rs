@@ -1,5 +1,4 @@
 //! sconce: a terminal chat for language models that run on your own machine.
-#![allow(dead_code, unused_imports)]
 
 mod chat;
 mod cli;

@@ -1,16 +1,155 @@
-//! The chat.
+//! The chat's side of the world: it feeds `sconce_ui` its inputs, carries out its effects and shows its frames.
 
+mod clipboard;
+mod effects;
+mod keyboard;
+mod outside;
+mod signals;
+mod startup;
+mod terminal;
+mod work;
+
+use std::collections::VecDeque;
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
 
 use sconce_protocol::LoadOptions;
+use sconce_ui::{Chat, Effect, Input, Time};
+use tokio::time::{Instant, sleep_until};
+
+use self::keyboard::Keyboard;
+use self::signals::{Signal, Signals};
+use self::terminal::Screen;
+use self::work::Work;
+use crate::config::Config;
+use crate::history::History;
+use crate::models::Catalogue;
+
+/// Keys are drawn at once. Anything else waits for this much time since the last frame, and leaves it to the model.
+const FRAME: Duration = Duration::from_millis(33);
 
 pub struct Options {
     pub model: Option<String>,
+    /// Reopen the last conversation.
     pub resume: bool,
     pub load: LoadOptions,
 }
 
-pub fn run(_: Options) -> ExitCode {
-    eprintln!("This build has no chat. Use `sconce ask`.");
-    ExitCode::from(2)
+pub fn run(options: Options) -> ExitCode {
+    if !io::stdin().is_terminal() || !io::stdout().is_terminal() {
+        complain("the chat needs a terminal. For pipes and scripts, use `sconce ask`.");
+        return ExitCode::from(2);
+    }
+    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
+        let outcome = runtime.block_on(async { Session::open(options)?.run().await });
+        runtime.shutdown_background();
+        outcome
+    });
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        complain(&format!("the terminal failed: {error}"));
+        1
+    }))
+}
+
+/// Unlike `eprintln!`, this does not panic when the terminal is gone.
+fn complain(text: &str) {
+    let _ = writeln!(io::stderr(), "sconce: {}", text.replace(char::is_control, " "));
+}
+
+fn now() -> Time {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+struct Session {
+    chat: Chat,
+    /// Not yet carried out.
+    effects: VecDeque<Effect>,
+    screen: Screen,
+    keyboard: Keyboard,
+    signals: Signals,
+    work: Work,
+    history: History,
+    /// Why the last save failed, if it did.
+    unsaved: Option<String>,
+    exit_status: Option<u8>,
+}
+
+impl Session {
+    fn open(options: Options) -> io::Result<Self> {
+        let signals = Signals::listen()?;
+        let (config, config_mistakes) = Config::load();
+        let (catalogue, catalogue_mistakes) = Catalogue::load();
+        let (history, history_problem) = History::open();
+        let mut startup = startup::gather(&options, &config, &catalogue, &history);
+        startup.diagnostics.extend(config_mistakes.into_iter().chain(catalogue_mistakes).chain(history_problem));
+
+        let screen = Screen::open(config.mouse)?;
+        let (chat, effects) = Chat::start(startup, now());
+        let work = Work::start(catalogue, options.load.kernels, config.cache_limit_bytes);
+        let (effects, keyboard) = (effects.into(), Keyboard::start());
+        Ok(Self { chat, effects, screen, keyboard, signals, work, history, unsaved: None, exit_status: None })
+    }
+
+    async fn run(mut self) -> io::Result<u8> {
+        let outcome = self.converse().await;
+        if outcome.is_err() {
+            self.quit(1);
+            while self.carry_out_effects().is_err() {}
+        }
+        drop(self.screen);
+        self.unsaved.iter().for_each(|problem| complain(problem));
+        tokio::select! {
+            notes = self.work.finish() => notes.iter().for_each(|note| complain(&note.message)),
+            _ = self.signals.interrupted() => {}
+        }
+        outcome
+    }
+
+    async fn converse(&mut self) -> io::Result<u8> {
+        let mut next_frame = Instant::now();
+        loop {
+            self.carry_out_effects()?;
+            if let Some(status) = self.exit_status {
+                return Ok(status);
+            }
+            self.keyboard.go_on();
+            let is_due = next_frame <= Instant::now();
+            if is_due {
+                self.screen.draw(&mut self.chat)?;
+                next_frame = Instant::now() + FRAME;
+            }
+            let wake = if is_due { self.chat.wake_after().map(|wait| Instant::now() + wait) } else { Some(next_frame) };
+            tokio::select! {
+                biased;
+                signal = self.signals.next() => {
+                    match signal {
+                        Signal::Leave(status) => self.quit(status),
+                        Signal::Suspend => self.effects.push_back(Effect::Suspend),
+                        Signal::Continued => self.screen.enter()?,
+                    }
+                    next_frame = Instant::now();
+                }
+                inputs = self.keyboard.next() => {
+                    for input in inputs? {
+                        self.update(input);
+                        self.carry_out_effects()?;
+                    }
+                    next_frame = Instant::now();
+                }
+                input = self.work.next() => self.update(input),
+                () = sleep_until(wake.unwrap_or(next_frame)), if wake.is_some() => self.update(Input::Tick),
+            }
+        }
+    }
+
+    fn update(&mut self, input: Input) {
+        if self.exit_status.is_none() {
+            self.effects.extend(self.chat.update(input, now()));
+        }
+    }
+
+    fn quit(&mut self, status: u8) {
+        self.effects.extend(self.chat.quit(status));
+    }
 }

@@ -1,0 +1,115 @@
+//! What the chat needs to know before its first frame.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::{env, fs};
+
+use sconce_protocol::{Code, Device, Diagnostic};
+use sconce_ui::{ColorDepth, Id, Opening, Settings, Startup, Themes};
+
+use super::Options;
+use crate::config::Config;
+use crate::history::History;
+use crate::models::Catalogue;
+use crate::{files, paths};
+
+const PROMPTS_RECALLED: usize = 1000;
+
+macro_rules! built_in {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../themes/", $name, ".toml")))),*] };
+}
+const THEMES: [(&str, &str); 8] = built_in!("dark", "light", "ember", "fjord", "moss", "paper", "contrast", "terminal");
+
+pub fn gather(options: &Options, config: &Config, catalogue: &Catalogue, history: &History) -> Startup {
+    let (themes, mut diagnostics) = themes();
+    let load = &options.load;
+    let device = Some(load.device).filter(|device| *device != Device::Auto);
+    let opening = opening(options, catalogue, history).map_err(|problem| diagnostics.push(problem)).unwrap_or_default();
+    Startup {
+        opening,
+        settings: Settings { device, threads: load.threads, context: load.context, ..Settings::default() },
+        themes,
+        theme: config.theme.clone(),
+        color_depth: color_depth(),
+        light_terminal: env::var("COLORFGBG").is_ok_and(|colors| matches!(colors.rsplit(';').next(), Some("7" | "15"))),
+        mouse: config.mouse,
+        prompts: history.prompts(PROMPTS_RECALLED).map_err(|problem| diagnostics.push(problem)).unwrap_or_default(),
+        draft: take_draft(),
+        diagnostics,
+        first_id: (RandomState::new().hash_one(std::process::id()) >> 2) as Id,
+    }
+}
+
+fn opening(options: &Options, catalogue: &Catalogue, history: &History) -> Result<Opening, Diagnostic> {
+    if options.resume
+        && let Some(id) = history.latest()?
+    {
+        let mut saved = history.load(id)?;
+        saved.header.model = options.model.clone().or(saved.header.model);
+        return Ok(Opening::Conversation(Box::new(saved)));
+    }
+    let is_at_hand = |name: &String| catalogue.resolve(name).is_ok_and(|model| model.missing().is_none());
+    Ok(options
+        .model
+        .clone()
+        .or_else(|| history.last_model().filter(is_at_hand))
+        .map_or(Opening::Picker, Opening::Model))
+}
+
+fn themes() -> (Themes, Vec<Diagnostic>) {
+    let (mut themes, mut mistakes) = (Themes::default(), Vec::new());
+    for (name, text) in THEMES {
+        mistakes.extend(themes.add(name, name, text));
+    }
+    for path in files::children(&paths::themes_dir()) {
+        let Some(name) = files::file_name(&path).strip_suffix(".toml") else { continue };
+        let file = path.display().to_string();
+        match files::read_text_file(&path) {
+            Ok(text) => mistakes.extend(themes.add(name, &file, &text)),
+            Err(error) => {
+                let hint = "Make it a readable UTF-8 file, or remove it.";
+                mistakes.push(Diagnostic::new(
+                    Code::SettingsInvalid,
+                    file,
+                    format!("The theme is ignored: {error}."),
+                    hint,
+                ));
+            }
+        }
+    }
+    (themes, mistakes)
+}
+
+fn color_depth() -> ColorDepth {
+    if env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) {
+        ColorDepth::None
+    } else if env::var("COLORTERM").is_ok_and(|depth| depth == "truecolor" || depth == "24bit") || cfg!(windows) {
+        ColorDepth::Rgb
+    } else {
+        ColorDepth::Indexed
+    }
+}
+
+fn draft_file() -> PathBuf {
+    paths::history_file().with_file_name("draft.txt")
+}
+
+/// Keeps text that was never sent for the next start, after any that another chat has left.
+pub fn keep_draft(unsent: &str) -> io::Result<()> {
+    if unsent.trim().is_empty() {
+        return Ok(());
+    }
+    let (path, mut options) = (draft_file(), fs::File::options());
+    files::create_parent(&path)?;
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    writeln!(options.create(true).append(true).open(path)?, "{unsent}")
+}
+
+fn take_draft() -> String {
+    let Ok(draft) = files::read_text_file(&draft_file()) else { return String::new() };
+    // If it cannot be removed, it is only offered again.
+    let _ = fs::remove_file(draft_file());
+    draft.trim_end_matches('\n').to_owned()
+}

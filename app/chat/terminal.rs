@@ -1,0 +1,119 @@
+//! Takes the terminal over, and gives it back on every way out.
+
+use std::io::{self, BufWriter, Stdout, Write};
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{panic, thread};
+
+use crossterm::clipboard::CopyToClipboard;
+use crossterm::terminal::{BeginSynchronizedUpdate, EndSynchronizedUpdate, disable_raw_mode, enable_raw_mode};
+use crossterm::{execute, queue};
+use ratatui::Terminal;
+use ratatui::backend::CrosstermBackend;
+use sconce_ui::Chat;
+
+/// The alternate screen, bracketed paste, and keys reported without ambiguity where the terminal can.
+const MODES_ON: &str = "\x1b[?1049h\x1b[?2004h\x1b[>1u";
+/// The reverse, after ending any half-drawn frame; and the cursor shown.
+const MODES_OFF: &str = "\x1b[?2026l\x1b[0m\x1b[<u\x1b[?2004l\x1b[?1049l\x1b[?25h";
+/// Buttons and drags. crossterm's command also asks for every movement, which would wake an idle chat.
+const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1002h\x1b[?1006h";
+const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1002l\x1b[?1000l";
+/// The answer arrives among the keys.
+const ASK_BACKGROUND: &str = "\x1b]11;?\x1b\\";
+/// Enough for any frame to go out in one write.
+const FRAME_BYTES: usize = 1 << 20;
+
+/// The panic hook has to know this too.
+static TAKEN: AtomicBool = AtomicBool::new(false);
+
+pub struct Screen {
+    /// Dropping it would print to a terminal that may be gone, and panic.
+    terminal: ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stdout>>>>,
+    mouse: bool,
+}
+
+impl Screen {
+    pub fn open(mouse: bool) -> io::Result<Self> {
+        let backend = CrosstermBackend::new(BufWriter::with_capacity(FRAME_BYTES, io::stdout()));
+        let mut screen = Self { terminal: ManuallyDrop::new(Terminal::new(backend)?), mouse };
+        restore_on_panic();
+        screen.enter()?;
+        screen.write(ASK_BACKGROUND)?;
+        Ok(screen)
+    }
+
+    /// Sets every mode afresh.
+    pub fn enter(&mut self) -> io::Result<()> {
+        if TAKEN.swap(true, Ordering::SeqCst) {
+            // A shell may have changed the modes while this process was stopped.
+            disable_raw_mode()?;
+        } else {
+            self.write(MODES_ON)?;
+        }
+        enable_raw_mode()?;
+        self.set_mouse(self.mouse)?;
+        self.repaint()
+    }
+
+    /// Makes the next frame a whole one.
+    pub fn repaint(&mut self) -> io::Result<()> {
+        // `Terminal::clear` would wait for the terminal to say where the cursor is.
+        let size = self.terminal.size()?;
+        self.terminal.resize(size.into())
+    }
+
+    pub fn leave(&mut self) {
+        restore();
+    }
+
+    pub fn set_mouse(&mut self, on: bool) -> io::Result<()> {
+        self.mouse = on;
+        self.write(if on { MOUSE_ON } else { MOUSE_OFF })
+    }
+
+    pub fn draw(&mut self, chat: &mut Chat) -> io::Result<()> {
+        queue!(self.terminal.backend_mut(), BeginSynchronizedUpdate)?;
+        self.terminal.draw(|frame| chat.draw(frame))?;
+        execute!(self.terminal.backend_mut(), EndSynchronizedUpdate)
+    }
+
+    /// By OSC 52, which also works over ssh.
+    pub fn copy(&mut self, text: &str) -> io::Result<()> {
+        execute!(self.terminal.backend_mut(), CopyToClipboard::to_clipboard_from(text))
+    }
+
+    fn write(&mut self, sequence: &str) -> io::Result<()> {
+        let output = self.terminal.backend_mut();
+        output.write_all(sequence.as_bytes())?;
+        output.flush()
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        restore();
+    }
+}
+
+/// If this fails the terminal is gone, and there is nothing to restore.
+fn restore() {
+    if TAKEN.swap(false, Ordering::SeqCst) {
+        let mut output = io::stdout();
+        let _ = write!(output, "{MOUSE_OFF}{MODES_OFF}").and_then(|()| output.flush());
+        let _ = disable_raw_mode();
+    }
+}
+
+/// A panic on this thread ends the chat. One on another is caught and shown as a diagnostic, so it must print nothing.
+fn restore_on_panic() {
+    let (chat_thread, print) = (thread::current().id(), panic::take_hook());
+    panic::set_hook(Box::new(move |panic| {
+        if thread::current().id() == chat_thread {
+            restore();
+        }
+        if !TAKEN.load(Ordering::SeqCst) {
+            print(panic);
+        }
+    }));
+}

@@ -1,0 +1,295 @@
+//! Whatever takes time: the model, downloads and reading headers. Its results come back as inputs.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+
+use sconce_engine::Control;
+use sconce_protocol::{Code, Diagnostic, Event, Kernels, LoadOptions, Outcome, Request};
+use sconce_ui::{Id, Input, ModelEntry, ModelInfo, Place, Settings};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::task::spawn_blocking;
+
+use crate::hub::{self, HubId};
+use crate::models::{self, Catalogue, Model, Source};
+use crate::settings::load_options;
+use crate::worker::{Events, RequestId, Worker};
+use crate::{Stopped, history, memory};
+
+pub struct Work {
+    catalogue: Catalogue,
+    kernels: Kernels,
+    cache_limit_bytes: u64,
+    worker: Worker,
+    events: Events,
+    sender: UnboundedSender<Arrival>,
+    arrivals: UnboundedReceiver<Arrival>,
+    /// Of the one load or request that the chat waits for.
+    control: Control,
+    faults_at_start: Option<u64>,
+    /// Saving and restoring caches, of which the chat hears only the diagnostics.
+    chores: Vec<RequestId>,
+    /// Stops the reading of headers for an older list of models.
+    listing: Control,
+    /// An event that waits for the input before it.
+    held: Option<Event>,
+}
+
+enum Arrival {
+    Input(Input),
+    Downloaded(Box<Model>, LoadOptions),
+}
+
+impl Work {
+    pub fn start(catalogue: Catalogue, kernels: Kernels, cache_limit_bytes: u64) -> Self {
+        let ((worker, events), (sender, arrivals)) = (Worker::start(), unbounded_channel());
+        Self {
+            catalogue,
+            kernels,
+            cache_limit_bytes,
+            worker,
+            events,
+            sender,
+            arrivals,
+            control: Control::default(),
+            faults_at_start: None,
+            chores: Vec::new(),
+            listing: Control::default(),
+            held: None,
+        }
+    }
+
+    /// Nothing is lost if the future is dropped.
+    pub async fn next(&mut self) -> Input {
+        if let Some(event) = self.held.take() {
+            return Input::Work(event);
+        }
+        loop {
+            let input = tokio::select! {
+                biased;
+                Some(arrival) = self.arrivals.recv() => self.arrived(arrival),
+                Some((id, event)) = self.events.recv() => self.happened(id, event),
+            };
+            if let Some(input) = input {
+                return input;
+            }
+        }
+    }
+
+    /// Waits until the caches are written, and gives what there is to say about that.
+    pub async fn finish(&mut self) -> Vec<Diagnostic> {
+        self.listing.cancel();
+        let mut notes = Vec::new();
+        while !self.chores.is_empty()
+            && let Some((id, event)) = self.events.recv().await
+        {
+            if let Some(Input::Problem(note)) = self.happened(id, event) {
+                notes.push(note);
+            }
+        }
+        notes
+    }
+
+    fn arrived(&mut self, arrival: Arrival) -> Option<Input> {
+        match arrival {
+            // Esc may have come just as a step was done.
+            Arrival::Input(Input::Offer(_)) | Arrival::Downloaded(..) if self.control.is_cancelled() => {
+                Some(Input::Work(Event::Finished(Outcome::Cancelled)))
+            }
+            Arrival::Input(input) => Some(input),
+            Arrival::Downloaded(model, options) => {
+                self.control = self.worker.load(&model, options).control;
+                None
+            }
+        }
+    }
+
+    fn happened(&mut self, id: RequestId, event: Event) -> Option<Input> {
+        match (self.chores.contains(&id), event) {
+            (true, Event::Diagnostic(diagnostic)) => Some(Input::Problem(diagnostic)),
+            (true, Event::Finished(_)) => {
+                self.chores.retain(|chore| *chore != id);
+                history::trim_caches(self.cache_limit_bytes);
+                None
+            }
+            (true, _) => None,
+            (false, event @ Event::Finished(Outcome::Replied { .. })) => {
+                let Some((before, after)) = self.faults_at_start.zip(major_faults()) else {
+                    return Some(Input::Work(event));
+                };
+                self.held = Some(event);
+                Some(Input::PageFaults(after.saturating_sub(before)))
+            }
+            (false, event) => Some(Input::Work(event)),
+        }
+    }
+
+    pub fn request(&mut self, request: Request) {
+        self.faults_at_start = major_faults();
+        self.control = self.worker.send(request).control;
+    }
+
+    pub fn cancel(&self) {
+        self.control.cancel();
+    }
+
+    pub fn answer_now(&self) {
+        self.control.answer_now();
+    }
+
+    pub fn save_cache(&mut self, conversation: Id) {
+        if self.cache_limit_bytes > 0 {
+            let (path, limit_bytes) = (history::cache_file(conversation), Some(self.cache_limit_bytes));
+            self.chores.push(self.worker.send(Request::SaveCache { path, limit_bytes }).id);
+        }
+    }
+
+    pub fn restore_cache(&mut self, conversation: Id) {
+        self.chores.push(self.worker.send(Request::RestoreCache { path: history::cache_file(conversation) }).id);
+    }
+
+    pub fn load(&mut self, name: &str, settings: &Settings, download: bool) {
+        self.listing.cancel();
+        self.control = Control::default();
+        let post = Post(self.sender.clone());
+        let model = match self.catalogue.resolve(name) {
+            Ok(model) => model,
+            Err(diagnostic) => return post.stopped(diagnostic.into()),
+        };
+        post.input(Input::Resolved(Box::new(describe(&model))));
+        let options = load_options(&settings.or(&model.settings), self.kernels);
+        let Some(id) = model.missing().cloned() else {
+            self.control = self.worker.load(&model, options).control;
+            return;
+        };
+        let control = self.control.clone();
+        spawn_blocking(move || {
+            let fetch = || fetch(model, &id, options, download, &control, &post);
+            let hint = "This is a bug in sconce; please report it.";
+            let panicked =
+                |_| Err(Diagnostic::new(Code::InternalError, id.to_string(), "The download panicked.", hint).into());
+            match catch_unwind(AssertUnwindSafe(fetch)).unwrap_or_else(panicked) {
+                Ok(arrival) => post.send(arrival),
+                Err(stopped) => post.stopped(stopped),
+            }
+        });
+    }
+
+    pub fn list_models(&mut self, settings: &Settings) {
+        std::mem::take(&mut self.listing).cancel();
+        let (catalogue, listing, post) = (self.catalogue.clone(), self.listing.clone(), Post(self.sender.clone()));
+        let options = load_options(settings, self.kernels);
+        spawn_blocking(move || {
+            let entries = catalogue.list();
+            post.input(Input::Models { entries: entries.clone(), free_bytes: memory::free() });
+            let local = entries.into_iter().filter(|entry| entry.place == Place::Local);
+            for mut entry in local.take_while(|_| !listing.is_cancelled()) {
+                models::examine(&catalogue, &mut entry, options.clone());
+                post.input(Input::Examined(Box::new(entry)));
+            }
+        });
+    }
+
+    pub fn list_quantizations(&self, of: String, settings: &Settings) {
+        let (model, options) = (self.catalogue.resolve(&of), load_options(settings, self.kernels));
+        self.in_background(move || {
+            let found = model.and_then(|model| match &model.source {
+                Source::Hub(id) => {
+                    hub::quantizations(id, &options, &Control::default()).or_else(|stopped| match stopped {
+                        Stopped::Failed(diagnostic) => Err(diagnostic),
+                        Stopped::Cancelled => Ok(Vec::new()),
+                    })
+                }
+                _ => {
+                    let (message, hint) =
+                        ("It is not from a Hub repository.", "Type a repository's id, then press Tab.");
+                    Err(Diagnostic::new(Code::ModelNotFound, &of, message, hint))
+                }
+            });
+            Input::Quantizations { of, found }
+        });
+    }
+
+    /// Gives the file that holds them.
+    pub fn save_settings(&mut self, model: &str, settings: &Settings) -> Result<PathBuf, Diagnostic> {
+        let file = models::save_settings(&self.catalogue.resolve(model)?, settings)?;
+        self.catalogue = Catalogue::load().0;
+        Ok(file)
+    }
+
+    pub fn in_background(&self, task: impl FnOnce() -> Input + Send + 'static) {
+        let post = Post(self.sender.clone());
+        spawn_blocking(move || post.input(task()));
+    }
+}
+
+/// The way back from another thread. It leads nowhere once the chat has closed.
+struct Post(UnboundedSender<Arrival>);
+
+impl Post {
+    fn send(&self, arrival: Arrival) {
+        let _ = self.0.send(arrival);
+    }
+
+    fn input(&self, input: Input) {
+        self.send(Arrival::Input(input));
+    }
+
+    fn stopped(&self, stopped: Stopped) {
+        let outcome = match stopped {
+            Stopped::Cancelled => Outcome::Cancelled,
+            Stopped::Failed(diagnostic) => {
+                self.input(Input::Work(Event::Diagnostic(diagnostic)));
+                Outcome::Failed
+            }
+        };
+        self.input(Input::Work(Event::Finished(outcome)));
+    }
+}
+
+fn describe(model: &Model) -> ModelInfo {
+    let server = if let Source::Server(server) = &model.source { Some(server.host()) } else { None };
+    ModelInfo { name: model.name.clone(), label: model.label().to_owned(), server, defaults: model.settings.clone() }
+}
+
+/// Downloads the model, or only offers to.
+fn fetch(
+    model: Model,
+    id: &HubId,
+    options: LoadOptions,
+    download: bool,
+    control: &Control,
+    post: &Post,
+) -> Result<Arrival, Stopped> {
+    let plan = hub::plan(id, control)?;
+    if download {
+        plan.download(control, |progress| post.input(Input::Work(Event::Progress(progress))))?;
+        return Ok(Arrival::Downloaded(Box::new(model), options));
+    }
+    let (total, missing) = (plan.total_bytes(), plan.missing_bytes());
+    let is_resumed = missing < total - total / 100;
+    Ok(Arrival::Input(Input::Offer(Box::new(ModelEntry {
+        name: id.to_string(),
+        format: plan.format(),
+        bytes: Some(total),
+        place: Place::Download,
+        about: if is_resumed { format!("{} left", sconce_ui::format::bytes(missing)) } else { String::new() },
+        verdict: Some(models::verdict_for_download(total, &options)),
+        ..ModelEntry::default()
+    }))))
+}
+
+/// How often this process has had to wait for a page from the disk.
+#[cfg(unix)]
+fn major_faults() -> Option<u64> {
+    // SAFETY: `rusage` is plain integers, and `getrusage` only writes to it.
+    let (status, usage) = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        (libc::getrusage(libc::RUSAGE_SELF, &mut usage), usage)
+    };
+    (status == 0).then_some(usage.ru_majflt as u64)
+}
+
+#[cfg(not(unix))]
+fn major_faults() -> Option<u64> {
+    None
+}

@@ -2,7 +2,7 @@
 """Compare `sconce score` with another implementation, on a real model and the same ids of prose.txt.
 
     compare.py record MODEL RECORD.json [--tokens 2000]
-    compare.py check BINARY RECORD.json...
+    compare.py check BINARY RECORD.json... [--threads N]
 
 The peer is llama.cpp for a GGUF file, mlx-lm for an MLX folder and transformers in f32 for any other folder.
 `check` needs only the standard library.
@@ -15,6 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 TOOLS = Path(__file__).resolve().parent
 MEAN_DIFFERENCE, PERPLEXITY_SHARE = 0.05, 0.01
@@ -36,14 +37,15 @@ def record(model: Path, count: int) -> dict[str, object]:
         tokens = Tokenizer.from_file(str(model / "tokenizer.json")).encode(text, add_special_tokens=False).ids[:count]
         quantized = "quantization" in json.loads((model / "config.json").read_text())
         network = libraries.load(model, "mlx-lm" if quantized else "transformers")
-        peer, logprobs = network.source, network.logprobs(tokens).tolist()
+        with patch("mlx.core.gather_mm", libraries.gather_mm_by_expert):
+            peer, logprobs = network.source, network.logprobs(tokens).tolist()
     return {"model": str(model.absolute()), "peer": peer, "tokens": tokens, "logprobs": logprobs}
 
 
-def check(binary: str, file: Path) -> bool:
+def check(binary: str, file: Path, flags: list[str]) -> bool:
     """Unquantized weights are held to each log-probability, quantized ones to the perplexity."""
     peer = json.loads(file.read_text())
-    command = [binary, "score", peer["model"], "--tokens", ",".join(map(str, peer["tokens"])), "--json"]
+    command = [binary, "score", peer["model"], "--tokens", ",".join(map(str, peer["tokens"])), "--json", *flags]
     ours = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     difference = fmean(abs(a - b) for a, b in zip(ours["logprobs"], peer["logprobs"], strict=True))
     perplexity = math.exp(-fmean(peer["logprobs"]))
@@ -66,11 +68,13 @@ def main() -> int:
     recording.add_argument("--tokens", type=int, default=2000, help="at most this many")
     checking.add_argument("binary")
     checking.add_argument("records", type=Path, nargs="+")
+    checking.add_argument("--threads", metavar="N")
     args = parser.parse_args()
     if args.command == "record":
         args.record.write_text(json.dumps(record(args.model, args.tokens)))
         return 0
-    verdicts = [check(args.binary, file) for file in args.records]
+    flags = ["--threads", args.threads] if args.threads else []
+    verdicts = [check(args.binary, file, flags) for file in args.records]
     return 0 if all(verdicts) else 1
 
 

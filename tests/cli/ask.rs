@@ -14,14 +14,14 @@ fn ask(sandbox: &Sandbox, flags: &str) -> Value {
 #[test]
 fn a_real_model_names_the_capital_of_france() {
     let folder = smollm2();
-    let question = "What is the capital of France?";
+    let question = "What is the capital of France? Answer in one word.";
     let arguments = ["ask", "-m", folder.to_str().unwrap(), question, "--temperature", "0", "--max-tokens", "32"];
     let answer = Sandbox::new().run(&[&arguments[..], &["--json"]].concat()).expect(0).json();
-    assert_has(answer["content"].as_str().unwrap(), &["Paris"]);
+    // The text and the counts are those of transformers.
+    assert_eq!(answer["content"], "The capital of France is Paris.");
     assert_eq!(answer["reasoning_content"], "");
     assert_eq!(answer["finish_reason"], "stop");
-    // As transformers counts it.
-    assert_eq!(answer["usage"]["prompt_tokens"], 37);
+    assert_eq!(answer["usage"], serde_json::json!({"prompt_tokens": 42, "completion_tokens": 8}));
     assert_eq!(answer["diagnostics"], serde_json::json!([]));
 }
 

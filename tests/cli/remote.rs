@@ -152,9 +152,9 @@ fn real_llama_server_answers() {
     sandbox.write("sconce/models.toml", format!("[models.far]\nurl = '{url}'\ntemperature = 0\ntop_k = 0"));
     let ask = |prompt: &str, tokens| sandbox.run(&["ask", "-m", "far", prompt, "--max-tokens", tokens, "--json"]);
 
-    let answer = ask("What is the capital of France?", "32").expect(0).json();
+    let answer = ask("What is the capital of France? Answer in one word.", "32").expect(0).json();
     assert_has(answer["content"].as_str().unwrap(), &["Paris"]);
-    assert_eq!((&answer["finish_reason"], &answer["usage"]["prompt_tokens"]), (&json!("stop"), &json!(37)));
+    assert_eq!((&answer["finish_reason"], &answer["usage"]["prompt_tokens"]), (&json!("stop"), &json!(42)));
     let cut = ask("Write a long story.", "3").expect(0).json();
     assert_eq!((&cut["finish_reason"], &cut["usage"]["completion_tokens"]), (&json!("length"), &json!(3)));
     assert_has(&ask(&"word ".repeat(20_000), "1").expect(1).diagnostic("server-failed"), &["400", "context"]);

@@ -72,7 +72,7 @@ pub enum Command {
 #[derive(Args)]
 pub struct Format {
     /// Print exactly one JSON value, also on failure
-    #[arg(long, help_heading = "Options")]
+    #[arg(long)]
     pub json: bool,
 }
 

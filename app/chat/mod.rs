@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use sconce_protocol::LoadOptions;
-use sconce_ui::{Chat, Effect, Input, Time};
+use sconce_ui::{Chat, Effect, Input, Opening, Time};
 use tokio::time::{Instant, sleep_until};
 
 use self::keyboard::Keyboard;
@@ -85,7 +85,11 @@ impl Session {
         startup.diagnostics.extend(config_mistakes.into_iter().chain(catalogue_mistakes).chain(history_problem));
 
         let screen = Screen::open(config.mouse)?;
-        let (chat, effects) = Chat::start(startup, now());
+        let finds_nothing = options.resume && !matches!(startup.opening, Opening::Conversation(_));
+        let (mut chat, mut effects) = Chat::start(startup, now());
+        if finds_nothing {
+            effects.extend(chat.update(Input::Note("There is no conversation to continue.".to_owned()), now()));
+        }
         let work = Work::start(catalogue, options.load.kernels, config.cache_limit_bytes);
         let (effects, keyboard) = (effects.into(), Keyboard::start());
         Ok(Self { chat, effects, screen, keyboard, signals, work, history, unsaved: None, exit_status: None })
@@ -118,6 +122,9 @@ impl Session {
             if is_due {
                 self.screen.draw(&mut self.chat)?;
                 next_frame = Instant::now() + FRAME;
+                if let Some(job) = self.chat.take_highlighting() {
+                    self.work.in_background(|| Input::Highlighted(job.run()));
+                }
             }
             let wake = if is_due { self.chat.wake_after().map(|wait| Instant::now() + wait) } else { Some(next_frame) };
             tokio::select! {

@@ -1,4 +1,4 @@
-//! How load reports and diagnostics look, in the transcript and on pages.
+//! How load reports, diagnostics and settings look, in the transcript and on pages.
 
 use std::time::Duration;
 
@@ -84,5 +84,14 @@ pub(crate) fn diagnostic(sheet: &mut Sheet, theme: &Theme, diagnostic: &Diagnost
     if !diagnostic.hint.is_empty() {
         let hint = [Span::new("Hint: ", theme.style(Role::Accent)), Span::new(&diagnostic.hint, Style::new())];
         sheet.styled(Span::gap(indent + 2), &hint);
+    }
+}
+
+pub(crate) fn settings(sheet: &mut Sheet, theme: &Theme, settings: &[[String; 3]]) {
+    let muted = theme.style(Role::Muted);
+    sheet.text(Span::new("○ ", muted), "/set KEY VALUE changes one, and /set KEY default undoes that.", muted);
+    for [key, value, about] in settings {
+        let key = Span::new(format!("  {key:<16} "), theme.style(Role::Code));
+        sheet.label(&[key, Span::new(format!("{value:<10} "), Style::new()), Span::new(about, muted)], &[]);
     }
 }

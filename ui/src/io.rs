@@ -5,7 +5,8 @@ use std::time::Duration;
 use sconce_protocol::{Diagnostic, Event, Message, Request};
 
 use crate::{
-    Attachment, ColorDepth, Header, Id, ModelEntry, ModelInfo, SavedConversation, Settings, Summary, Themes, Turn,
+    Attachment, ColorDepth, Header, Highlighted, Id, ModelEntry, ModelInfo, SavedConversation, Settings, Summary,
+    Themes, Turn,
 };
 
 /// Since 1970.
@@ -68,6 +69,7 @@ pub enum Input {
         of: String,
         found: Result<Vec<ModelEntry>, Diagnostic>,
     },
+    Highlighted(Highlighted),
     Paths(Vec<String>),
     Conversations(Vec<Summary>),
     Opened(Box<SavedConversation>),

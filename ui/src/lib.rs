@@ -24,4 +24,5 @@ pub use conversation::{Attachment, Header, Id, ReplyFacts, SavedConversation, Su
 pub use io::{Effect, Input, Opening, Startup, Time};
 pub use models::{ModelEntry, ModelInfo, Place, Verdict};
 pub use settings::{Settings, did_you_mean};
+pub use text::{Highlighted, Highlighting};
 pub use theme::{ColorDepth, Themes};

@@ -11,6 +11,7 @@ use crate::format::{count, plural};
 use crate::pages::{Pager, Picker, Resume, Topic};
 use crate::settings::KEYS;
 use crate::text::code_blocks;
+use crate::transcript::Content;
 use crate::{Effect, Settings};
 
 impl Chat {
@@ -93,7 +94,10 @@ impl Chat {
                 self.change_settings(Settings { system: Some(text), ..chosen });
                 self.note(self.describe_system());
             }
-            Command::ShowSettings => self.note(self.describe_settings()),
+            Command::ShowSettings => {
+                let rows = KEYS.map(|(key, about)| [key.to_owned(), self.value_of(key), about.to_owned()]);
+                self.transcript.push(Content::Settings(rows.into()));
+            }
             Command::Set { key, value } => self.set(&key, chosen.with(&key, &value)?),
             Command::SaveSettings => {
                 let model = self.model.as_ref().ok_or("No model is loaded to keep settings for.")?;
@@ -223,11 +227,6 @@ impl Chat {
             _ => "default",
         };
         self.settings().or(&in_force).get(key).unwrap_or_else(|| unset.to_owned())
-    }
-
-    fn describe_settings(&self) -> String {
-        let rows = KEYS.map(|(key, about)| format!("{key:<16} {:<10} {about}", self.value_of(key)));
-        format!("/set KEY VALUE changes one; the value default undoes that.\n{}", rows.join("\n"))
     }
 
     fn describe_system(&self) -> String {

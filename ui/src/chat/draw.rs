@@ -61,7 +61,9 @@ impl Chat {
         Some(match &mut self.focus {
             Focus::Picker(picker) => picker.page(theme, width, model, &self.transcript.header().settings),
             Focus::Resume(resume) => resume.page(theme, width, self.now, self.transcript.header().id),
-            Focus::Themes(index) => pages::themes(theme, width, &self.themes, *index),
+            Focus::Themes(index) => {
+                pages::themes(&theme.clone(), &mut self.transcript.highlighter, width, &self.themes, *index)
+            }
             Focus::Tokens(index) => self.last_reply.as_ref()?.tokens_page(theme, width, *index),
             Focus::Pager(pager) => {
                 let body = match pager.topic {
@@ -193,6 +195,9 @@ impl Chat {
             Focus::Browse(_) => "↑↓ move · Enter fold · y copy · e edit · ←→ versions · Esc back",
             Focus::Find(_) => "↑ earlier · ↓ later · Esc close",
             Focus::PromptSearch { .. } => "Ctrl+R earlier · Enter take · Esc close",
+            Focus::Composer if self.flash.is_none() && !self.candidates().is_empty() => {
+                "↑↓ choose · Tab complete · Esc close"
+            }
             _ => return sheet.push(self.status_row(sheet.width)),
         };
         sheet.push(pages::keys_row(theme, keys, sheet.width));

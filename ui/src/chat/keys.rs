@@ -156,9 +156,6 @@ impl Chat {
 
     fn toggle_thinking(&mut self) {
         match &self.job {
-            Some(Job::Reply(_)) if !self.has_local_model() => {
-                self.flash = Some(Flash::Mistake("A server cannot be told to answer now. Esc stops it.".to_owned()));
-            }
             Some(Job::Reply(reply)) if reply.is_reasoning => self.effects.push(Effect::AnswerNow),
             Some(_) => self.flash = Some(Flash::Info("The model is not reasoning now.".to_owned())),
             None => self.think(!self.is_thinking_on(), self.transcript.header().settings.think_budget),

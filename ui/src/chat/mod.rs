@@ -29,7 +29,8 @@ use crate::prompts::Prompts;
 use crate::theme::AUTO;
 use crate::transcript::{Content, Transcript};
 use crate::{
-    Attachment, ColorDepth, Effect, Header, Id, Input, Opening, SavedConversation, Settings, Startup, Themes, Time,
+    Attachment, ColorDepth, Effect, Header, Highlighting, Id, Input, Opening, SavedConversation, Settings, Startup,
+    Themes, Time,
 };
 
 /// How long the spinner shows each of its frames.
@@ -141,6 +142,7 @@ impl Chat {
             }
             Input::Examined(entry) => self.with_picker(|picker| picker.examined(*entry)),
             Input::Quantizations { of, found } => self.with_picker(|picker| picker.quantizations(&of, found)),
+            Input::Highlighted(done) => self.transcript.highlighted(done),
             Input::Paths(paths) => self.completion.paths = paths,
             Input::Conversations(found) => {
                 if let Focus::Resume(resume) = &mut self.focus {
@@ -163,6 +165,11 @@ impl Chat {
     pub fn quit(&mut self, status: u8) -> Vec<Effect> {
         self.exit(status);
         std::mem::take(&mut self.effects)
+    }
+
+    /// What the last frame had no time for. Run it elsewhere, and send `Highlighted`.
+    pub fn take_highlighting(&mut self) -> Option<Highlighting> {
+        self.transcript.highlighter.take_job()
     }
 
     /// When to send a `Tick`. An idle chat needs none.

@@ -80,7 +80,7 @@ impl Chat {
         let turn = id.and_then(|id| self.transcript.conversation().get(id)).cloned();
         let turn = turn.ok_or("There is no message to edit yet.")?;
         self.give_back(Some(&escape(&turn.message.content)));
-        self.attachments = turn.attachments;
+        self.attachments.extend(turn.attachments);
         self.editing = id;
         Ok(())
     }
@@ -89,7 +89,7 @@ impl Chat {
         self.transcript.conversation().backwards().find(|turn| turn.is_user()).map(|turn| turn.id)
     }
 
-    pub(super) fn has_local_model(&self) -> bool {
+    fn has_local_model(&self) -> bool {
         self.model.as_ref().is_some_and(|model| model.info.server.is_none())
     }
 
@@ -127,7 +127,6 @@ impl Chat {
         let record = LastReply { id, tokens, model: self.model.clone(), ..LastReply::default() };
         self.effects.push(Effect::Request(Request::Reply { messages, options }));
         self.transcript.set_live(Some(id));
-        self.transcript.can_answer_now = self.has_local_model();
         self.transcript.follow();
         let (progress, first_piece, saved_at) = (None, None, self.now);
         let reply = Reply { id, origin, progress, first_piece, pieces: 0, is_reasoning: false, saved_at, record };
@@ -210,7 +209,7 @@ impl Chat {
             Origin::Message { question, head, editing } => {
                 if let Some(turn) = self.transcript.conversation().get(question).cloned() {
                     self.give_back(Some(&escape(&turn.message.content)));
-                    self.attachments = turn.attachments;
+                    self.attachments.extend(turn.attachments);
                 }
                 self.editing = editing;
                 self.take_back(&[reply.id, question], head);

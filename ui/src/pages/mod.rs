@@ -29,6 +29,8 @@ pub(crate) struct Page {
     aside: String,
     /// A line to type in, and its cursor's column.
     field: Option<(Row, usize)>,
+    /// Stays above the body when that scrolls.
+    banner: Option<String>,
     body: Sheet,
     /// The row of the body to keep in view.
     focus: usize,
@@ -52,17 +54,20 @@ impl Page {
             (column, 1)
         });
         sheet.push(rule(theme, width));
+        if let Some(banner) = self.banner {
+            sheet.label(&[Span::gap(2), Span::new(banner, Style::new())], &[]);
+        }
 
         let mut foot = Sheet::new(width);
         if !self.details.rows.is_empty() {
             foot.push(rule(theme, width));
-            foot.rows.extend(self.details.rows.into_iter().take(height / 3));
+            foot.rows.extend(self.details.rows.into_iter().take(if height < 16 { 1 } else { height / 3 }));
         }
         foot.push(rule(theme, width));
         foot.push(keys_row(theme, self.keys, width));
 
         let room = height - sheet.rows.len() - foot.rows.len();
-        let first = self.focus.saturating_sub(room / 2).min(self.body.rows.len().saturating_sub(room));
+        let first = (self.focus + 1 + room / 4).saturating_sub(room).min(self.body.rows.len().saturating_sub(room));
         let body = self.body.rows.into_iter().skip(first).chain(std::iter::repeat_with(Default::default));
         sheet.rows.extend(body.take(room).chain(foot.rows));
         paint(frame, area, &sheet, cursor);

@@ -148,17 +148,28 @@ impl Picker {
 
         let device =
             settings.device.filter(|device| *device != Device::Auto).or(loaded.map(|model| model.report.device));
+        let context = settings.context.or(loaded.map(|model| model.report.context)).filter(|context| *context > 0);
         let aside = dotted([
             device.filter(|device| *device != Device::Auto).map(|device| device.to_string()).unwrap_or_default(),
             self.free_bytes.map(|free| format!("{} free", bytes(free))).unwrap_or_default(),
-            settings.context.map(|context| format!("context {}", count(context))).unwrap_or_default(),
+            context.map(|context| format!("context {}", count(context))).unwrap_or_default(),
         ]);
         let field = Some(field_row(theme, &self.filter, "Type to filter, or enter a Hub id or a path", width));
         let keys = match self.variants {
             Some(_) => "↑↓ move · Enter load · Esc back",
             None => "↑↓ move · Enter load · Tab other quantizations · Esc close",
         };
-        Page { title: "Models", aside, field, body, focus, details, keys }
+        Page { title: "Models", aside, field, banner: self.banner(), body, focus, details, keys }
+    }
+
+    fn banner(&self) -> Option<String> {
+        match &self.variants {
+            Some((of, None)) => Some(format!("Asking the Hub about {of}…")),
+            Some((of, Some(found))) if found.is_empty() => Some(format!("{of} has no GGUF files")),
+            Some((of, Some(_))) => Some(format!("Quantizations of {of}")),
+            None if self.models.is_none() => Some("Looking for models…".to_owned()),
+            None => (!self.has_models()).then(|| "No models on this machine yet".to_owned()),
+        }
     }
 
     /// The rows, and which of them is chosen.
@@ -172,15 +183,6 @@ impl Picker {
     ) -> (Sheet, usize) {
         let (mut sheet, mut focus) = (Sheet::new(width), 0);
         let muted = theme.style(Role::Muted);
-        let mut opening = |text: String| sheet.label(&[Span::gap(2), Span::new(text, muted)], &[]);
-        match &self.variants {
-            Some((of, None)) => opening(format!("Asking the Hub about {of}…")),
-            Some((of, Some(found))) if found.is_empty() => opening(format!("{of} has no GGUF files")),
-            Some((of, Some(_))) => opening(format!("Quantizations of {of}")),
-            None if self.models.is_none() => opening("Looking for models…".to_owned()),
-            None if !self.has_models() => opening("No models on this machine yet".to_owned()),
-            None => {}
-        }
         let label = |entry: &ModelEntry| match loaded {
             Some(model) if model.info.name == entry.name => format!("{} (loaded)", entry.name),
             _ => entry.name.clone(),
@@ -192,7 +194,7 @@ impl Picker {
         for (index, item) in items.iter().enumerate() {
             let place = if let Item::Model(entry) = item { Some(entry.place) } else { None };
             if self.variants.is_none() && (index == 0 || place != section) {
-                if !sheet.rows.is_empty() {
+                if index > 0 || !self.has_models() {
                     sheet.blank();
                 }
                 sheet.label(&[Span::gap(2), Span::new(section_title(place), muted.bold())], &[]);
@@ -230,6 +232,10 @@ fn columns(theme: &Theme, entry: &ModelEntry, label: String, longest: usize, wid
     }
     let room = width.saturating_sub(2 + rest.iter().map(Span::width).sum::<usize>() + VERDICT_WIDTH).max(14);
     let mut spans = column(Span::new(without_owner(label, room), Style::new()), longest.clamp(20.min(room), room));
+    if entry.place == Place::Server {
+        spans.extend([Span::gap(2), Span::new(&entry.origin, muted)]);
+        return spans;
+    }
     spans.extend(rest);
     spans.push(verdict_span(theme, entry.verdict));
     spans

@@ -43,10 +43,7 @@ impl Resume {
     pub fn page(&self, theme: &Theme, width: usize, now: Time, open: Id) -> Page {
         let muted = theme.style(Role::Muted);
         let (mut body, mut details) = (Sheet::new(width), Sheet::new(width));
-        if self.found.is_empty() {
-            let text = if self.query.is_empty() { "No saved conversations yet" } else { "No conversation holds that" };
-            body.label(&[Span::gap(2), Span::new(text, muted)], &[]);
-        }
+        let nothing = if self.query.is_empty() { "No saved conversations yet" } else { "No conversation holds that" };
         for (index, summary) in self.found.iter().enumerate() {
             let title = format!("{}{}", summary.title, if summary.id == open { " (open)" } else { "" });
             let mut spans = column(Span::new(title, Style::new()), (width - AGE_WIDTH - 3).min(WIDEST_TITLE));
@@ -64,6 +61,7 @@ impl Resume {
             title: "Conversations",
             aside: plural(self.found.len(), "conversation"),
             field: Some(field_row(theme, &self.query, "Type to search titles and text", width)),
+            banner: self.found.is_empty().then(|| nothing.to_owned()),
             body,
             focus: self.chosen,
             details,

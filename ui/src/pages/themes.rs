@@ -14,7 +14,13 @@ def greet(name: str, times=2):  # a comment
     print(f"Hello, {name}!" * times)
 ```"#;
 
-pub(crate) fn themes(theme: &Theme, width: usize, themes: &Themes, chosen: usize) -> Page {
+pub(crate) fn themes(
+    theme: &Theme,
+    highlighter: &mut Highlighter,
+    width: usize,
+    themes: &Themes,
+    chosen: usize,
+) -> Page {
     let mut body = Sheet::new(width);
     for (index, name) in themes.names().enumerate() {
         let about =
@@ -22,14 +28,15 @@ pub(crate) fn themes(theme: &Theme, width: usize, themes: &Themes, chosen: usize
         body.push(list_row(theme, vec![Span::new(name, Style::new()), about], index == chosen, width));
     }
     let mut details = Sheet::new(width);
-    let highlighter = &mut Highlighter::default();
-    details.rows = Markdown { theme, highlighter, width, offset: 0, copy_labels: false }.render(SAMPLE);
+    let sample = Markdown { theme, highlighter, width, offset: 0, copy_labels: false }.render(SAMPLE);
     let states = [("● loaded", Role::Success), ("! warning", Role::Warning), ("× error", Role::Error)];
     details.dotted(
         0,
         states.into_iter().map(|(text, role)| Span::new(text, theme.style(role))),
         theme.style(Role::Muted),
     );
+    // The page's own rule closes the code block.
+    details.rows.extend_from_slice(&sample[..sample.len() - 1]);
     Page {
         title: "Themes",
         body,

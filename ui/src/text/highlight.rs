@@ -1,10 +1,9 @@
 //! Syntax highlighting, by the theme's roles.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
-use std::rc::Rc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use syntect::easy::ScopeRangeIterator;
 use syntect::parsing::{ParseState, Scope, ScopeStack, SyntaxSet};
@@ -13,6 +12,9 @@ use crate::theme::Role;
 
 /// Grammars take too long over minified code.
 const LONGEST_LINE: usize = 500;
+const LONGEST_BLOCK: usize = 5000;
+/// The open line of a stream, and the one that has just closed.
+const LINES_IN_A_FRAME: usize = 2;
 const MOST_LINES_KEPT: usize = 20_000;
 
 static SYNTAXES: LazyLock<SyntaxSet> = LazyLock::new(two_face::syntax::extra_newlines);
@@ -44,36 +46,105 @@ static ROLES: LazyLock<Vec<(Scope, Role)>> = LazyLock::new(|| {
 pub(crate) type Tokens = Vec<(Range<usize>, Role)>;
 
 /// A highlighted line, and the parser's state after it.
+#[derive(Debug)]
 struct Parsed {
     tokens: Tokens,
-    state: ParseState,
-    scopes: ScopeStack,
+    /// Unset for a language that has no grammar.
+    state: Option<(ParseState, ScopeStack)>,
 }
 
 /// Remembers lines by all the code up to them, so streaming and resizing parse only what is new.
 #[derive(Default)]
 pub(crate) struct Highlighter {
-    parsed: HashMap<u64, Rc<Parsed>>,
+    parsed: HashMap<u64, Arc<Parsed>>,
+    /// The languages whose grammars have been compiled.
+    ready: HashSet<String>,
+    wanted: Option<Highlighting>,
+    /// A job is out.
+    is_waiting: bool,
+}
+
+/// Lines that would take too long within a frame: a grammar compiles on its first use. They are plain until this is run.
+#[derive(Debug)]
+pub struct Highlighting {
+    language: String,
+    before: Option<Arc<Parsed>>,
+    lines: Vec<(u64, String)>,
+}
+
+#[derive(Debug)]
+pub struct Highlighted {
+    language: String,
+    lines: Vec<(u64, Arc<Parsed>)>,
+}
+
+impl Highlighting {
+    pub fn run(self) -> Highlighted {
+        let Self { language, before, lines } = self;
+        let mut last = before.unwrap_or_else(|| {
+            let syntax = SYNTAXES.find_syntax_by_token(alias(&language));
+            Arc::new(Parsed {
+                tokens: Vec::new(),
+                state: syntax.map(|syntax| (ParseState::new(syntax), ScopeStack::new())),
+            })
+        });
+        let lines = lines.into_iter().map(|(key, line)| {
+            last = Arc::new(parse(&line, &last));
+            (key, Arc::clone(&last))
+        });
+        Highlighted { lines: lines.collect(), language }
+    }
 }
 
 impl Highlighter {
     /// The tokens of each line. Together they cover it.
     pub fn highlight(&mut self, language: &str, lines: &[&str]) -> Vec<Tokens> {
-        let syntax = (!language.is_empty()).then(|| SYNTAXES.find_syntax_by_token(alias(language))).flatten();
-        let Some(syntax) = syntax else { return lines.iter().map(|line| plain(line)).collect() };
+        let lines_kept = if language.is_empty() { 0 } else { lines.len().min(LONGEST_BLOCK) };
+        let mut hasher = DefaultHasher::new();
+        language.hash(&mut hasher);
+        let key = |line: &&str| {
+            line.hash(&mut hasher);
+            hasher.finish()
+        };
+        let keys: Vec<u64> = lines[..lines_kept].iter().map(key).collect();
+        let known = keys.iter().take_while(|key| self.parsed.contains_key(key)).count();
+        if known < keys.len() {
+            let job = Highlighting {
+                language: language.to_owned(),
+                before: known.checked_sub(1).map(|last| Arc::clone(&self.parsed[&keys[last]])),
+                lines: keys.iter().zip(lines).skip(known).map(|(key, line)| (*key, (*line).to_owned())).collect(),
+            };
+            if job.lines.len() <= LINES_IN_A_FRAME && self.ready.contains(language) {
+                self.parsed.extend(job.run().lines);
+            } else {
+                self.wanted = Some(job);
+            }
+        }
+        let tokens = |(index, line): (usize, &&str)| match keys.get(index).and_then(|key| self.parsed.get(key)) {
+            Some(parsed) => parsed.tokens.clone(),
+            None => plain(line),
+        };
+        lines.iter().enumerate().map(tokens).collect()
+    }
+
+    /// One job at a time: laying out again after it asks for whatever is still missing.
+    pub fn take_job(&mut self) -> Option<Highlighting> {
+        let job = self.wanted.take().filter(|_| !self.is_waiting)?;
+        self.is_waiting = true;
+        Some(job)
+    }
+
+    pub fn finish(&mut self, done: Highlighted) {
+        self.is_waiting = false;
+        self.ready.insert(done.language);
+        self.parsed.extend(done.lines);
+    }
+
+    /// Streaming leaves every start of every line behind.
+    pub fn shrink(&mut self) {
         if self.parsed.len() > MOST_LINES_KEPT {
             self.parsed.clear();
         }
-        let mut hasher = DefaultHasher::new();
-        language.hash(&mut hasher);
-        let mut last =
-            Rc::new(Parsed { tokens: Vec::new(), state: ParseState::new(syntax), scopes: ScopeStack::new() });
-        let tokens = |line: &&str| {
-            line.hash(&mut hasher);
-            last = Rc::clone(self.parsed.entry(hasher.finish()).or_insert_with(|| Rc::new(parse(line, &last))));
-            last.tokens.clone()
-        };
-        lines.iter().map(tokens).collect()
     }
 }
 
@@ -92,9 +163,9 @@ fn plain(line: &str) -> Tokens {
 }
 
 fn parse(line: &str, before: &Parsed) -> Parsed {
-    let (mut state, mut scopes) = (before.state.clone(), before.scopes.clone());
-    let tokens = tokenize(line, &mut state, &mut scopes).unwrap_or_else(|| plain(line));
-    Parsed { tokens, state, scopes }
+    let mut state = before.state.clone();
+    let tokens = state.as_mut().and_then(|(state, scopes)| tokenize(line, state, scopes));
+    Parsed { tokens: tokens.unwrap_or_else(|| plain(line)), state }
 }
 
 fn tokenize(line: &str, state: &mut ParseState, scopes: &mut ScopeStack) -> Option<Tokens> {

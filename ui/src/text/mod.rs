@@ -10,6 +10,7 @@ mod tests;
 mod wrap;
 
 pub(crate) use highlight::Highlighter;
+pub use highlight::{Highlighted, Highlighting};
 pub(crate) use markdown::{Markdown, Stream, code_blocks};
 pub(crate) use row::{Row, Source, Span};
 pub(crate) use sheet::Sheet;

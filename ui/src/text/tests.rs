@@ -51,7 +51,13 @@ fn code_is_highlighted_by_role() {
     let mut themes = Themes::default();
     themes.add("test", "test.toml", "keyword = \"red\"\nstring = \"green\"");
     let theme = themes.at_depth("test", ColorDepth::Rgb);
-    let rows = with_markdown(40, &theme, |markdown| markdown.render("```py\nreturn '''a\nreturn'''\n```"));
+    let rows = with_markdown(40, &theme, |markdown| {
+        let code = "```py\nreturn '''a\nreturn'''\n```";
+        markdown.render(code);
+        let done = markdown.highlighter.take_job().unwrap().run();
+        markdown.highlighter.finish(done);
+        markdown.render(code)
+    });
     let color = |row: usize| rows[row].spans.iter().find(|span| span.text == "return").unwrap().style.fg;
     assert_eq!((color(1), color(2)), (Some(Color::Red), Some(Color::Green)));
 }

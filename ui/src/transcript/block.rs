@@ -26,6 +26,8 @@ pub(crate) enum Content {
     Refusal(String, Vec<Diagnostic>),
     Diagnostics(Vec<Diagnostic>),
     Note(String),
+    /// Each key of `/set`, its value, and what it is for.
+    Settings(Vec<[String; 3]>),
 }
 
 /// All that a layout depends on, besides the content and the theme.
@@ -42,7 +44,6 @@ pub(super) struct Context<'a> {
     pub conversation: &'a Conversation,
     pub theme: &'a Theme,
     pub highlighter: &'a mut Highlighter,
-    pub can_answer_now: bool,
     /// Set while this block's reply streams.
     pub stream: Option<&'a mut Stream>,
 }
@@ -100,6 +101,7 @@ fn lay_out(content: &Content, look: Look, context: Context) -> Sheet {
             sheet.text(Span::new("● ", theme.style(Role::Error)), what, Style::new());
             cards::diagnostics(&mut sheet, theme, diagnostics, 2, look.unfolded);
         }
+        Content::Settings(settings) => cards::settings(&mut sheet, theme, settings),
         Content::Diagnostics(diagnostics) => cards::diagnostics(&mut sheet, theme, diagnostics, 0, look.unfolded),
         Content::Note(text) => sheet.text(Span::new("○ ", theme.style(Role::Muted)), text, theme.style(Role::Muted)),
     }
@@ -139,7 +141,7 @@ fn message(sheet: &mut Sheet, turn: &Turn, look: Look, context: &Context) {
 }
 
 fn reply(sheet: &mut Sheet, turn: &Turn, look: Look, context: Context) {
-    let Context { conversation, theme, highlighter, can_answer_now, stream } = context;
+    let Context { conversation, theme, highlighter, stream } = context;
     let (source, offset) = source_of(turn);
     sheet.record(&source);
     let (thought, answer) = (source[..offset].trim_end(), &source[offset..]);
@@ -150,7 +152,7 @@ fn reply(sheet: &mut Sheet, turn: &Turn, look: Look, context: Context) {
     if !thought.is_empty() {
         let streaming = live && answer.is_empty();
         let title = if streaming { "Thinking…".to_owned() } else { thought_for(&facts.usage) };
-        let hint = if streaming && can_answer_now { "Ctrl+T answer now" } else { "Ctrl+O" };
+        let hint = if streaming { "Ctrl+T answer now" } else { "Ctrl+O" };
         let open = streaming || look.unfolded;
         let (marker, muted) = (if open { "▾ " } else { "▸ " }, theme.style(Role::Muted));
         sheet

@@ -15,7 +15,7 @@ pub(crate) use self::find::Matches;
 use self::scroll::{Held, Position};
 use self::selection::Selection;
 use crate::conversation::Conversation;
-use crate::text::{Highlighter, Sheet, Stream};
+use crate::text::{Highlighted, Highlighter, Sheet, Stream};
 use crate::theme::{Role, Theme};
 use crate::{Header, Id, Turn};
 
@@ -24,11 +24,9 @@ pub(crate) struct Transcript {
     conversation: Conversation,
     blocks: Vec<Block>,
     theme: Theme,
-    highlighter: Highlighter,
+    pub highlighter: Highlighter,
     /// The reply that is streaming.
     live: Option<(Id, Stream)>,
-    /// Whether its reasoning can be ended early.
-    pub can_answer_now: bool,
     /// Whether reasoning and notes show in full.
     unfolded: bool,
     /// Where it was drawn last.
@@ -57,6 +55,15 @@ impl Transcript {
 
     pub fn set_theme(&mut self, theme: Theme) {
         self.theme = theme;
+        self.forget_layouts();
+    }
+
+    pub fn highlighted(&mut self, done: Highlighted) {
+        self.highlighter.finish(done);
+        self.forget_layouts();
+    }
+
+    fn forget_layouts(&mut self) {
         self.blocks.iter_mut().for_each(Block::forget_layout);
         self.set_live(self.live.as_ref().map(|(id, _)| *id));
     }
@@ -73,6 +80,7 @@ impl Transcript {
 
     /// Shows `turn` at the end, in place of all that followed its parent.
     pub fn add_turn(&mut self, turn: Turn) {
+        self.highlighter.shrink();
         if turn.parent != self.conversation.header.head {
             self.conversation.header.head = turn.parent;
             self.show_path();
@@ -166,7 +174,6 @@ impl Transcript {
             conversation: &self.conversation,
             theme: &self.theme,
             highlighter: &mut self.highlighter,
-            can_answer_now: self.can_answer_now,
             stream: self.live.as_mut().filter(|(live, _)| Some(*live) == id).map(|(_, stream)| stream),
         };
         self.blocks[index].sheet(look, context)

@@ -1,0 +1,73 @@
+//! Loading, switching and downloading.
+
+use crate::assemble::assemble;
+use crate::open;
+use crate::pty::{ENTER, ESC, IDLE, Pty};
+use crate::support::{Gate, MockHub, Sandbox, Step, smollm2};
+
+/// A home with these reference cases in folders of their names.
+fn with_cases(cases: &[&str]) -> Sandbox {
+    let sandbox = Sandbox::new();
+    cases.iter().for_each(|case| drop(assemble(case, &sandbox.path(case))));
+    sandbox
+}
+
+#[test]
+fn ask_stop_switch_meet_a_refusal_and_leave() {
+    let sandbox = with_cases(&["qwen3", "file-truncated"]);
+    let mut chat = open(&sandbox, &[smollm2().to_str().unwrap(), "--threads", "1"]);
+    chat.see("llama, 30 layers").run("/set temperature 0").run("/set max-tokens 16");
+    chat.run("What is the capital of France?").see("Paris").see("tok/s");
+
+    chat.run("/set max-tokens 4000").run("/set repeat-penalty 0.5").send("Write a long story.").see("answering");
+    chat.press("still typing").see("› still typing").press(ESC).see("stopped").ctrl('u').see(IDLE);
+
+    chat.run("/new").run("/set max-tokens 3").run("/model ./qwen3").see("Loaded qwen3");
+    chat.run("/model ./file-truncated").see("error file-corrupt").see("qwen3 stays loaded");
+    chat.run("Hi").see("tok/s").send("/exit").exits_with(0);
+
+    open(&sandbox, &[]).see("Loaded qwen3");
+}
+
+#[test]
+fn a_rejected_quantization_mode_shows_with_its_hint() {
+    let sandbox = with_cases(&["mode-capital"]);
+    let told = sandbox.run(&["inspect", "./mode-capital", "--json"]).json()["diagnostics"][0].clone();
+    let mut chat = Pty::start(&sandbox, &["./mode-capital"]);
+    chat.see("error quant-mode-rejected").see("Affine").see("mxfp4").see("No model is loaded");
+    chat.see(&format!("Hint: {}", told["hint"].as_str().unwrap()));
+    chat.send("Hello?").see("/model chooses one").see("› Hello?");
+}
+
+#[test]
+fn a_skipped_group_mask_shows_with_its_hint() {
+    let sandbox = with_cases(&["mask-topk-zero"]);
+    let told = sandbox.run(&["inspect", "./mask-topk-zero", "--json"]).json()["diagnostics"][0].clone();
+    let hint = format!("Hint: {}", told["hint"].as_str().unwrap());
+    let mut chat = open(&sandbox, &["./mask-topk-zero"]);
+    chat.see("warning group-mask-skipped").see("TopkGroupOutOfRange").see(&hint).see("! 1 warning");
+    chat.send("/diagnostics").see("Diagnostics").see("warning group-mask-skipped").see(&hint);
+}
+
+#[test]
+fn a_download_fails_into_the_picker_stops_on_esc_and_resumes() {
+    let (mut sandbox, hub) = (with_cases(&["qwen3"]), MockHub::start());
+    hub.add_folder("tiny/model", &sandbox.path("qwen3"));
+    sandbox.online(&hub);
+    let mut chat = Pty::start(&sandbox, &[]);
+    chat.see("No models on this machine yet").press("tiny/absent").see("As typed").press(ENTER);
+    chat.wait_until("the cause", |chat| chat.shows("× error") && chat.shows("Esc close"));
+
+    hub.misbehave(|request, response| match request.path.ends_with(".safetensors") && request.method == "GET" {
+        true => response.cut_at(9000).then(Step::Wait(Gate::default())),
+        false => response,
+    });
+    chat.ctrl('u').press("tiny/model").see("› tiny/model").press(ENTER).see("Download tiny/model?").press(ENTER);
+    let has_begun =
+        || hub.requests().iter().any(|request| request.method == "GET" && request.path.ends_with("tensors"));
+    chat.see("downloading").wait_until("the weights", |_| has_begun()).press(ESC).see("Stopped downloading");
+
+    hub.behave();
+    chat.send("/model tiny/model").see("Download tiny/model?").press(ENTER).see("Loaded model");
+    chat.send("/model").see("tiny/model (loaded)").see("HF cache").see("Needs");
+}

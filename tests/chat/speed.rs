@@ -1,0 +1,123 @@
+//! How quickly the chat answers the keyboard, and what it costs the model: `cargo bench --bench chat_speed`.
+//!
+//! It reads `/proc`, so it runs on Linux.
+
+#[cfg(target_os = "linux")]
+#[allow(dead_code)]
+mod pty;
+#[cfg(target_os = "linux")]
+#[path = "../support/mod.rs"]
+mod support;
+
+fn main() {
+    #[cfg(target_os = "linux")]
+    linux::measure();
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::fs;
+    use std::time::{Duration, Instant};
+
+    use serde_json::json;
+
+    use crate::pty::{ESC, IDLE, Pty};
+    use crate::support::{Sandbox, smollm2};
+
+    const TURNS: i64 = 2000;
+    const STARTS: usize = 11;
+    const KEYS: usize = 100;
+    const IDLE_TIME: Duration = Duration::from_secs(3);
+    const STORY: &str = "Write a long story about a lighthouse.";
+    const STORY_TOKENS: &str = "96";
+    const STORIES: usize = 3;
+
+    pub fn measure() {
+        let (sandbox, model) = (Sandbox::new(), smollm2());
+        let model = model.to_str().unwrap();
+        report("first frame, new conversation", (0..STARTS).map(|_| first_frame(&sandbox, &[model])).collect());
+        decode(&sandbox, model);
+
+        let sandbox = with_long_conversation(model);
+        report("first frame, 2,000 turns", (0..STARTS).map(|_| first_frame(&sandbox, &["--continue"])).collect());
+        let mut chat = Pty::start(&sandbox, &["--continue"]);
+        // A penalty below 1 makes the model repeat itself, so the reply outlasts the typing.
+        chat.see(IDLE).run("/set max-tokens default").run("/set repeat-penalty 0.5").send(STORY).see("answering");
+        report("key echo, 2,000 turns, streaming", (1..=KEYS).map(|typed| echo(&mut chat, typed)).collect());
+        assert!(chat.shows("answering"), "the reply ended too soon");
+
+        chat.press(ESC).see("stopped");
+        std::thread::sleep(Duration::from_secs(1));
+        let before = processor_time(&chat);
+        std::thread::sleep(IDLE_TIME);
+        println!("idle: {:?} of processor time in {IDLE_TIME:?}", processor_time(&chat) - before);
+    }
+
+    fn report(what: &str, mut times: Vec<Duration>) {
+        times.sort();
+        let at = |share: usize| times[(times.len() - 1) * share / 100];
+        println!("{what}: median {:.1?}, 95th percentile {:.1?}, worst {:.1?}", at(50), at(95), at(100));
+    }
+
+    fn first_frame(sandbox: &Sandbox, arguments: &[&str]) -> Duration {
+        let start = Instant::now();
+        let mut chat = Pty::start(sandbox, arguments);
+        chat.see("? help");
+        start.elapsed()
+    }
+
+    /// The cursor moves with each key, wherever the draft wraps.
+    fn echo(chat: &mut Pty, typed: usize) -> Duration {
+        std::thread::sleep(Duration::from_millis(10 + typed as u64 % 17));
+        let (before, start) = (chat.terminal().cursor_position(), Instant::now());
+        chat.press("x").wait_until("the key", |chat| chat.terminal().cursor_position() != before);
+        start.elapsed()
+    }
+
+    /// In turns, so that both meet the same machine.
+    fn decode(sandbox: &Sandbox, model: &str) {
+        let mut chat = Pty::start(sandbox, &[model]);
+        chat.see(IDLE).run("/set temperature 0").run(&format!("/set max-tokens {STORY_TOKENS}"));
+        let mut rates = [Vec::new(), Vec::new()];
+        for _ in 0..STORIES {
+            let screen = chat.run("/new").run(STORY).screen();
+            rates[0].push(screen.split(" tok/s").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap());
+            let bench = ["bench", model, "-p", "0", "-n", STORY_TOKENS, "-d", "38", "-r", "1", "--json"];
+            rates[1].push(sandbox.run(&bench).expect(0).json()["decode_tps"].as_f64().unwrap());
+        }
+        let [chat, bench] = rates.map(|mut rates| {
+            rates.sort_by(f64::total_cmp);
+            rates[STORIES / 2]
+        });
+        println!("decode: chat {chat:.1} tok/s, sconce bench {bench:.1} tok/s, {:.0}%", 100.0 * chat / bench);
+    }
+
+    /// Starts a conversation in the chat, and lengthens it in the database.
+    fn with_long_conversation(model: &str) -> Sandbox {
+        let sandbox = Sandbox::new();
+        let mut chat = Pty::start(&sandbox, &[model, "--context", "1024"]);
+        chat.see(IDLE).run("/set max-tokens 1").run("Hello").ctrl('d').exits_with(0);
+
+        let mut database = rusqlite::Connection::open(sandbox.home().join("history.sqlite")).unwrap();
+        let transaction = database.transaction().unwrap();
+        let head = "SELECT id, header ->> 'head' FROM conversations";
+        let (conversation, mut parent): (i64, i64) = transaction.query_row(head, [], |row| row.try_into()).unwrap();
+        let answer = format!("## Steps\n\n{}", "- One **short** point with `code`.\n".repeat(68));
+        for id in 1..=TURNS {
+            let (role, content) = if id % 2 == 1 { ("user", "What next?") } else { ("assistant", answer.as_str()) };
+            let turn = json!({"id": id, "parent": parent, "message": {"role": role, "content": content}});
+            let insert = "INSERT INTO turns (conversation, id, turn, text) VALUES (?1, ?2, ?3, ?4)";
+            transaction.execute(insert, (conversation, id, turn.to_string(), content)).unwrap();
+            parent = id;
+        }
+        transaction.commit().unwrap();
+        sandbox
+    }
+
+    /// Of all its threads.
+    fn processor_time(chat: &Pty) -> Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", chat.id())).unwrap();
+        let figures = threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
+        figures.map(|line| Duration::from_nanos(line.split(' ').next().unwrap().parse().unwrap())).sum()
+    }
+}

@@ -2,7 +2,7 @@
 
 use crate::assemble::assemble;
 use crate::open;
-use crate::pty::{ENTER, ESC, IDLE, Pty};
+use crate::pty::{ENTER, ESC, IDLE, Pty, TAB};
 use crate::support::{Gate, MockHub, Sandbox, Step, smollm2};
 
 /// A home with these reference cases in folders of their names.
@@ -70,4 +70,23 @@ fn a_download_fails_into_the_picker_stops_on_esc_and_resumes() {
     hub.behave();
     chat.send("/model tiny/model").see("Download tiny/model?").press(ENTER).see("Loaded model");
     chat.send("/model").see("tiny/model (loaded)").see("HF cache").see("Needs");
+}
+
+#[test]
+fn the_picker_lists_a_repositorys_quantizations() {
+    let (mut sandbox, hub) = (Sandbox::new(), MockHub::start());
+    for (tag, case) in [("Q4_0", "gguf-Q4_0"), ("F32", "gguf-llama")] {
+        let file = assemble(case, &sandbox.path(case));
+        hub.add("tiny/gguf", &format!("tiny-{tag}.gguf"), std::fs::read(file).unwrap());
+    }
+    let mut chat = Pty::start(sandbox.online(&hub), &[]);
+    chat.see("Models").press("tiny/gguf").see("As typed").press(TAB).see("tiny/gguf:Q4_0").see("tiny/gguf:F32");
+    chat.press(ENTER).see("Download tiny/gguf:").press(ENTER).see("Loaded gguf:");
+}
+
+#[test]
+fn saved_settings_hold_for_the_model_next_time() {
+    let sandbox = with_cases(&["qwen3"]);
+    open(&sandbox, &["./qwen3"]).run("/set top-k 7").run("/set save").see("Kept these").ctrl('d').exits_with(0);
+    open(&sandbox, &[]).run("/set").see("top-k 7");
 }

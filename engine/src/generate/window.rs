@@ -11,8 +11,8 @@ pub const MAX_COUNTED_BYTES: usize = 4 << 20;
 /// From this context on, reading the whole window again takes long enough to be worth avoiding.
 const COSTLY_CONTEXT: usize = 2048;
 
-/// About what a template puts around a message.
-const MARKUP_TOKENS: usize = 5;
+/// About twice what prose has. It only orders the search, and never changes its result.
+const BYTES_PER_TOKEN: usize = 8;
 
 pub struct Conversation<'a> {
     messages: &'a [Message],
@@ -67,29 +67,37 @@ impl<'a> Conversation<'a> {
         let room = max_tokens.unwrap_or(1024).min(context / 4).max(1);
         let roomy = context.saturating_sub(room);
         let last = self.starts.len() - 1;
-        if let Ok(whole) = self.attempt(chat, 0, if last == 0 { context - 1 } else { roomy })? {
+        // Most conversations fit whole. One that is far too long is not worth encoding to find that out.
+        let bytes: usize = self.messages.iter().map(|message| message.content.len()).sum();
+        if bytes / BYTES_PER_TOKEN <= context
+            && let Ok(whole) = self.attempt(chat, 0, roomy)?
+        {
             return Ok(whole);
         }
-        let shortest = self.attempt(chat, last, context - 1)?.map_err(|need| self.exceeded(need, context))?;
+        let mut prompt = self.attempt(chat, last, context - 1)?.map_err(|need| self.exceeded(need, context))?;
 
-        let (mut too_few, mut enough, mut prompt) = (0, last, shortest);
-        while too_few + 1 < enough {
+        // Dropping `enough` exchanges fits, and dropping fewer than `least` does not. What is kept at most doubles with
+        // each attempt, so the search costs a few windows however long the conversation is.
+        let (mut least, mut enough) = (0, last);
+        while least < enough {
             if job.control.is_cancelled() {
                 return Err(Stop::Cancelled);
             }
-            let middle = too_few.midpoint(enough);
-            match self.attempt(chat, middle, roomy)? {
-                Ok(longer) => (enough, prompt) = (middle, longer),
-                Err(_) => too_few = middle,
+            let dropped = least.midpoint(enough).max(enough.saturating_sub(self.starts.len() - enough));
+            match self.attempt(chat, dropped, roomy)? {
+                Ok(longer) => (enough, prompt) = (dropped, longer),
+                Err(_) => least = dropped + 1,
             }
         }
         if context >= COSTLY_CONTEXT
-            && let Some(steady) = self.steady_cut(chat, enough, context)
-            && let Ok(shorter) = self.attempt(chat, steady, roomy)?
+            && let Ok(shorter) = self.attempt(chat, self.steady_cut(enough), roomy)?
+            && shorter.tokens.len() > context / 2
         {
-            (enough, prompt) = (steady, shorter);
+            (enough, prompt) = (self.steady_cut(enough), shorter);
         }
-        job.report(self.trimmed(enough, context));
+        if enough > 0 {
+            job.report(self.trimmed(enough, context));
+        }
         Ok(prompt)
     }
 
@@ -104,23 +112,9 @@ impl<'a> Conversation<'a> {
     }
 
     /// A cut at or after `least` that the next few turns will choose too, so that they find the cache valid.
-    ///
-    /// Such cuts lie about a quarter of the context apart, and each depends only on the messages before it.
-    fn steady_cut(&self, chat: &ChatFormat, least: usize, context: usize) -> Option<usize> {
-        let size = |message: &Message| {
-            MARKUP_TOKENS + chat.tokenizer.encode_plain(&message.content).map_or(0, |text| text.tokens.len())
-        };
-        let mut tokens = 0;
-        for cut in 1..self.starts.len() - 1 {
-            tokens += self.messages[self.starts[cut - 1]..self.starts[cut]].iter().map(size).sum::<usize>();
-            if tokens >= context / 4 {
-                if cut >= least {
-                    return Some(cut);
-                }
-                tokens = 0;
-            }
-        }
-        None
+    fn steady_cut(&self, least: usize) -> usize {
+        let kept = self.starts.len() - least;
+        least.next_multiple_of(kept.div_ceil(4).next_power_of_two())
     }
 
     fn trimmed(&self, dropped: usize, context: usize) -> Diagnostic {

@@ -21,6 +21,9 @@ fn only_whole_old_exchanges_go_and_they_are_named() {
     assert_eq!((&*run.answer(), run.usage().prompt_tokens), ("a", 252));
     assert!(run.only(Code::ContextTrimmed).message.contains(r#"turns 1 to 33 ("Q 001" to "Q 033")"#), "{run:?}");
 
+    let run = session.reply(&conversation(900), at_most(4));
+    assert!(run.only(Code::ContextTrimmed).message.contains("turns 1 to 893 "));
+
     let run = session.reply(&conversation(7), at_most(5));
     assert!(run.only(Code::ContextTrimmed).message.contains(r#"turn 1 ("Q 001")"#));
 }

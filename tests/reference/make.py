@@ -73,12 +73,16 @@ def write_variant(variant: Variant, base: Recipe, model: Checkpoint, outcome: Js
     write_json(folder / "expected.json", outcome | own | {key: value for key, value in optional.items() if value})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=0, help="picks the weights, the dimensions and the tokens")
     parser.add_argument("--only", default="*", metavar="GLOB", help="case names; their base cases are written too")
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = arguments(__doc__)
     args.out.mkdir(parents=True, exist_ok=True)
     vocabulary.write(args.out)
     names = [name for recipe in RECIPES for name in write_cases(recipe, args.out, args.seed, args.only)]

@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Write the `gguf` group. llama.cpp's source and its gguf-py folder must be on PYTHONPATH."""
 
-import argparse
 import logging
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,7 +16,7 @@ from check import BOUNDS
 from checkpoint import Json, write_json
 from gguf_file import Gguf, Quantizer, convert
 from gguf_recipes import RECIPES, GgufRecipe
-from make import emptied
+from make import arguments, emptied
 
 AGREEMENT = BOUNDS["reference"][2] / 4
 FAST_BOUND = BOUNDS["fast"][2]
@@ -80,11 +79,7 @@ def write_damaged(split: Path, expected: Json) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--seed", type=int, default=0, help="picks the weights, the dimensions and the tokens")
-    parser.add_argument("--only", default="*", metavar="GLOB", help="case names")
-    args = parser.parse_args()
+    args = arguments(__doc__)
     logging.disable(logging.WARNING)
     args.out.mkdir(parents=True, exist_ok=True)
     chosen = {name: recipe for recipe in RECIPES if fnmatchcase(name := f"gguf-{recipe.name}", args.only)}

@@ -108,15 +108,7 @@ pub fn translate<'a>(metadata: &Metadata, tensors: &Tensors, findings: &'a Findi
     it.rope_scaling();
     it.routing();
     it.layer_patterns();
-    if it.get("attention.causal") == Some(&Value::Bool(false)) {
-        let (key, hint) = (format!("{architecture}.attention.causal"), "Choose a model that was made for chat.");
-        findings.add(Diagnostic::new(
-            Code::ConfigInvalid,
-            &key,
-            format!("{key} is false: this is not a decoder."),
-            hint,
-        ));
-    }
+    it.refuse_other_arithmetic(findings);
     Some(Config::new(it.values, it.spellings, findings))
 }
 
@@ -144,6 +136,25 @@ impl<'a> Translation<'a> {
     fn set(&mut self, values: Value) {
         if let Value::Object(values) = values {
             self.values.extend(values);
+        }
+    }
+
+    /// llama.cpp obeys these keys and no family here does, so a file that uses one would give wrong answers.
+    fn refuse_other_arithmetic(&self, findings: &Findings) {
+        let own = |key: &str| format!("{}.{key}", self.architecture);
+        let theta = self.values.get("rope_theta").cloned().unwrap_or_default();
+        for (key, harmless, feature) in [
+            (own("attention.causal"), json!(true), "attention to later tokens"),
+            (own("attention.temperature_scale"), json!(0.0), "an attention temperature"),
+            (own("rope.scaling.attn_factor"), json!(1.0), "a further factor on rope"),
+            (own("rope.freq_base_swa"), theta, "another rope in sliding layers"),
+            ("prism.hadamard.version".into(), Value::Null, "Hadamard-rotated weights"),
+        ] {
+            if let Some(value) = self.metadata.get(&key).filter(|&value| *value != harmless) {
+                let message = format!("{key} is {}: sconce cannot run a model with {feature}.", excerpt(value));
+                let hint = "Choose another model, or run this one in llama-server and add its url to models.toml.";
+                findings.add(Diagnostic::new(Code::ConfigInvalid, key, message, hint));
+            }
         }
     }
 
@@ -227,6 +238,47 @@ impl<'a> Translation<'a> {
         }
         if self.architecture.starts_with("granite") && self.get("rope.scaling.finetuned") == Some(&Value::Bool(false)) {
             self.set(json!({ "position_embedding_type": "nope" }));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The subjects of what a llama file with one more key is refused for.
+    fn refusals(key: &str, value: Value) -> Vec<String> {
+        let mut metadata = Metadata::new();
+        metadata.insert("general.architecture".into(), "llama".into());
+        metadata.insert("llama.rope.freq_base".into(), 500.0.into());
+        metadata.insert(key.into(), value);
+        let findings = Findings::default();
+        translate(&metadata, &Tensors::new(), &findings);
+        findings.into_diagnostics().into_iter().map(|it| it.subject).collect()
+    }
+
+    #[test]
+    fn keys_that_change_the_arithmetic_are_refused_by_name() {
+        for (key, value) in [
+            ("llama.attention.causal", json!(false)),
+            ("llama.attention.temperature_scale", json!(0.1)),
+            ("llama.rope.scaling.attn_factor", json!(1.2)),
+            ("llama.rope.freq_base_swa", json!(10000.0)),
+            ("prism.hadamard.version", json!(1)),
+        ] {
+            assert_eq!(refusals(key, value), [key]);
+        }
+    }
+
+    #[test]
+    fn their_harmless_values_are_accepted() {
+        for (key, value) in [
+            ("llama.attention.causal", json!(true)),
+            ("llama.attention.temperature_scale", json!(0.0)),
+            ("llama.rope.scaling.attn_factor", json!(1.0)),
+            ("llama.rope.freq_base_swa", json!(500.0)),
+        ] {
+            assert!(refusals(key, value).is_empty(), "{key}");
         }
     }
 }

@@ -149,8 +149,12 @@ pub struct RowReader<'a> {
 impl RowReader<'_> {
     #[inline(always)]
     pub fn row(&mut self, index: usize) -> Row<'_> {
-        let scale_row = (self.matrix.skipped_rows + index) >> self.scale_shift;
         let [codes, scales, biases] = &mut self.padded;
+        if self.strides[1] == 0 {
+            let codes = readable(&self.planes[0][index * self.strides[0]..], self.reach[0], codes);
+            return Row { codes, scales: &[], biases: &[], format: self.matrix.format };
+        }
+        let scale_row = (self.matrix.skipped_rows + index) >> self.scale_shift;
         Row {
             codes: readable(&self.planes[0][index * self.strides[0]..], self.reach[0], codes),
             scales: readable(&self.planes[1][scale_row * self.strides[1]..], self.reach[1], scales),

@@ -154,26 +154,33 @@ fn multiply_strip<const PARTS: usize, const IN_A_ROW: usize>(
     mut target: Target,
 ) {
     vectorized!(tuned set, |isa| {
-        for first in target.places.clone().step_by(TILE) {
-            let mut tokens: [&[ByteSpan]; TILE] = [&[]; TILE];
-            for (token, spans) in tokens.iter_mut().enumerate() {
-                *spans = &input.spans(target.token(first + token))[first_span..][..blocks.len().div_ceil(8)];
-                target.prefetch(isa, first + token);
-            }
-            let mut sums = [[isa.zero(); 2]; TILE];
-            for (span, blocks) in blocks.chunks(8).enumerate() {
-                let values = [&tokens[0][span], &tokens[1][span], &tokens[2][span], &tokens[3][span]];
-                for (group, block) in (0..8).zip(blocks) {
-                    for part in 0..PARTS {
-                        add_part::<_, PARTS, IN_A_ROW>(isa, block, values, group, part, &mut sums);
+            for first in target.places.clone().step_by(TILE) {
+                let mut tokens: [&[ByteSpan]; TILE] = [&[]; TILE];
+    let mut next_tile = [std::ptr::null(); TILE];
+                for (token, spans) in tokens.iter_mut().enumerate() {
+                    *spans = &input.spans(target.token(first + token))[first_span..][..blocks.len().div_ceil(8)];
+                    next_tile[token] = input.spans(target.token(first + TILE + token))[first_span..].as_ptr();
+    target.prefetch(isa, first + token);
+                }
+                let mut sums = [[isa.zero(); 2]; TILE];
+                for (span, blocks) in blocks.chunks(8).enumerate() {
+                    let values = [&tokens[0][span], &tokens[1][span], &tokens[2][span], &tokens[3][span]];
+                    for next in next_tile {
+    for line in 0..if PARTS == 1 { ByteSpan::LINES_BY_GROUP } else { size_of::<ByteSpan>() / 64 } {
+    isa.prefetch(next.wrapping_add(span).cast::<u8>().wrapping_add(64 * line));
+    }
+    }
+    for (group, block) in (0..8).zip(blocks) {
+                        for part in 0..PARTS {
+                            add_part::<_, PARTS, IN_A_ROW>(isa, block, values, group, part, &mut sums);
+                        }
                     }
                 }
+                for (token, sums) in sums.into_iter().enumerate() {
+                    target.add(isa, first + token, sums);
+                }
             }
-            for (token, sums) in sums.into_iter().enumerate() {
-                target.add(isa, first + token, sums);
-            }
-        }
-    })
+        })
 }
 
 #[inline(always)]
@@ -203,6 +210,7 @@ fn add_part<I: ByteDots, const PARTS: usize, const IN_A_ROW: usize>(
                     } else {
                         isa.more_dots(*dots, codes[vector], quad)
                     };
+                    *dots = isa.settle(*dots);
                     if (step + 1).is_multiple_of(IN_A_ROW) {
                         totals[token][vector] = isa.add_integers(totals[token][vector], isa.finish_dots(*dots));
                     }

@@ -3,70 +3,81 @@
 use std::borrow::Cow;
 
 use super::input::{ByteSpan, Input};
+use super::panel::steps;
 use super::product::Piece;
+use crate::kernels::Matrix;
 use crate::kernels::formats::{
     Codes, FloatDecoder, GROUP, IntegerDecoder, Row, SPAN, Scaling, WithDecoder, dequantize,
 };
 use crate::kernels::simd::{ByteDots, InstructionSet, Isa, at, eight_times, vectorized};
 
 /// The processor's own prefetching stops at the edge of each page.
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 2048;
 
 pub fn multiply(set: InstructionSet, input: &Input, piece: &mut Piece) {
-    let format = piece.linear.matrix.format();
-    if set.is_tuned() { Matvec { set, input, piece }.run(format) } else { by_way_of_floats(set, input, piece) }
-}
-
-fn by_way_of_floats(set: InstructionSet, input: &Input, piece: &mut Piece) {
-    let (mut reader, mut weights) = (piece.linear.matrix.reader(), [0.0; SPAN]);
-    for (output, index) in piece.outputs.clone().enumerate() {
-        let row = reader.row(index);
-        for (place, &token) in piece.tokens.iter().enumerate() {
-            // Separate sums, which the compiler can keep in vectors.
-            let mut sums = [0.0; GROUP];
-            for (index, values) in input.floats(token).chunks(SPAN).enumerate() {
-                dequantize(set, &row, index, &mut weights);
-                for (weights, values) in weights.chunks(GROUP).zip(values.chunks(GROUP)) {
-                    sums.iter_mut().zip(weights).zip(values).for_each(|((sum, weight), value)| *sum += weight * value);
-                }
-            }
-            piece.out(place)[output] = sums.iter().sum();
+    let (matrix, tokens, base) = (&piece.linear.matrix, piece.tokens, piece.outputs.start);
+    // Several tokens take turns on a few rows, while those are in the processor's cache.
+    for rows in steps(piece.outputs.clone(), if tokens.len() == 1 { matrix.rows() } else { 32 }) {
+        for (place, &token) in tokens.iter().enumerate() {
+            let out = &mut piece.out(place)[rows.start - base..rows.end - base];
+            let matvec = Matvec { set, input, token, matrix, first_row: rows.start, out };
+            if set.is_tuned() { matvec.run(matrix.format()) } else { matvec.by_way_of_floats() }
         }
     }
 }
 
-struct Matvec<'a, 'b> {
+struct Matvec<'a> {
     set: InstructionSet,
     input: &'a Input<'a>,
-    piece: &'a mut Piece<'b>,
+    token: usize,
+    matrix: &'a Matrix,
+    first_row: usize,
+    out: &'a mut [f32],
 }
 
-impl WithDecoder for Matvec<'_, '_> {
+impl Matvec<'_> {
+    fn by_way_of_floats(self) {
+        let (mut reader, mut weights) = (self.matrix.reader(), [0.0; SPAN]);
+        for (out, index) in self.out.iter_mut().zip(self.first_row..) {
+            // Separate sums, which the compiler can keep in vectors.
+            let (row, mut sums) = (reader.row(index), [0.0; GROUP]);
+            for (index, values) in self.input.floats(self.token).chunks(SPAN).enumerate() {
+                dequantize(self.set, &row, index, &mut weights);
+                for (weights, values) in weights.chunks(GROUP).zip(values.chunks(GROUP)) {
+                    sums.iter_mut().zip(weights).zip(values).for_each(|((sum, weight), value)| *sum += weight * value);
+                }
+            }
+            *out = sums.iter().sum();
+        }
+    }
+}
+
+impl WithDecoder for Matvec<'_> {
     type Output = ();
 
     fn integers<D: IntegerDecoder>(self) {
-        let Self { set, input, piece } = self;
-        let (mut reader, groups) = (piece.linear.matrix.reader(), piece.linear.inputs().div_ceil(GROUP));
-        vectorized!(tuned set, |isa| {
-            for (output, index) in piece.outputs.clone().enumerate() {
-                let row = reader.row(index);
-                for (place, &token) in piece.tokens.iter().enumerate() {
-                    piece.out(place)[output] = integer_dot::<_, D>(isa, &row, input.spans(token), groups);
+        let (mut reader, groups) = (self.matrix.reader(), self.matrix.columns().div_ceil(GROUP));
+        let (whole, last) = self.input.spans(self.token).split_at(groups / 8);
+        vectorized!(tuned self.set, |isa| {
+            for (out, index) in self.out.iter_mut().zip(self.first_row..) {
+                let (row, mut sums) = (reader.row(index), [isa.zero(); 4]);
+                for (index, values) in whole.iter().enumerate() {
+                    add_span::<_, D>(isa, &row, index, values, 8, &mut sums);
                 }
+                if let Some(values) = last.first() {
+                    add_span::<_, D>(isa, &row, whole.len(), values, groups % 8, &mut sums);
+                }
+                *out = total(isa, sums);
             }
         })
     }
 
     fn floats<D: FloatDecoder>(self) {
-        let Self { set, input, piece } = self;
-        let mut reader = piece.linear.matrix.reader();
-        let values: Vec<_> = piece.tokens.iter().map(|&token| in_whole_groups(input.floats(token))).collect();
-        vectorized!(tuned set, |isa| {
-            for (output, index) in piece.outputs.clone().enumerate() {
-                let row = reader.row(index);
-                for (place, values) in values.iter().enumerate() {
-                    piece.out(place)[output] = float_dot::<_, D>(isa, &row, values.as_chunks().0);
-                }
+        let (mut reader, values) = (self.matrix.reader(), in_whole_groups(self.input.floats(self.token)));
+        let groups = values.as_chunks().0;
+        vectorized!(tuned self.set, |isa| {
+            for (out, index) in self.out.iter_mut().zip(self.first_row..) {
+                *out = float_dot::<_, D>(isa, &reader.row(index), groups);
             }
         })
     }
@@ -90,19 +101,6 @@ fn prefetch_beyond<I: Isa>(isa: I, bytes: &[u8]) {
 #[inline(always)]
 fn total<I: Isa>(isa: I, sums: [I::Floats; 4]) -> f32 {
     isa.sum(isa.add(isa.add(sums[0], sums[1]), isa.add(sums[2], sums[3])))
-}
-
-#[inline(always)]
-fn integer_dot<I: ByteDots, D: IntegerDecoder>(isa: I, row: &Row, input: &[ByteSpan], groups: usize) -> f32 {
-    let mut sums = [isa.zero(); 4];
-    let (whole, last) = input.split_at(groups / 8);
-    for (index, values) in whole.iter().enumerate() {
-        add_span::<I, D>(isa, row, index, values, 8, &mut sums);
-    }
-    if let Some(values) = last.first() {
-        add_span::<I, D>(isa, row, whole.len(), values, groups % 8, &mut sums);
-    }
-    total(isa, sums)
 }
 
 #[inline(always)]

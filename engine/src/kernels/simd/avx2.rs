@@ -212,6 +212,14 @@ impl Isa for Avx2 {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx")]
+fn through_a_register(mut value: __m256i) -> __m256i {
+    // SAFETY: the assembly is a comment.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) value, options(nostack, preserves_flags)) };
+    value
+}
+
 impl ByteDots for Avx2 {
     type Dots = __m256i;
 
@@ -222,7 +230,9 @@ impl ByteDots for Avx2 {
 
     intrinsics! {
         fn splat_halves(self, values: &[f32; 2]) -> __m256 {
-            _mm256_blend_ps::<0xF0>(_mm256_set1_ps(values[0]), _mm256_set1_ps(values[1]))
+            // Seen whole, this would be compiled to a slower shuffle across the halves.
+            let pairs = through_a_register(_mm256_set1_epi64x(cast(*values)));
+            _mm256_permutevar_ps(cast(pairs), _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1))
         }
         fn narrow_to_i8(self, values: [__m256; 4]) -> __m256i {
             let first = _mm256_packs_epi32(_mm256_cvtps_epi32(values[0]), _mm256_cvtps_epi32(values[1]));
@@ -238,6 +248,7 @@ impl ByteDots for Avx2 {
         fn signed_dots(self, codes: __m256i, values: __m256i) -> __m256i {
             _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(values, codes))
         }
+        fn settle(self, dots: __m256i) -> __m256i { through_a_register(dots) }
         fn finish_dots(self, dots: __m256i) -> __m256i { _mm256_madd_epi16(dots, _mm256_set1_epi16(1)) }
         fn add_integers(self, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn integers_to_floats(self, integers: __m256i) -> __m256 { _mm256_cvtepi32_ps(integers) }

@@ -107,6 +107,9 @@ pub trait ByteDots: Isa {
     fn more_dots(self, dots: Self::Dots, codes: Self::Bytes, values: Self::Bytes) -> Self::Dots;
     /// As `dots`, for signed codes. Nothing more can be added to the result.
     fn signed_dots(self, codes: Self::Bytes, values: Self::Bytes) -> Self::Dots;
+    /// Returns `dots`, and makes the compiler finish them before it goes on. Left to itself, it reorders a tile's
+    /// products until they no longer fit in the registers.
+    fn settle(self, dots: Self::Dots) -> Self::Dots;
     /// As eight 32-bit integers.
     fn finish_dots(self, dots: Self::Dots) -> Self::Bytes;
     fn add_integers(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;

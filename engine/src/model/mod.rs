@@ -5,6 +5,8 @@ mod decoder;
 mod load;
 mod memory;
 mod plan;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::io::{self, Read, Write};

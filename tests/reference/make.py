@@ -14,12 +14,13 @@ import families
 import inputs
 import libraries
 import newer
+import options
 import quantized
 import vocabulary
 from broken import DERIVERS, UNMASKED, Variant
 from checkpoint import Checkpoint, Json, Recipe, configured, text_config, write_json
 
-RECIPES = [*families.RECIPES, *quantized.RECIPES, *newer.RECIPES, *colibri.RECIPES]
+RECIPES = [*families.RECIPES, *quantized.RECIPES, *newer.RECIPES, *colibri.RECIPES, *options.RECIPES]
 
 
 def scored(model: libraries.Model, rng: Random) -> Json:

@@ -13,7 +13,7 @@ const EXCERPT: usize = 160;
 
 pub fn search(database: &Connection, words: &str) -> Result<Vec<Summary>, Failure> {
     let words = words.split(|c: char| c.is_whitespace() || c == '\0').filter(|word| !word.is_empty());
-    let hits = words.map(|word| Ok((word.to_lowercase(), first_turns_with(database, word)?)));
+    let hits = words.map(|word| Ok((word.to_lowercase(), turns_with(database, word)?)));
     let hits: Vec<_> = hits.collect::<Result<_, Failure>>()?;
 
     let mut listing = database.prepare(
@@ -37,16 +37,21 @@ pub fn search(database: &Connection, words: &str) -> Result<Vec<Summary>, Failur
     Ok(found)
 }
 
-/// For each conversation that holds the word, the position of the first turn that does.
-fn first_turns_with(database: &Connection, word: &str) -> rusqlite::Result<HashMap<Id, i64>> {
-    // The index knows nothing shorter than a trigram.
-    let (condition, pattern) = if word.chars().count() >= 3 {
-        ("position IN (SELECT rowid FROM search WHERE search MATCH ?1)", format!("\"{}\"", word.replace('"', "\"\"")))
+/// For each conversation that holds the word, the position of a turn that does.
+fn turns_with(database: &Connection, word: &str) -> rusqlite::Result<HashMap<Id, i64>> {
+    const INDEXED: &str = "SELECT conversation, min(position) FROM turns
+        WHERE position IN (SELECT rowid FROM search WHERE search MATCH ?1) GROUP BY conversation";
+    // The index knows nothing shorter than a trigram. Short words are common, so each scan tends to end early.
+    const SCANNED: &str = "WITH hits AS MATERIALIZED (
+            SELECT id, (SELECT position FROM turns WHERE conversation = conversations.id AND text LIKE ?1 ESCAPE '!')
+                AS position FROM conversations)
+        SELECT id, position FROM hits WHERE position IS NOT NULL";
+    let (query, pattern) = if word.chars().count() >= 3 {
+        (INDEXED, format!("\"{}\"", word.replace('"', "\"\"")))
     } else {
-        ("instr(lower(text), lower(?1))", word.to_owned())
+        (SCANNED, format!("%{}%", word.replace('!', "!!").replace('%', "!%").replace('_', "!_")))
     };
-    let query = format!("SELECT conversation, min(position) FROM turns WHERE {condition} GROUP BY conversation");
-    database.prepare(&query)?.query_map([pattern], |row| <(Id, i64)>::try_from(row))?.collect()
+    database.prepare(query)?.query_map([pattern], |row| <(Id, i64)>::try_from(row))?.collect()
 }
 
 fn excerpt(text: &str, lowercase_word: &str) -> String {

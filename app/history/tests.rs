@@ -74,6 +74,8 @@ fn search_takes_any_text_and_follows_changes() {
         ("CAFÉ östers", &[2]),
         ("\"quoted", &[2]),
         ("%", &[2]),
+        ("_", &[]),
+        ("IT", &[1]),
         ("NEAR(a", &[2]),
         ("door OR* \0 '", &[]),
     ] {

@@ -3,6 +3,9 @@
 
 #[path = "../reference/assemble.rs"]
 mod assemble;
+#[allow(dead_code)]
+#[path = "../chat/pty.rs"]
+mod pty;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -11,6 +14,7 @@ mod cache;
 mod catalogue;
 mod contract;
 mod download;
+mod picker;
 mod remote;
 mod streams;
 

@@ -16,6 +16,7 @@ const DOWNLOAD_BAR: &str =
     "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes} · {decimal_bytes_per_sec} · {eta}";
 const COUNT_BAR: &str = "{msg} {wide_bar} {human_pos}/{human_len}";
 
+#[derive(Default)]
 pub struct Console {
     /// The one value that is printed at the end, with `--json`.
     json: Option<Map<String, Value>>,
@@ -23,12 +24,14 @@ pub struct Console {
     bar: Option<(Stage, ProgressBar)>,
     /// Text has been left on the terminal without its newline.
     line_open: bool,
+    /// The same in a pipe or a file, which standard error may share.
+    redirected_line_open: bool,
     in_aside: bool,
 }
 
 impl Console {
     pub fn new(json: bool) -> Self {
-        Self { json: json.then(Map::new), diagnostics: Vec::new(), bar: None, line_open: false, in_aside: false }
+        Self { json: json.then(Map::new), ..Self::default() }
     }
 
     /// Sets keys of the JSON value. They are printed however the command ends.
@@ -49,6 +52,7 @@ impl Console {
             to_stderr("\n");
         }
         if !io::stdout().is_terminal() {
+            self.redirected_line_open = !text.ends_with('\n');
             return to_stdout(text);
         }
         self.line_open = !text.ends_with('\n');
@@ -69,7 +73,8 @@ impl Console {
     pub fn tell(&mut self, line: &str) {
         self.clear_bar();
         self.close_line();
-        to_stderr(&format!("{}\n", harmless(line)));
+        let start = if std::mem::take(&mut self.redirected_line_open) { "\n" } else { "" };
+        to_stderr(&format!("{start}{}\n", harmless(line)));
     }
 
     pub fn report(&mut self, diagnostic: Diagnostic) {

@@ -38,6 +38,13 @@ fn redirected_output_and_json_are_exact() {
 }
 
 #[test]
+fn a_message_after_a_redirected_answer_starts_its_own_line() {
+    let server = serve([stream([text("Par"), end("length")])]);
+    let run = with_server(&server, "").run(&["ask", "-m", "far", "hi"]).expect(0);
+    assert!(run.stdout == "Par" && run.stderr.starts_with("\nThe reply was cut after 7 tokens"), "{run:?}");
+}
+
+#[test]
 fn no_control_character_reaches_a_terminal() {
     let server = serve([stream([reasoning("x\x1b]0;title\x07"), text(UNRULY), end("stop")])]);
     let sandbox = with_server(&server, "");

@@ -3,10 +3,7 @@
 mod assemble;
 mod check;
 
-use check::{Expected, Wanted, check};
-
-/// The families of the `newer` group that sconce runs. It must refuse the others by name.
-const NEWER_SUPPORTED: [&str; 2] = ["deepseek_v32", "glm_moe_dsa"];
+use check::{Expected, check};
 
 fn every_case() -> impl Iterator<Item = (String, Expected)> {
     let folders = assemble::files(&assemble::cases(), "*").into_iter().filter(|path| path.is_dir());
@@ -60,18 +57,8 @@ fn guards_cases_hold() {
 }
 
 #[test]
-fn supported_newer_cases_hold() {
-    assert_all_hold(NEWER_SUPPORTED.into_iter().map(|case| (case.to_owned(), Expected::of(case))));
-}
-
-#[test]
-fn other_newer_cases_are_refused_by_name() {
-    let others = group("newer").filter(|(case, _)| !NEWER_SUPPORTED.contains(&case.as_str()));
-    assert_all_hold(others.map(|(case, expected)| {
-        let mentions = vec!["model_type".into()];
-        let refusal = Wanted { code: "architecture-unsupported".into(), mentions, ..Wanted::default() };
-        (case, Expected { loaded: false, logprobs: None, diagnostics: vec![refusal], ..expected })
-    }));
+fn newer_cases_hold() {
+    assert_all_hold(group("newer"));
 }
 
 #[test]

@@ -32,12 +32,18 @@ impl<'a> Config<'a> {
         Self { values, spellings: self.spellings.clone(), findings: self.findings }
     }
 
+    /// With `settings`, whatever it says itself.
+    pub fn with(&self, settings: Value) -> Self {
+        let mut changed = self.clone();
+        if let Value::Object(settings) = settings {
+            changed.values.extend(settings);
+        }
+        changed
+    }
+
     /// With the keys of the object at `key` laid over its own.
     pub fn with_nested(&self, key: &str) -> Self {
-        let mut merged = self.clone();
-        let nested = self.read(key, "an object", Value::as_object).into_iter().flatten();
-        merged.values.extend(nested.map(|(key, value)| (key.clone(), value.clone())));
-        merged
+        self.with(self.read(key, "an object", |value| value.is_object().then(|| value.clone())).unwrap_or_default())
     }
 
     /// `None` also for null.

@@ -63,6 +63,10 @@ impl<'a> Store<'a> {
         self.checkpoint.tensors.contains_key(name)
     }
 
+    pub fn shape(&self, name: &str) -> Option<&'a [usize]> {
+        Some(&self.checkpoint.tensors.get(name)?.shape)
+    }
+
     pub fn names_from(&self, prefix: &str) -> impl Iterator<Item = &'a str> {
         let later = self.checkpoint.tensors.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
         later.map(|(name, _)| name.as_str()).take_while(move |name| name.starts_with(prefix))
@@ -150,6 +154,6 @@ impl<'a> Store<'a> {
             let Kind::Float(kind) = tensor.kind else { return quant::unsupported_type(self, name, &tensor.kind) };
             self.has_shape(name, tensor, shape).then(|| Vector::new(kind, tensor.bytes.clone()))?
         };
-        read().unwrap_or_else(|| Vector::blank(shape.iter().product()))
+        read().unwrap_or_else(|| Vector::ones(shape.iter().product()))
     }
 }

@@ -15,7 +15,8 @@ pub fn bailing_moe(config: &Config) -> Spec {
     if !config.flag("moe_router_enable_shared_expert") {
         experts.shared_width = 0;
     }
-    let mut spec = grouped(config, config.flag("use_qk_norm"));
-    (spec.attention.input_bias, spec.attention.output_bias) = (config.flag("use_qkv_bias"), bias);
+    let biases = (config.flag("use_qkv_bias"), bias);
+    let spec =
+        grouped(config, config.flag("use_qk_norm")).with_attention(|_, it| (it.input_bias, it.output_bias) = biases);
     Spec { mlp_bias: bias, normalize_head: config.flag("norm_head"), ..spec.with_dense_prefix(config, experts) }
 }

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::experts;
-use super::llama::{HEAD_LIMIT, skeleton};
+use super::llama::{HEAD_LIMIT, attention, skeleton};
 use super::rope::Rope;
-use super::spec::{AttentionKind, AttentionSpec, ExpertSpec, IndexerSpec, Latent, Sparse, Spec};
+use super::spec::{AttentionKind, ExpertSpec, IndexerSpec, Latent, Sparse, Spec};
 use crate::checkpoint::Config;
 use crate::kernels::{Gating, GroupScore, Pairing};
 
@@ -24,16 +24,9 @@ fn latent(config: &Config) -> Spec {
     if latent.rope_width % 2 == 1 && !config.findings.has_errors() {
         config.reject("qk_rope_head_dim", "even");
     }
-    let (bias, rope) = (config.flag("attention_bias"), Rope::read(config));
-    let attention = AttentionSpec {
-        heads: config.size_up_to("num_attention_heads", HEAD_LIMIT),
-        scale: ((latent.plain_width + latent.rope_width) as f32).powf(-0.5) * rope.latent_scale(),
-        input_bias: bias,
-        output_bias: bias,
-        sinks: false,
-        kind: AttentionKind::Latent(latent),
-    };
-    skeleton(config, attention, rope.spec(latent.rope_width))
+    let rope = Rope::read(config);
+    let scale = ((latent.plain_width + latent.rope_width) as f32).powf(-0.5) * rope.latent_scale();
+    skeleton(config, attention(config, scale, AttentionKind::Latent(latent)), rope.spec(latent.rope_width))
 }
 
 pub fn youtu(config: &Config) -> Spec {
@@ -65,7 +58,7 @@ pub fn deepseek_v32(config: &Config) -> Spec {
 
 impl Spec {
     /// With sparse attention. The layers for which `own` holds have an indexer; the rest take the last one's picks.
-    pub(super) fn with_indexers(mut self, config: &Config, pairing: Pairing, own: impl Fn(usize) -> bool) -> Self {
+    pub(super) fn with_indexers(self, config: &Config, pairing: Pairing, own: impl Fn(usize) -> bool) -> Self {
         let config = &config.with_defaults(json!({ "index_topk": 2048 }));
         let indexer = IndexerSpec {
             heads: config.size_up_to("index_n_heads", HEAD_LIMIT),
@@ -73,7 +66,7 @@ impl Spec {
             picks: config.size("index_topk"),
             pairing,
         };
-        if indexer.head_width < 2 * self.rope.frequencies.len() {
+        if indexer.head_width < 2 * self.ropes[0].frequencies.len() {
             config.reject("index_head_dim", "at least qk_rope_head_dim");
         }
         if !own(0) {
@@ -82,9 +75,8 @@ impl Spec {
                 "such that the first layer has an indexer",
             );
         }
-        for (index, layer) in self.layers.iter_mut().enumerate() {
-            layer.sparse = Some(if own(index) { Sparse::Own(indexer) } else { Sparse::Shared });
-        }
-        self
+        self.with_attention(|index, it| {
+            it.sparse = Some(if own(index) { Sparse::Own(indexer) } else { Sparse::Shared })
+        })
     }
 }

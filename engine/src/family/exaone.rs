@@ -17,7 +17,7 @@ pub fn exaone_moe(config: &Config) -> Spec {
     let slides = |layer: usize| pattern.map_or(!(layer + 1).is_multiple_of(period), |it| it[layer % it.len()] == b'L');
     let mut spec = grouped(config, true).with_windows(config, slides);
     if config.get("sliding_window").is_some() {
-        spec.layers.iter_mut().for_each(|layer| layer.rope = layer.window.is_some());
+        spec = spec.with_attention(|_, it| it.rope = it.window.and(it.rope));
     }
     spec.with_dense_prefix(config, experts::v3(config))
 }

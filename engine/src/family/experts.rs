@@ -2,9 +2,10 @@
 
 use sconce_protocol::{Code, Diagnostic};
 
-use super::spec::{ExpertSpec, FeedForward, Spec};
+use super::llama::gating;
+use super::spec::{ExpertSpec, FeedForward, Sharing, Spec};
 use crate::checkpoint::Config;
-use crate::kernels::{Gating, GroupFault, GroupScore, Routing, Scoring, plan_group_mask};
+use crate::kernels::{GroupFault, GroupScore, Routing, Scoring, plan_group_mask};
 
 const EXPERT_LIMIT: usize = 4096;
 
@@ -13,13 +14,14 @@ pub fn top_k(config: &Config, width_key: &str) -> ExpertSpec {
     let count_key = config.any_of(&["num_experts", "n_routed_experts", "num_local_experts"]);
     let count = config.size_up_to(count_key, EXPERT_LIMIT);
     let most = if config.findings.has_errors() { EXPERT_LIMIT } else { count };
-    let chosen = config.size_up_to("num_experts_per_tok", most);
+    let chosen = config.size_up_to(config.any_of(&["num_experts_per_tok", "top_k_experts"]), most);
     ExpertSpec {
         count,
         width: config.size(width_key),
         shared_width: 0,
+        sharing: Sharing::Added,
         routing: Routing { scoring: Scoring::Softmax, mask: None, chosen, normalize: true, scale: 1.0 },
-        gating: Gating::Silu,
+        gating: gating(config),
         choice_bias: false,
         router_bias: false,
         expert_bias: false,

@@ -14,8 +14,7 @@ pub fn glm4_moe(config: &Config) -> Spec {
         "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "n_shared_experts": 1, "first_k_dense_replace": 1,
         "max_position_embeddings": 131072,
     }));
-    let mut spec = grouped(config, config.flag("use_qk_norm"));
-    spec.attention.output_bias = false;
+    let spec = grouped(config, config.flag("use_qk_norm")).with_attention(|_, it| it.output_bias = false);
     spec.with_dense_prefix(config, experts::v3(config))
 }
 

@@ -24,7 +24,6 @@ pub fn gpt_oss(config: &Config) -> Spec {
         interleaved: true,
         ..experts::top_k(config, config.any_of(&["intermediate_size", "moe_intermediate_size"]))
     };
-    let mut spec = grouped(config, false).with_windows(config, |layer| layer.is_multiple_of(2));
-    spec.attention.sinks = true;
-    spec.with_experts(config, experts, |_| true)
+    let spec = grouped(config, false).with_windows(config, |layer| layer.is_multiple_of(2));
+    spec.with_attention(|_, it| it.sinks = true).with_experts(config, experts, |_| true)
 }

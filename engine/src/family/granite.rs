@@ -7,18 +7,15 @@ use crate::checkpoint::Config;
 
 pub fn granite(config: &Config) -> Spec {
     let config = &config.with_defaults(json!({ "attention_multiplier": 1.0 }));
-    let mut spec = Spec {
+    let spec = Spec {
         embedding_scale: config.factor("embedding_multiplier"),
         residual_scale: config.factor("residual_multiplier"),
         logit_divisor: config.factor("logits_scaling"),
         ..llama(config)
     };
-    if let Some(scale) = config.positive("attention_multiplier") {
-        spec.attention.scale = scale as f32;
-    }
+    let scale = config.positive("attention_multiplier").map(|scale| scale as f32);
     let rope = config.choice("position_embedding_type", &[("rope", true), ("nope", false)]).unwrap_or(true);
-    spec.layers.iter_mut().for_each(|layer| layer.rope = rope);
-    spec
+    spec.with_attention(|_, it| (it.scale, it.rope) = (scale.unwrap_or(it.scale), rope.then_some(0)))
 }
 
 pub fn granitemoe(config: &Config) -> Spec {

@@ -5,11 +5,14 @@ mod deepseek;
 mod dots;
 mod exaone;
 mod experts;
+mod gemma;
 mod glm;
 mod gpt_oss;
 mod granite;
 mod llama;
+mod phi;
 mod qwen;
+mod qwen3_5;
 mod rope;
 mod smollm;
 mod spec;
@@ -22,13 +25,23 @@ use crate::checkpoint::{Config, excerpt};
 type Family = fn(&Config) -> Spec;
 
 /// By `model_type`.
-const FAMILIES: [(&str, Family); 24] = [
+const FAMILIES: [(&str, Family); 34] = [
     ("llama", llama::llama),
     ("mistral", llama::mistral),
     ("mixtral", llama::mixtral),
     ("qwen2", qwen::qwen2),
     ("qwen3", qwen::qwen3),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_5", qwen3_5::qwen3_5),
+    ("qwen3_5_text", qwen3_5::qwen3_5),
+    ("qwen3_5_moe", qwen3_5::qwen3_5_moe),
+    ("qwen3_5_moe_text", qwen3_5::qwen3_5_moe),
+    ("minicpmv4_6", qwen3_5::qwen3_5),
+    ("gemma3", gemma::gemma3),
+    ("gemma3_text", gemma::gemma3),
+    ("gemma4", gemma::gemma4),
+    ("gemma4_text", gemma::gemma4),
+    ("phi3", phi::phi3),
     ("smollm3", smollm::smollm3),
     ("granite", granite::granite),
     ("granitemoe", granite::granitemoe),

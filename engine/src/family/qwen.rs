@@ -17,9 +17,7 @@ fn dense(config: &Config, qk_norm: bool) -> Spec {
 }
 
 pub fn qwen2(config: &Config) -> Spec {
-    let mut spec = dense(config, false);
-    (spec.attention.input_bias, spec.attention.output_bias) = (true, false);
-    spec
+    dense(config, false).with_attention(|_, it| (it.input_bias, it.output_bias) = (true, false))
 }
 
 pub fn qwen3(config: &Config) -> Spec {

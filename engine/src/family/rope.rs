@@ -2,6 +2,8 @@
 
 use std::f64::consts::TAU;
 
+use serde_json::Value;
+
 use super::spec::RopeSpec;
 use crate::checkpoint::Config;
 use crate::kernels::Pairing;
@@ -12,16 +14,21 @@ enum Scaling {
     Linear,
     Llama3,
     Yarn,
+    Long,
+    Proportional,
 }
 
 /// `dynamic` changes nothing within the declared context, and `mrope` nothing for text.
-const SCALINGS: [(&str, Scaling); 6] = [
+const SCALINGS: [(&str, Scaling); 9] = [
     ("default", Scaling::None),
     ("dynamic", Scaling::None),
     ("mrope", Scaling::None),
     ("linear", Scaling::Linear),
     ("llama3", Scaling::Llama3),
     ("yarn", Scaling::Yarn),
+    ("longrope", Scaling::Long),
+    ("su", Scaling::Long),
+    ("proportional", Scaling::Proportional),
 ];
 
 const CONTEXT_LIMIT: usize = 1 << 30;
@@ -33,7 +40,11 @@ pub struct Rope<'a> {
 
 impl<'a> Rope<'a> {
     pub fn read(config: &Config<'a>) -> Self {
-        let config = config.with_nested("rope_parameters").with_nested("rope_scaling");
+        Self::from_flat(config.with_nested("rope_parameters").with_nested("rope_scaling"))
+    }
+
+    /// For a config that has the rope's keys at its top level.
+    pub fn from_flat(config: Config<'a>) -> Self {
         let scaling = config.choice(config.any_of(&["rope_type", "type"]), &SCALINGS).unwrap_or(Scaling::None);
         Self { config, scaling }
     }
@@ -48,10 +59,14 @@ impl<'a> Rope<'a> {
 
     fn factor(&self) -> f64 {
         self.config.positive("factor").unwrap_or_else(|| {
-            if self.scaling != Scaling::Yarn {
-                self.config.reject("factor", "given with this kind of rope scaling");
+            match self.scaling {
+                Scaling::Yarn | Scaling::Long => return self.declared_context() as f64 / self.original_context(),
+                Scaling::Linear | Scaling::Llama3 => {
+                    self.config.reject("factor", "given with this kind of rope scaling")
+                }
+                Scaling::None | Scaling::Proportional => {}
             }
-            self.declared_context() as f64 / self.original_context()
+            1.0
         })
     }
 
@@ -64,6 +79,9 @@ impl<'a> Rope<'a> {
 
     /// How many of a head's values are rotated.
     pub fn width(&self, head_width: usize) -> usize {
+        if self.scaling == Scaling::Proportional && head_width.is_multiple_of(2) {
+            return head_width;
+        }
         let partial = |share: f64| (head_width as f64 * share) as usize;
         let key = self.config.any_of(&["rotary_dim", "partial_rotary_factor", "head_dim", "hidden_size"]);
         let width =
@@ -88,21 +106,51 @@ impl<'a> Rope<'a> {
 
     pub fn spec(&self, width: usize) -> RopeSpec {
         let theta = self.config.positive("rope_theta").unwrap_or(10_000.0);
+        let turning = (self.config.positive("partial_rotary_factor").unwrap_or(1.0) * width as f64 / 2.0) as usize;
         let frequency = |pair: usize| {
             let plain = theta.powf(-2.0 * pair as f64 / width as f64);
             let slowed = match self.scaling {
-                Scaling::None => return plain as f32,
+                Scaling::None | Scaling::Long => return plain,
+                Scaling::Proportional if pair >= turning => return 0.0,
+                Scaling::Proportional => 1.0,
                 Scaling::Linear => 1.0,
                 Scaling::Llama3 => self.llama3_share(plain),
                 Scaling::Yarn => self.yarn_share(pair, width, theta),
             };
-            (plain * (slowed / self.factor() + 1.0 - slowed)) as f32
+            plain * (slowed / self.factor() + 1.0 - slowed)
         };
+        let divided_by = |key: &str| -> Vec<f32> {
+            let divisors = self.divisors(key, width / 2);
+            (0..width / 2).map(|pair| (frequency(pair) / divisors.get(pair).unwrap_or(&1.0)) as f32).collect()
+        };
+        let is_long = self.scaling == Scaling::Long;
         RopeSpec {
-            frequencies: (0..width / 2).map(frequency).collect(),
-            magnitude: if self.scaling == Scaling::Yarn { self.yarn_magnitude() as f32 } else { 1.0 },
+            // A GGUF stores Llama 3's scaling, and the proportional kind, as a divisor for each frequency.
+            frequencies: divided_by(if is_long { "short_factor" } else { "frequency_divisors" }),
+            long: is_long.then(|| (self.original_context() as usize, divided_by("long_factor"))),
+            magnitude: match self.scaling {
+                Scaling::Yarn => self.yarn_magnitude(),
+                Scaling::Long => self.long_magnitude(),
+                _ => 1.0,
+            } as f32,
             pairing: if self.config.flag("rope_interleave") { Pairing::Adjacent } else { Pairing::Halves },
         }
+    }
+
+    /// Empty if there are none.
+    fn divisors(&self, key: &str, pairs: usize) -> Vec<f64> {
+        let expected = format!("a list of {pairs} positive numbers");
+        if self.scaling == Scaling::Long && self.config.get(key).is_none() {
+            self.config.reject(key, &expected);
+        }
+        let positive = |value: &Value| value.as_f64().filter(|&it| it > 0.0);
+        let list = |value: &Value| value.as_array().filter(|it| it.len() == pairs)?.iter().map(positive).collect();
+        self.config.read(key, expected, list).unwrap_or_default()
+    }
+
+    fn long_magnitude(&self) -> f64 {
+        let growth = || (1.0 + self.factor().max(1.0).ln() / self.original_context().ln()).sqrt();
+        self.config.positive("attention_factor").unwrap_or_else(growth)
     }
 
     /// How much of the slowed frequency a pair takes.

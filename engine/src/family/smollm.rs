@@ -7,11 +7,11 @@ use crate::checkpoint::Config;
 pub fn smollm3(config: &Config) -> Spec {
     let config = &config
         .with_defaults(json!({ "rope_theta": 2e6, "tie_word_embeddings": true, "max_position_embeddings": 32768 }));
-    let mut spec = llama(config);
+    let spec = llama(config);
     let period = config.optional_size("no_rope_layer_interval").unwrap_or(4);
     // Despite its name, a one in this list means that the layer has rope.
     let rotated = config.layer_flags("no_rope_layers", spec.layers.len());
     let rotated = rotated.unwrap_or_else(|| (1..=spec.layers.len()).map(|it| !it.is_multiple_of(period)).collect());
-    spec.layers.iter_mut().zip(&rotated).for_each(|(layer, rotated)| layer.rope = *rotated);
+    let spec = spec.with_attention(|layer, it| it.rope = rotated[layer].then_some(0));
     if config.flag("use_sliding_window") { spec.with_windows(config, |layer| !rotated[layer]) } else { spec }
 }

@@ -8,6 +8,10 @@ pub struct Spec {
     /// The longest context that the model declares.
     pub context_limit: usize,
     pub norm_epsilon: f32,
+    /// Added to the weights of norms, unless a converter has done so.
+    pub norm_offset: f32,
+    /// Whether each branch is normalized again before it joins the residual.
+    pub post_norms: bool,
     /// Whether the embedding serves as the output projection when none is stored.
     pub tied: bool,
     /// Whether each column of the output projection is divided by its length.
@@ -16,21 +20,59 @@ pub struct Spec {
     /// On each branch, as it joins the residual.
     pub residual_scale: f32,
     pub logit_divisor: f32,
-    pub attention: AttentionSpec,
-    pub rope: RopeSpec,
+    pub logit_cap: Option<f32>,
+    /// Attention layers name one of these by its place.
+    pub ropes: Vec<RopeSpec>,
+    /// Of dense MLPs and shared experts.
+    pub gating: Gating,
     pub mlp_bias: bool,
+    /// Each layer gets an embedding of its own of each token, this wide.
+    pub layer_input_width: Option<usize>,
+    /// Whether each layer's output has a stored factor.
+    pub layer_scales: bool,
     pub layers: Vec<LayerSpec>,
     /// Whether layers stored beyond the last are a multi-token-prediction trailer.
     pub trailer: bool,
 }
 
+impl Spec {
+    /// The layers that have attention, with their numbers.
+    pub(super) fn attentions(&mut self) -> impl Iterator<Item = (usize, &mut AttentionSpec)> {
+        self.layers.iter_mut().enumerate().filter_map(|(index, layer)| match &mut layer.mixer {
+            Mixer::Attention(attention) => Some((index, attention)),
+            Mixer::Delta(_) => None,
+        })
+    }
+
+    /// With `change` made to each layer's attention.
+    pub(super) fn with_attention(mut self, change: impl Fn(usize, &mut AttentionSpec)) -> Self {
+        self.attentions().for_each(|(index, attention)| change(index, attention));
+        self
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct LayerSpec {
-    /// Counts the current token.
-    pub window: Option<usize>,
-    pub rope: bool,
-    pub sparse: Option<Sparse>,
+    pub mixer: Mixer,
     pub feed_forward: FeedForward,
+}
+
+/// How a token learns of those before it.
+#[derive(Clone, Copy)]
+pub enum Mixer {
+    Attention(AttentionSpec),
+    Delta(DeltaSpec),
+}
+
+/// The gated delta rule, whose memory has a fixed size.
+#[derive(Clone, Copy)]
+pub struct DeltaSpec {
+    pub key_heads: usize,
+    pub key_width: usize,
+    pub value_heads: usize,
+    pub value_width: usize,
+    /// Of the convolution over time that comes first.
+    pub taps: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -47,6 +89,10 @@ pub struct AttentionSpec {
     pub input_bias: bool,
     pub output_bias: bool,
     pub sinks: bool,
+    /// Counts the current token.
+    pub window: Option<usize>,
+    pub rope: Option<usize>,
+    pub sparse: Option<Sparse>,
     pub kind: AttentionKind,
 }
 
@@ -57,12 +103,20 @@ pub enum AttentionKind {
 }
 
 /// Several query heads share each head of keys and values.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Grouped {
     pub kv_heads: usize,
     pub head_width: usize,
     /// An RMS norm on each head of queries and keys, before rope.
     pub qk_norm: bool,
+    /// One without weights on each head of values.
+    pub value_norm: bool,
+    /// The keys' projection gives the values too.
+    pub values_from_keys: bool,
+    /// Each head of queries is followed by a gate for its output.
+    pub output_gate: bool,
+    /// The layer has no keys and values of its own, and reads those of this earlier one.
+    pub cache_of: Option<usize>,
 }
 
 /// Keys and values are projections of one small latent, which is all that is cached, with one rotary key.
@@ -99,6 +153,7 @@ pub struct ExpertSpec {
     pub width: usize,
     /// Of the MLP that every token takes besides. Zero if there is none.
     pub shared_width: usize,
+    pub sharing: Sharing,
     pub routing: Routing,
     pub gating: Gating,
     pub choice_bias: bool,
@@ -108,9 +163,21 @@ pub struct ExpertSpec {
     pub interleaved: bool,
 }
 
+/// How the shared MLP and the experts are joined.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    Added,
+    /// The shared MLP has a sigmoid gate.
+    Gated,
+    /// Each has norms of its own before and after it, the router has one too, and each expert a factor.
+    Normed,
+}
+
 pub struct RopeSpec {
     /// In radians a position, for each rotated pair.
     pub frequencies: Vec<f32>,
+    /// Those that take their place if the context is longer than so many tokens.
+    pub long: Option<(usize, Vec<f32>)>,
     /// Multiplies cosine and sine.
     pub magnitude: f32,
     pub pairing: Pairing,

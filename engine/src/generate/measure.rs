@@ -109,6 +109,7 @@ impl Bench<'_, '_> {
         for step in self.random_tokens(self.depth - self.model.tokens().len()).chunks(self.model.chunk()) {
             self.job.feed(self.model, step)?;
         }
+        self.model.snapshot()?;
         let tokens = self.random_tokens(count);
         let mut greedy = Sampler::new(&Sampling::default());
         let start = Instant::now();

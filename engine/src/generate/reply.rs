@@ -13,6 +13,9 @@ use crate::model::Model;
 use crate::text::{ChatFormat, Decoder, Part, Splitter, unencodable};
 
 const ALTERNATIVES: usize = 5;
+/// How far before a prompt's end its snapshot is taken. The next turn's prompt may part from this one in its last few
+/// tokens, where a template opens the reasoning that it later drops.
+const SNAPSHOT_MARGIN: usize = 8;
 
 pub fn reply(
     loaded: &mut Loaded,
@@ -63,8 +66,13 @@ fn read_prompt(model: &mut Model, tokens: &[u32], usage: &mut Usage, job: &mut J
     usage.discarded_tokens = held - usage.cached_tokens;
 
     let mut last_row = 0;
-    for chunk in tokens[usage.cached_tokens..].chunks(model.chunk()) {
+    let snapshot_at = if model.needs_snapshots() { tokens.len().saturating_sub(SNAPSHOT_MARGIN) } else { 0 };
+    let (before, after) = tokens[usage.cached_tokens..].split_at(snapshot_at.saturating_sub(usage.cached_tokens));
+    for chunk in before.chunks(model.chunk()).chain(after.chunks(model.chunk())) {
         job.progress(Stage::ReadingPrompt, model.tokens().len(), tokens.len());
+        if model.tokens().len() == snapshot_at {
+            model.snapshot()?;
+        }
         job.feed(model, chunk)?;
         last_row = chunk.len() - 1;
     }

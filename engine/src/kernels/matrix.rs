@@ -1,7 +1,7 @@
 //! Weights as they lie in the mapped file. Nothing here copies or expands a matrix.
 
 use std::ops::{Deref, Range};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use memmap2::Mmap;
 
@@ -175,38 +175,4 @@ fn readable<'a>(rest: &'a [u8], reach: usize, spare: &'a mut Vec<u8>) -> &'a [u8
         spare
     }
     if rest.len() >= reach { rest } else { pad(rest, reach, spare) }
-}
-
-/// A norm's weights or a bias. It is widened on first use, so that checking a model reads only its headers.
-#[derive(Clone)]
-pub struct Vector {
-    /// Rows of one column.
-    stored: Matrix,
-    values: OnceLock<Vec<f32>>,
-}
-
-impl Vector {
-    /// `None` unless `bytes` are whole floats.
-    pub fn new(kind: FloatType, bytes: Bytes) -> Option<Self> {
-        let (length, planes) = (bytes.len() / kind.bytes(), [bytes, Bytes::default(), Bytes::default()]);
-        Some(Self { stored: Matrix::new(Format::Float(kind), length, 1, planes)?, values: OnceLock::new() })
-    }
-
-    /// See [`Matrix::blank`].
-    pub fn blank(length: usize) -> Self {
-        Self { stored: Matrix::blank(length), values: OnceLock::new() }
-    }
-
-    pub fn slice(&self, range: Range<usize>) -> Self {
-        Self { stored: self.stored.slice(range), values: OnceLock::new() }
-    }
-
-    pub fn values(&self) -> &[f32] {
-        self.values.get_or_init(|| Matrix { rows: 1, columns: self.stored.rows, ..self.stored.clone() }.to_floats())
-    }
-
-    pub fn divide_by(&mut self, divisors: impl IntoIterator<Item = f32>) {
-        let quotients: Vec<f32> = self.values().iter().zip(divisors).map(|(value, divisor)| value / divisor).collect();
-        self.values = quotients.into();
-    }
 }

@@ -9,6 +9,7 @@ mod routing;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod vector;
 
 use std::io::{Read, Write};
 use std::ops::Range;
@@ -16,11 +17,14 @@ use std::ops::Range;
 pub use candle_core::Result;
 pub use cpu::Cpu;
 pub use formats::{Bits, BlockType, FP8_BLOCK, FloatType, Format, GroupSize};
-pub use matrix::{Bytes, Matrix, Vector};
-pub use parts::{Attend, CacheShape, Experts, GateUp, Gating, Linear, Mlp, Norm, Pairing, Selection, Values};
+pub use matrix::{Bytes, Matrix};
+pub use parts::{
+    Attend, CacheShape, DeltaRule, Experts, GateUp, Gating, Linear, Mlp, Norm, Pairing, Pointwise, Selection, Values,
+};
 pub use reference::Reference;
 pub use routing::{GroupFault, GroupScore, Routing, Scoring, plan_group_mask};
 pub use simd::InstructionSet;
+pub use vector::Vector;
 
 /// One body for each operation. Where `heads` is given, a row is that many equal runs of values.
 pub trait Backend: Send + 'static {
@@ -40,14 +44,29 @@ pub trait Backend: Send + 'static {
     fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32) -> Result<Self::Rows>;
     /// `x += scale · y`
     fn add(&self, x: &mut Self::Rows, y: &Self::Rows, scale: f32) -> Result<()>;
+    fn map(&self, x: &mut Self::Rows, function: Pointwise) -> Result<()>;
+    /// A row of `gate` is as wide as one of `up`, or is one value for all of it.
+    fn gate(&self, gate: Self::Rows, up: &Self::Rows, gating: Gating) -> Result<Self::Rows>;
     fn norm(&self, x: &Self::Rows, norm: &Norm) -> Result<Self::Rows>;
     /// Several projections of one input.
     fn project<const N: usize>(&self, x: &Self::Rows, linears: [&Linear; N]) -> Result<[Self::Rows; N]>;
     /// Projects each head by its own linear.
     fn project_heads(&self, x: &Self::Rows, linears: &[Linear]) -> Result<Self::Rows>;
     fn mlp(&self, x: &Self::Rows, mlp: &Mlp) -> Result<Self::Rows>;
-    /// Routes each token, and sums its experts' weighted outputs. Only the chosen experts are read.
-    fn experts(&self, x: &Self::Rows, experts: &Experts) -> Result<Self::Rows>;
+    /// Routes each token by its row of `routed_by`, and sums its experts' weighted outputs. Only the chosen experts are read.
+    fn experts(&self, x: &Self::Rows, routed_by: &Self::Rows, experts: &Experts) -> Result<Self::Rows>;
+
+    /// SiLU of a causal convolution of each column with its own run of `taps`, oldest first. `earlier` holds the rows
+    /// before `x`, one fewer than a run has taps, and is moved on.
+    fn convolve(&self, x: &Self::Rows, taps: &Vector, earlier: &mut Self::Rows) -> Result<Self::Rows>;
+    /// `memory` has one row for each value head.
+    fn delta(
+        &self,
+        qkv: &Self::Rows,
+        a_and_b: [&Self::Rows; 2],
+        rule: &DeltaRule,
+        memory: &mut Self::Rows,
+    ) -> Result<Self::Rows>;
 
     /// Rotates the first `2n` values of each head. A row of `angles` is `n` cosines, then `n` sines.
     fn rotate(&self, x: &mut Self::Rows, heads: usize, angles: &Self::Rows, pairing: Pairing) -> Result<()>;
@@ -71,6 +90,9 @@ pub trait Backend: Send + 'static {
         keys: &Self::Rows,
         values: Option<&Self::Rows>,
     ) -> Result<()>;
-    fn export(&self, cache: &Self::Cache, positions: usize, out: &mut dyn Write) -> Result<()>;
-    fn import(&self, cache: &mut Self::Cache, positions: usize, input: &mut dyn Read) -> Result<()>;
+    /// Gives back the memory of `positions`, which will be written again before they are read.
+    fn release(&self, cache: &mut Self::Cache, positions: Range<usize>);
+    fn export(&self, cache: &Self::Cache, positions: Range<usize>, out: &mut dyn Write) -> Result<()>;
+    /// Ranges are imported in the order in which they were exported, which is that of their starts.
+    fn import(&self, cache: &mut Self::Cache, positions: Range<usize>, input: &mut dyn Read) -> Result<()>;
 }

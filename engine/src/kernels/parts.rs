@@ -41,15 +41,27 @@ pub struct Norm {
     pub bias: Option<Vector>,
 }
 
-/// How an MLP combines its `gate` and `up` projections.
+/// How a gate opens the values beside it, which an MLP calls `up`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Gating {
     /// `silu(gate) · up`
     Silu,
+    /// `gelu(gate) · up`, in its tanh form
+    Gelu,
+    /// `sigmoid(gate) · up`
+    Sigmoid,
     /// `min(silu(gate), limit) · up`. SiLU never falls under −0.28, so this is a clip at ±`limit`.
     ClippedSilu { limit: f32 },
     /// `g · sigmoid(alpha · g) · (clamp(up, ±limit) + 1)`, where `g = min(gate, limit)`
     Shifted { alpha: f32, limit: f32 },
+}
+
+/// A function of each value alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pointwise {
+    Scale(f32),
+    /// `cap · tanh(x / cap)`
+    SoftCap(f32),
 }
 
 pub enum GateUp {
@@ -79,7 +91,53 @@ pub struct Experts {
     /// Added to the scores for choosing, but not for weighting.
     pub choice_bias: Option<Vector>,
     pub routing: Routing,
+    /// One more factor on each expert's output.
+    pub output_scales: Option<Vector>,
     pub mlps: Vec<Mlp>,
+}
+
+impl Experts {
+    /// One token's experts, each with its weight.
+    pub fn route(&self, logits: &[f32]) -> Vec<(usize, f32)> {
+        let mut routes = self.routing.route(logits, self.choice_bias.as_ref().map(Vector::values));
+        if let Some(scales) = &self.output_scales {
+            routes.iter_mut().for_each(|(expert, weight)| *weight *= scales.values()[*expert]);
+        }
+        routes
+    }
+}
+
+/// The gated delta rule. Each value head keeps a memory `S` of `key_width` rows, and for each token does:
+/// `S ← decay · S`, then `S ← S + k · strength · (v − kᵀS)`, and gives `qᵀS`.
+///
+/// `k` has length one and `q` length `key_width^−½`. `decay = exp(rate · softplus(a + bias))`, `strength = sigmoid(b)`.
+pub struct DeltaRule {
+    pub key_heads: usize,
+    pub key_width: usize,
+    pub value_heads: usize,
+    pub value_width: usize,
+    /// Whether value heads take the key heads in turn, and not in runs.
+    pub tiled: bool,
+    pub rates: Vector,
+    pub biases: Vector,
+}
+
+impl DeltaRule {
+    /// Under the square root of a query's or a key's length.
+    pub const EPSILON: f32 = 1e-6;
+
+    /// Where a value head's query, key and value start in a row of all queries, all keys, then all values.
+    pub fn starts(&self, head: usize) -> [usize; 3] {
+        let key_head = if self.tiled { head % self.key_heads } else { head / (self.value_heads / self.key_heads) };
+        let (query, keys) = (key_head * self.key_width, self.key_heads * self.key_width);
+        [query, keys + query, 2 * keys + head * self.value_width]
+    }
+
+    pub fn decay_and_strength(&self, head: usize, a: f32, b: f32) -> (f32, f32) {
+        let step = a + self.biases.values()[head];
+        let softplus = if step > 20.0 { step } else { step.exp().ln_1p() };
+        ((self.rates.values()[head] * softplus).exp(), 1.0 / (1.0 + (-b).exp()))
+    }
 }
 
 /// Which two of a head's `2n` rotated values turn together.

@@ -5,7 +5,10 @@ use std::ops::Range;
 
 use candle_core::{D, DType, Device, Tensor};
 
-use super::{Attend, Backend, CacheShape, Experts, GateUp, Gating, Linear, Matrix, Mlp, Norm, Pairing, Result, Vector};
+use super::{
+    Attend, Backend, CacheShape, DeltaRule, Experts, GateUp, Gating, Linear, Matrix, Mlp, Norm, Pairing, Pointwise,
+    Result, Vector,
+};
 
 pub struct Reference;
 
@@ -90,6 +93,28 @@ impl Backend for Reference {
         Ok(())
     }
 
+    fn map(&self, x: &mut Tensor, function: Pointwise) -> Result<()> {
+        *x = match function {
+            Pointwise::Scale(scale) => (&*x * f64::from(scale))?,
+            Pointwise::SoftCap(cap) => ((&*x / f64::from(cap))?.tanh()? * f64::from(cap))?,
+        };
+        Ok(())
+    }
+
+    fn gate(&self, gate: Tensor, up: &Tensor, gating: Gating) -> Result<Tensor> {
+        let gate = gate.broadcast_as(up.shape())?;
+        match gating {
+            Gating::Silu => gate.silu()? * up,
+            Gating::Gelu => gate.gelu()? * up,
+            Gating::Sigmoid => sigmoid(&gate)? * up,
+            Gating::ClippedSilu { limit } => clamp(&gate.silu()?, -limit, limit)? * up,
+            Gating::Shifted { alpha, limit } => {
+                let gate = clamp(&gate, f32::NEG_INFINITY, limit)?;
+                sigmoid(&(&gate * f64::from(alpha))?)? * gate * (clamp(up, -limit, limit)? + 1.0)?
+            }
+        }
+    }
+
     fn norm(&self, x: &Tensor, norm: &Norm) -> Result<Tensor> {
         let mut runs = x.reshape(((), norm.weights.values().len()))?;
         if norm.bias.is_some() {
@@ -121,21 +146,13 @@ impl Backend for Reference {
                 (self.columns(&both, pairs, 0..1)?, self.columns(&both, pairs, 1..2)?)
             }
         };
-        let hidden = match mlp.gating {
-            Gating::Silu => gate.silu()? * up,
-            Gating::ClippedSilu { limit } => clamp(&gate.silu()?, -limit, limit)? * up,
-            Gating::Shifted { alpha, limit } => {
-                let gate = clamp(&gate, f32::NEG_INFINITY, limit)?;
-                sigmoid(&(&gate * f64::from(alpha))?)? * gate * (clamp(&up, -limit, limit)? + 1.0)?
-            }
-        };
-        linear(&hidden?, &mlp.down)
+        linear(&self.gate(gate, &up, mlp.gating)?, &mlp.down)
     }
 
-    fn experts(&self, x: &Tensor, experts: &Experts) -> Result<Tensor> {
+    fn experts(&self, x: &Tensor, routed_by: &Tensor, experts: &Experts) -> Result<Tensor> {
         let mut members = vec![(Vec::new(), Vec::new()); experts.mlps.len()];
-        for (token, logits) in linear(x, &experts.router)?.to_vec2()?.iter().enumerate() {
-            for (expert, weight) in experts.routing.route(logits, experts.choice_bias.as_ref().map(Vector::values)) {
+        for (token, logits) in linear(routed_by, &experts.router)?.to_vec2()?.iter().enumerate() {
+            for (expert, weight) in experts.route(logits) {
                 members[expert].0.push(token as u32);
                 members[expert].1.push(weight);
             }
@@ -147,6 +164,40 @@ impl Backend for Reference {
             sum = sum.index_add(&tokens, &outputs.contiguous()?, 0)?;
         }
         Ok(sum)
+    }
+
+    fn convolve(&self, x: &Tensor, taps: &Vector, earlier: &mut Tensor) -> Result<Tensor> {
+        let (all, (tokens, width), held) = (Tensor::cat(&[&*earlier, x], 0)?, x.dims2()?, earlier.dim(0)?);
+        let (taps, mut sum) = (vector(taps)?.reshape((width, held + 1))?, x.zeros_like()?);
+        for tap in 0..=held {
+            sum = (sum + all.narrow(0, tap, tokens)?.broadcast_mul(&taps.get_on_dim(1, tap)?)?)?;
+        }
+        *earlier = all.narrow(0, tokens, held)?;
+        sum.silu()
+    }
+
+    fn delta(&self, qkv: &Tensor, [a, b]: [&Tensor; 2], rule: &DeltaRule, memory: &mut Tensor) -> Result<Tensor> {
+        let (a, b) = (a.to_vec2()?, b.to_vec2()?);
+        let unit = |x: Tensor| x.broadcast_div(&(x.sqr()?.sum_keepdim(1)? + f64::from(DeltaRule::EPSILON))?.sqrt()?);
+        let (mut outputs, mut memories) = (Vec::new(), Vec::new());
+        for head in 0..rule.value_heads {
+            let [query, key, value] = rule.starts(head);
+            let queries = (unit(qkv.narrow(1, query, rule.key_width)?)? / (rule.key_width as f64).sqrt())?;
+            let (keys, values) = (unit(qkv.narrow(1, key, rule.key_width)?)?, qkv.narrow(1, value, rule.value_width)?);
+            let (mut s, mut read) = (memory.get(head)?.reshape((rule.key_width, rule.value_width))?, Vec::new());
+            for token in 0..qkv.dim(0)? {
+                let (decay, strength) = rule.decay_and_strength(head, a[token][head], b[token][head]);
+                let (q, k, v) = (queries.narrow(0, token, 1)?, keys.narrow(0, token, 1)?, values.narrow(0, token, 1)?);
+                s = (s * f64::from(decay))?;
+                let correction = ((v - k.matmul(&s)?)? * f64::from(strength))?;
+                s = (s + k.t()?.broadcast_mul(&correction)?)?;
+                read.push(q.matmul(&s)?);
+            }
+            outputs.push(Tensor::cat(&read, 0)?);
+            memories.push(s.flatten_all()?);
+        }
+        *memory = Tensor::stack(&memories, 0)?;
+        Tensor::cat(&outputs, 1)
     }
 
     fn rotate(&self, x: &mut Tensor, heads: usize, angles: &Tensor, pairing: Pairing) -> Result<()> {
@@ -211,15 +262,19 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn export(&self, cache: &Cache, positions: usize, out: &mut dyn Write) -> Result<()> {
-        Ok(out.write_all(bytemuck::cast_slice(&self.download(&cache.entries.narrow(0, 0, positions)?)?))?)
+    fn release(&self, _cache: &mut Cache, _positions: Range<usize>) {}
+
+    fn export(&self, cache: &Cache, positions: Range<usize>, out: &mut dyn Write) -> Result<()> {
+        let entries = self.download(&cache.entries.narrow(0, positions.start, positions.len())?)?;
+        Ok(out.write_all(bytemuck::cast_slice(&entries))?)
     }
 
-    fn import(&self, cache: &mut Cache, positions: usize, input: &mut dyn Read) -> Result<()> {
+    fn import(&self, cache: &mut Cache, positions: Range<usize>, input: &mut dyn Read) -> Result<()> {
         let (_, heads, width) = cache.entries.dims3()?;
-        let mut values = vec![0f32; positions * heads * width];
-        input.read_exact(bytemuck::cast_slice_mut(&mut values))?;
-        cache.entries = Tensor::from_vec(values, (positions, heads, width), &Device::Cpu)?;
+        let mut values = cache.entries.flatten_all()?.to_vec1::<f32>()?;
+        values.resize(positions.end * heads * width, 0.0);
+        input.read_exact(bytemuck::cast_slice_mut(&mut values[positions.start * heads * width..]))?;
+        cache.entries = Tensor::from_vec(values, (positions.end, heads, width), &Device::Cpu)?;
         Ok(())
     }
 }

@@ -142,7 +142,13 @@ fn norms_rope_and_heads_match_the_reference() {
 #[test]
 fn experts_match_the_reference() {
     let mut rng = Rng::with_seed(6);
-    for gating in [Gating::Silu, Gating::ClippedSilu { limit: 0.5 }, Gating::Shifted { alpha: 1.702, limit: 0.8 }] {
+    for gating in [
+        Gating::Silu,
+        Gating::Gelu,
+        Gating::Sigmoid,
+        Gating::ClippedSilu { limit: 0.5 },
+        Gating::Shifted { alpha: 1.702, limit: 0.8 },
+    ] {
         let mlp = |rng: &mut Rng| {
             let gate_up = match gating {
                 Gating::Shifted { .. } => GateUp::Interleaved(Box::new(random_linear(rng, 42, 35))),
@@ -153,15 +159,64 @@ fn experts_match_the_reference() {
         let experts = Experts {
             router: random_linear(&mut rng, 7, 35),
             choice_bias: None,
+            output_scales: Some(random_vector(&mut rng, 7)),
             routing: Routing { scoring: Scoring::Softmax, mask: None, chosen: 3, normalize: true, scale: 1.5 },
             mlps: (0..7).map(|_| mlp(&mut rng)).collect(),
         };
         for tokens in [1, 9, 40] {
             let x = random(&mut rng, tokens * 35);
             compare!(1e-5, format!("{gating:?}, {tokens} tokens"), |backend| {
-                backend.download(&backend.experts(&backend.upload(&x, 35).unwrap(), &experts).unwrap()).unwrap()
+                let x = backend.upload(&x, 35).unwrap();
+                backend.download(&backend.experts(&x, &x, &experts).unwrap()).unwrap()
             });
         }
+    }
+}
+
+#[test]
+fn a_single_gate_and_the_soft_cap_match_the_reference() {
+    let mut rng = Rng::with_seed(10);
+    let (gate, up) = (random(&mut rng, 3), random(&mut rng, 3 * 21));
+    compare!(1e-5, "gated and capped", |backend| {
+        let mut x = backend
+            .gate(backend.upload(&gate, 1).unwrap(), &backend.upload(&up, 21).unwrap(), Gating::Sigmoid)
+            .unwrap();
+        backend.map(&mut x, Pointwise::Scale(200.0)).unwrap();
+        backend.map(&mut x, Pointwise::SoftCap(30.0)).unwrap();
+        backend.download(&x).unwrap()
+    });
+}
+
+#[test]
+fn the_delta_rule_matches_the_reference_across_steps() {
+    let mut rng = Rng::with_seed(11);
+    for (value_width, tiled) in [(9, false), (64, true), (70, false)] {
+        let rates = random_vector(&mut rng, 4).map(|_, it| -it.abs());
+        let rule = DeltaRule {
+            key_heads: 2,
+            key_width: 19,
+            value_heads: 4,
+            value_width,
+            tiled,
+            rates,
+            biases: random_vector(&mut rng, 4),
+        };
+        let width = 2 * 2 * 19 + 4 * value_width;
+        let (x, gates, taps) =
+            (random(&mut rng, 20 * width), random(&mut rng, 21 * 4), random_vector(&mut rng, 4 * width));
+        compare!(1e-5, format!("values of {value_width}"), |backend| {
+            let zeros = |rows: usize, width: usize| backend.upload(&vec![0.0; rows * width], width).unwrap();
+            let (mut earlier, mut memory, mut out) = (zeros(3, width), zeros(4, 19 * value_width), Vec::new());
+            for tokens in [0..1, 1..3, 3..19, 19..20] {
+                let rows = |all: &[f32], width: usize| {
+                    backend.upload(&all[tokens.start * width..tokens.end * width], width).unwrap()
+                };
+                let qkv = backend.convolve(&rows(&x, width), &taps, &mut earlier).unwrap();
+                let read = backend.delta(&qkv, [&rows(&gates, 4), &rows(&gates[4..], 4)], &rule, &mut memory).unwrap();
+                out.extend(backend.download(&read).unwrap());
+            }
+            out
+        });
     }
 }
 
@@ -177,11 +232,14 @@ fn only_the_chosen_experts_are_read() {
     let mlps = vec![mlp(Box::new(|| Linear::new(Matrix::blank(8)))), mlp(Box::new(|| random_linear(&mut rng, 8, 8)))];
     let choice_bias = Vector::new(FloatType::F32, Bytes::copy_of(bytemuck::cast_slice(&[0f32, 9.0])));
     let routing = Routing { scoring: Scoring::Sigmoid, mask: None, chosen: 1, normalize: true, scale: 1.0 };
-    let (experts, x) =
-        (Experts { router: random_linear(&mut rng, 2, 8), choice_bias, routing, mlps }, random(&mut rng, 48));
+    let (experts, x) = (
+        Experts { router: random_linear(&mut rng, 2, 8), choice_bias, routing, output_scales: None, mlps },
+        random(&mut rng, 48),
+    );
     let expected = Reference.mlp(&Reference.upload(&x, 8).unwrap(), &experts.mlps[1]).unwrap();
     let cpu = Cpu::new(InstructionSet::best(), 2).unwrap();
-    let found = cpu.experts(&cpu.upload(&x, 8).unwrap(), &experts).unwrap();
+    let x = cpu.upload(&x, 8).unwrap();
+    let found = cpu.experts(&x, &x, &experts).unwrap();
     assert_close(&cpu.download(&found).unwrap(), &Reference.download(&expected).unwrap(), 1e-5, "the second expert");
 }
 

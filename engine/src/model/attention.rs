@@ -2,101 +2,100 @@
 
 use std::ops::Range;
 
-use super::weights::{Attention, GroupedWeights, Indexer, LatentWeights, Layer, Projections};
-use crate::family::{Latent, LayerSpec, Spec};
-use crate::kernels::{Attend, Backend, Result, Selection};
+use super::history::{Cached, LayerState};
+use super::weights::{Attention, GroupedWeights, Indexer, LatentWeights, Projections};
+use crate::family::{AttentionSpec, Latent, Spec};
+use crate::kernels::{Attend, Backend, Gating, Norm, Result, Selection};
 
 /// What the layers of one pass share.
 pub struct Step<'a, B: Backend> {
     pub backend: &'a B,
     pub spec: &'a Spec,
     pub positions: Range<usize>,
-    pub angles: B::Rows,
+    /// For each of the spec's ropes.
+    pub angles: Vec<B::Rows>,
     /// The picks of the last indexer. `None` while it would pick every position.
     pub selection: Option<Selection>,
 }
 
-pub struct LayerCache<B: Backend> {
-    attention: B::Cache,
-    indexer: Option<B::Cache>,
-}
-
-impl<B: Backend> LayerCache<B> {
-    pub fn new(backend: &B, layer: &Layer, context: usize) -> Result<Self> {
-        let indexer = layer.indexer().map(|indexer| backend.cache(indexer.cache, context)).transpose()?;
-        Ok(Self { attention: backend.cache(layer.attention.cache, context)?, indexer })
-    }
-
-    pub fn bytes(layer: &Layer, context: usize) -> u64 {
-        let indexer = layer.indexer().map_or(0, |indexer| B::cache_bytes(indexer.cache, context));
-        B::cache_bytes(layer.attention.cache, context).saturating_add(indexer)
-    }
-
-    pub fn parts(&self) -> impl Iterator<Item = &B::Cache> {
-        [&self.attention].into_iter().chain(&self.indexer)
-    }
-
-    pub fn parts_mut(&mut self) -> impl Iterator<Item = &mut B::Cache> {
-        [&mut self.attention].into_iter().chain(&mut self.indexer)
-    }
-}
-
-pub fn attend<B: Backend>(
-    step: &mut Step<B>,
-    x: &B::Rows,
-    weights: &Attention,
-    layer: &LayerSpec,
-    cache: &mut LayerCache<B>,
-) -> Result<B::Rows> {
-    let queries = match &weights.projections {
-        Projections::Grouped(grouped) => {
-            step.grouped(x, grouped, weights.cache.heads, layer.rope, &mut cache.attention)?
-        }
-        Projections::Latent(latent) => step.latent(x, latent, cache)?,
-    };
-    let how = Attend {
-        position: step.positions.start,
-        scale: step.spec.attention.scale,
-        window: layer.window,
-        sinks: weights.sinks.as_ref(),
-        selection: layer.sparse.and(step.selection.as_ref()),
-    };
-    let mut mixed = step.backend.attend(&queries, &cache.attention, &how)?;
-    if let Projections::Latent(latent) = &weights.projections {
-        mixed = step.backend.project_heads(&mixed, &latent.value_out)?;
-    }
-    let [out] = step.backend.project(&mixed, [&weights.output])?;
-    Ok(out)
-}
-
 impl<B: Backend> Step<'_, B> {
-    fn rotate(&self, x: &mut B::Rows, heads: usize) -> Result<()> {
-        self.backend.rotate(x, heads, &self.angles, self.spec.rope.pairing)
+    /// The last of `states` is this layer's.
+    pub fn attend(&mut self, x: &B::Rows, weights: &Attention, states: &mut [LayerState<B>]) -> Result<B::Rows> {
+        let (backend, spec) = (self.backend, &weights.spec);
+        let LayerState::Cached(cache) = &mut states[weights.cache_of().unwrap_or(states.len() - 1)] else {
+            unreachable!("each state was made for its layer")
+        };
+        let (queries, gate) = match &weights.projections {
+            Projections::Grouped(grouped) => self.grouped(x, spec, grouped, &mut cache.attention)?,
+            Projections::Latent(latent) => (self.latent(x, spec, latent, cache)?, None),
+        };
+        let how = Attend {
+            position: self.positions.start,
+            scale: spec.scale,
+            window: spec.window,
+            sinks: weights.sinks.as_ref(),
+            selection: spec.sparse.and(self.selection.as_ref()),
+        };
+        let mut mixed = backend.attend(&queries, &cache.attention, &how)?;
+        if let Projections::Latent(latent) = &weights.projections {
+            mixed = backend.project_heads(&mixed, &latent.value_out)?;
+        }
+        if let Some(gate) = gate {
+            mixed = backend.gate(gate, &mixed, Gating::Sigmoid)?;
+        }
+        let [out] = backend.project(&mixed, [&weights.output])?;
+        Ok(out)
     }
 
+    pub fn normed(&self, x: B::Rows, norm: Option<&Norm>) -> Result<B::Rows> {
+        match norm {
+            Some(norm) => self.backend.norm(&x, norm),
+            None => Ok(x),
+        }
+    }
+
+    fn rotated(&self, mut x: B::Rows, heads: usize, spec: &AttentionSpec) -> Result<B::Rows> {
+        if let Some(rope) = spec.rope {
+            self.backend.rotate(&mut x, heads, &self.angles[rope], self.spec.ropes[rope].pairing)?;
+        }
+        Ok(x)
+    }
+
+    /// The queries, and the output's gate if there is one.
     fn grouped(
         &self,
         x: &B::Rows,
+        spec: &AttentionSpec,
         weights: &GroupedWeights,
-        kv_heads: usize,
-        rope: bool,
         cache: &mut B::Cache,
-    ) -> Result<B::Rows> {
-        let [mut queries, mut keys, values] = self.backend.project(x, weights.qkv.each_ref())?;
-        if let Some([query_norm, key_norm]) = &weights.norms {
-            (queries, keys) = (self.backend.norm(&queries, query_norm)?, self.backend.norm(&keys, key_norm)?);
+    ) -> Result<(B::Rows, Option<B::Rows>)> {
+        let (backend, GroupedWeights { sizes, query, key_and_value }) = (self.backend, weights);
+        let [mut queries] = match key_and_value {
+            None => backend.project(x, [&query.linear])?,
+            Some([key, value]) => {
+                let [queries, keys, values] = backend.project(x, [&query.linear, &key.linear, &value.linear])?;
+                let keys = self.rotated(self.normed(keys, key.norm.as_ref())?, sizes.kv_heads, spec)?;
+                backend.store(cache, self.positions.start, &keys, Some(&self.normed(values, value.norm.as_ref())?))?;
+                [queries]
+            }
+        };
+        let mut gate = None;
+        if sizes.output_gate {
+            gate = Some(backend.columns(&queries, spec.heads, sizes.head_width..2 * sizes.head_width)?);
+            queries = backend.columns(&queries, spec.heads, 0..sizes.head_width)?;
         }
-        if rope {
-            self.rotate(&mut queries, self.spec.attention.heads)?;
-            self.rotate(&mut keys, kv_heads)?;
-        }
-        self.backend.store(cache, self.positions.start, &keys, Some(&values))?;
-        Ok(queries)
+        Ok((self.rotated(self.normed(queries, query.norm.as_ref())?, spec.heads, spec)?, gate))
     }
 
     /// Absorbed: the queries are taken into the latent's space, so keys and values are never expanded.
-    fn latent(&mut self, x: &B::Rows, weights: &LatentWeights, cache: &mut LayerCache<B>) -> Result<B::Rows> {
-        let (backend, heads) = (self.backend, self.spec.attention.heads);
+    fn latent(
+        &mut self,
+        x: &B::Rows,
+        spec: &AttentionSpec,
+        weights: &LatentWeights,
+        cache: &mut Cached<B>,
+    ) -> Result<B::Rows> {
+        let (backend, heads) = (self.backend, spec.heads);
         let Latent { rank, plain_width, rope_width, .. } = weights.sizes;
         let [mut queries, down] = backend.project(x, [&weights.query, &weights.down])?;
         let mut query_latent = None;
@@ -108,14 +107,12 @@ impl<B: Backend> Step<'_, B> {
         }
 
         let latent = backend.norm(&backend.columns(&down, 1, 0..rank)?, &weights.norm)?;
-        let mut rotary_key = backend.columns(&down, 1, rank..rank + rope_width)?;
-        self.rotate(&mut rotary_key, 1)?;
+        let rotary_key = self.rotated(backend.columns(&down, 1, rank..rank + rope_width)?, 1, spec)?;
         backend.store(&mut cache.attention, self.positions.start, &backend.join(&latent, &rotary_key, 1)?, None)?;
 
         let absorbed = backend.project_heads(&backend.columns(&queries, heads, 0..plain_width)?, &weights.query_in)?;
-        let mut rotary = backend.columns(&queries, heads, plain_width..plain_width + rope_width)?;
-        self.rotate(&mut rotary, heads)?;
-        backend.join(&absorbed, &rotary, heads)
+        let rotary = backend.columns(&queries, heads, plain_width..plain_width + rope_width)?;
+        backend.join(&absorbed, &self.rotated(rotary, heads, spec)?, heads)
     }
 
     fn select(
@@ -128,13 +125,13 @@ impl<B: Backend> Step<'_, B> {
         let (backend, spec, Range { start, end }) = (self.backend, indexer.spec, self.positions.clone());
         let [keys, head_weights] = backend.project(x, [&indexer.key, &indexer.head_weights])?;
         let mut keys = backend.norm(&keys, &indexer.key_norm)?;
-        backend.rotate(&mut keys, 1, &self.angles, spec.pairing)?;
+        backend.rotate(&mut keys, 1, &self.angles[0], spec.pairing)?;
         backend.store(cache, start, &keys, None)?;
         if end <= spec.picks {
             return Ok(None);
         }
         let [mut queries] = backend.project(query_latent, [&indexer.query])?;
-        backend.rotate(&mut queries, spec.heads, &self.angles, spec.pairing)?;
+        backend.rotate(&mut queries, spec.heads, &self.angles[0], spec.pairing)?;
         let scores = backend.index(&queries, &head_weights, cache, start)?;
         let visible = scores.chunks(end).zip(start..).map(|(scores, position)| &scores[..=position]);
         Ok(Some(Selection::best(visible, spec.picks)))

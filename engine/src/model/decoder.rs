@@ -3,77 +3,77 @@
 use std::io::{Read, Write};
 use std::ops::Range;
 
-use super::attention::{LayerCache, Step, attend};
-use super::weights::Weights;
-use crate::family::Spec;
-use crate::kernels::{Backend, Result};
+use super::attention::Step;
+use super::history::{History, LayerState, Recurrent};
+use super::weights::{Delta, Joining, Layer, LayerInputs, Mixer, OwnInput, Weights};
+use crate::family::{RopeSpec, Spec};
+use crate::kernels::{Backend, Gating, Norm, Pointwise, Result};
 
 /// A decoder on any back end.
 pub trait Decode: Send {
-    /// Runs `tokens` from `position` on. False if it was cancelled.
-    fn feed(&mut self, tokens: &[u32], position: usize, cancelled: &dyn Fn() -> bool) -> Result<bool>;
+    /// Runs `tokens` after those that it holds. False if it was cancelled; then it must be rewound.
+    fn feed(&mut self, tokens: &[u32], cancelled: &dyn Fn() -> bool) -> Result<bool>;
     /// For some of the tokens last fed.
     fn logits(&self, tokens: Range<usize>) -> Result<Vec<f32>>;
-    fn export(&self, positions: usize, out: &mut dyn Write) -> Result<()>;
-    fn import(&mut self, positions: usize, input: &mut dyn Read) -> Result<()>;
+    /// Goes back to at most `length` tokens, and returns how many it holds.
+    fn rewind(&mut self, length: usize) -> usize;
+    /// Makes sure that it can be rewound to where it is.
+    fn snapshot(&mut self) -> Result<()>;
+    fn export(&self, out: &mut dyn Write) -> Result<()>;
+    fn import(&mut self, length: usize, input: &mut dyn Read) -> Result<()>;
 }
 
 pub struct Decoder<B: Backend> {
     backend: B,
     spec: Spec,
     weights: Weights,
-    caches: Vec<LayerCache<B>>,
+    history: History<B>,
     /// What the last layer made of the tokens last fed.
     hidden: Option<B::Rows>,
 }
 
 impl<B: Backend> Decoder<B> {
     pub fn new(backend: B, spec: Spec, weights: Weights, context: usize) -> Result<Self> {
-        let caches =
-            weights.layers.iter().map(|layer| LayerCache::new(&backend, layer, context)).collect::<Result<_>>()?;
-        Ok(Self { backend, spec, weights, caches, hidden: None })
-    }
-
-    /// For each position, the cosines and then the sines of its rotary angles.
-    fn angles(&self, positions: Range<usize>) -> Result<B::Rows> {
-        let rope = &self.spec.rope;
-        let mut values = Vec::with_capacity(2 * positions.len() * rope.frequencies.len());
-        for position in positions {
-            let angles = rope.frequencies.iter().map(|frequency| position as f32 * frequency);
-            values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|it| it * rope.magnitude));
-        }
-        self.backend.upload(&values, 2 * rope.frequencies.len())
+        let history = History::new(&backend, &weights.layers, context)?;
+        Ok(Self { backend, spec, weights, history, hidden: None })
     }
 }
 
 impl<B: Backend> Decode for Decoder<B> {
-    fn feed(&mut self, tokens: &[u32], position: usize, cancelled: &dyn Fn() -> bool) -> Result<bool> {
+    fn feed(&mut self, tokens: &[u32], cancelled: &dyn Fn() -> bool) -> Result<bool> {
         self.hidden = None;
-        let angles = self.angles(position..position + tokens.len())?;
-        let Self { backend, spec, weights, caches, .. } = self;
-        let mut step =
-            Step { backend: &*backend, spec, positions: position..position + tokens.len(), angles, selection: None };
+        let Self { backend, spec, weights, history, .. } = self;
+        let positions = history.length()..history.length() + tokens.len();
+        let angles = spec.ropes.iter().map(|rope| angles(backend, rope, positions.clone())).collect::<Result<_>>()?;
+        let mut step = Step { backend: &*backend, spec, positions, angles, selection: None };
 
         let mut x = backend.embed(&weights.embedding, tokens, spec.embedding_scale)?;
-        for ((layer, layer_spec), cache) in weights.layers.iter().zip(&spec.layers).zip(caches) {
-            if cancelled() {
+        let inputs = weights.layer_inputs.as_ref().map(|it| step.layer_inputs(it, tokens, &x)).transpose()?;
+        let states = history.begin_step(backend)?;
+        for (index, layer) in weights.layers.iter().enumerate() {
+            // One token is soon done, and stopping inside it would cost a recurrent model its state.
+            if tokens.len() > 1 && cancelled() {
                 return Ok(false);
             }
-            let normed = backend.norm(&x, &layer.attention_norm)?;
-            backend.add(
-                &mut x,
-                &attend(&mut step, &normed, &layer.attention, layer_spec, cache)?,
-                spec.residual_scale,
-            )?;
+            let normed = backend.norm(&x, &layer.mixer_norm)?;
+            let mixed = match (&layer.mixer, &mut states[index]) {
+                (Mixer::Attention(attention), _) => step.attend(&normed, attention, &mut states[..=index])?,
+                (Mixer::Delta(delta), LayerState::Recurrent(state)) => step.delta(&normed, delta, state)?,
+                (Mixer::Delta(_), _) => unreachable!("each state was made for its layer"),
+            };
+            step.add_branch(&mut x, mixed, layer.post_norms[0].as_ref())?;
 
-            let normed = backend.norm(&x, &layer.mlp_norm)?;
-            if let Some(experts) = &layer.experts {
-                backend.add(&mut x, &backend.experts(&normed, experts)?, spec.residual_scale)?;
+            let fed = step.feed_forward(&x, layer)?;
+            step.add_branch(&mut x, fed, layer.post_norms[1].as_ref())?;
+
+            if let Some((own, inputs)) = layer.own_input.as_ref().zip(inputs.as_ref()) {
+                step.add_own_input(&mut x, own, inputs, index)?;
             }
-            if let Some(mlp) = &layer.mlp {
-                backend.add(&mut x, &backend.mlp(&normed, mlp)?, spec.residual_scale)?;
+            if let Some(scale) = &layer.scale {
+                backend.map(&mut x, Pointwise::Scale(scale.values()[0]))?;
             }
         }
+        history.end_step(backend, tokens.len());
         self.hidden = Some(x);
         Ok(true)
     }
@@ -81,16 +81,95 @@ impl<B: Backend> Decode for Decoder<B> {
     fn logits(&self, tokens: Range<usize>) -> Result<Vec<f32>> {
         let Self { backend, weights, hidden: Some(hidden), .. } = self else { candle_core::bail!("no token was fed") };
         let normed = backend.norm(&backend.tokens(hidden, tokens)?, &weights.final_norm)?;
-        let [logits] = backend.project(&normed, [&weights.head])?;
+        let [mut logits] = backend.project(&normed, [&weights.head])?;
+        if let Some(cap) = self.spec.logit_cap {
+            backend.map(&mut logits, Pointwise::SoftCap(cap))?;
+        }
         backend.download(&logits)
     }
 
-    fn export(&self, positions: usize, out: &mut dyn Write) -> Result<()> {
-        self.caches.iter().flat_map(LayerCache::parts).try_for_each(|cache| self.backend.export(cache, positions, out))
+    fn rewind(&mut self, length: usize) -> usize {
+        self.history.rewind(length)
     }
 
-    fn import(&mut self, positions: usize, input: &mut dyn Read) -> Result<()> {
-        let mut caches = self.caches.iter_mut().flat_map(LayerCache::parts_mut);
-        caches.try_for_each(|cache| self.backend.import(cache, positions, input))
+    fn snapshot(&mut self) -> Result<()> {
+        self.history.snapshot(&self.backend)
+    }
+
+    fn export(&self, out: &mut dyn Write) -> Result<()> {
+        self.history.export(&self.backend, out)
+    }
+
+    fn import(&mut self, length: usize, input: &mut dyn Read) -> Result<()> {
+        self.history.import(&self.backend, length, input)
+    }
+}
+
+/// For each position, the cosines and then the sines of its rotary angles.
+fn angles<B: Backend>(backend: &B, rope: &RopeSpec, positions: Range<usize>) -> Result<B::Rows> {
+    let mut values = Vec::with_capacity(2 * positions.len() * rope.frequencies.len());
+    for position in positions {
+        let angles = rope.frequencies.iter().map(|frequency| position as f32 * frequency);
+        values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|it| it * rope.magnitude));
+    }
+    backend.upload(&values, 2 * rope.frequencies.len())
+}
+
+impl<B: Backend> Step<'_, B> {
+    fn add_branch(&self, x: &mut B::Rows, branch: B::Rows, norm: Option<&Norm>) -> Result<()> {
+        self.backend.add(x, &self.normed(branch, norm)?, self.spec.residual_scale)
+    }
+
+    fn feed_forward(&self, x: &B::Rows, layer: &Layer) -> Result<B::Rows> {
+        let (backend, normed) = (self.backend, self.backend.norm(x, &layer.mlp_norm)?);
+        let (mut shared, (experts, joining)) = match (&layer.mlp, &layer.experts) {
+            (Some(mlp), Some(experts)) => (backend.mlp(&normed, mlp)?, experts),
+            (Some(mlp), None) => return backend.mlp(&normed, mlp),
+            (None, Some((experts, _))) => return backend.experts(&normed, &normed, experts),
+            (None, None) => unreachable!("a layer has an MLP or experts"),
+        };
+        let routed = match joining {
+            Joining::Added => backend.experts(&normed, &normed, experts)?,
+            Joining::Gated(gate) => {
+                let [gate] = backend.project(&normed, [gate])?;
+                shared = backend.gate(gate, &shared, Gating::Sigmoid)?;
+                backend.experts(&normed, &normed, experts)?
+            }
+            Joining::Normed { after_mlp, before_router, before_experts, after_experts } => {
+                shared = backend.norm(&shared, after_mlp)?;
+                let (input, routed_by) = (backend.norm(x, before_experts)?, backend.norm(x, before_router)?);
+                backend.norm(&backend.experts(&input, &routed_by, experts)?, after_experts)?
+            }
+        };
+        backend.add(&mut shared, &routed, 1.0)?;
+        Ok(shared)
+    }
+
+    fn delta(&self, x: &B::Rows, delta: &Delta, state: &mut Recurrent<B>) -> Result<B::Rows> {
+        let backend = self.backend;
+        let [qkv, gate, a, b] = backend.project(x, delta.inputs.each_ref())?;
+        let qkv = backend.convolve(&qkv, &delta.taps, &mut state.earlier)?;
+        let read = backend.norm(&backend.delta(&qkv, [&a, &b], &delta.rule, &mut state.memory)?, &delta.norm)?;
+        let [out] = backend.project(&backend.gate(gate, &read, Gating::Silu)?, [&delta.output])?;
+        Ok(out)
+    }
+
+    /// The two sources have one size, and so has their sum.
+    fn layer_inputs(&self, weights: &LayerInputs, tokens: &[u32], embedded: &B::Rows) -> Result<B::Rows> {
+        let (backend, width) = (self.backend, weights.norm.weights.values().len() as f32);
+        let [mut projected] = backend.project(embedded, [&weights.projection])?;
+        backend.map(&mut projected, Pointwise::Scale((self.spec.hidden as f32).powf(-0.5)))?;
+        let mut inputs = backend.embed(&weights.table, tokens, (width / 2.0).sqrt())?;
+        backend.add(&mut inputs, &backend.norm(&projected, &weights.norm)?, std::f32::consts::FRAC_1_SQRT_2)?;
+        Ok(inputs)
+    }
+
+    fn add_own_input(&self, x: &mut B::Rows, own: &OwnInput, inputs: &B::Rows, layer: usize) -> Result<()> {
+        let (backend, width) = (self.backend, own.gate.outputs());
+        let [gate] = backend.project(x, [&own.gate])?;
+        let gated =
+            backend.gate(gate, &backend.columns(inputs, 1, layer * width..(layer + 1) * width)?, self.spec.gating)?;
+        let [branch] = backend.project(&gated, [&own.projection])?;
+        self.add_branch(x, branch, Some(&own.norm))
     }
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod decoder;
+mod history;
 mod load;
 mod memory;
 mod plan;
@@ -36,6 +37,7 @@ pub struct Model {
     vocabulary: usize,
     context: usize,
     chunk: usize,
+    needs_snapshots: bool,
 }
 
 impl Model {
@@ -59,14 +61,26 @@ impl Model {
 
     /// Keeps at most the first `length` tokens of the cache. What lies beyond is never read again.
     pub fn rewind(&mut self, length: usize) {
-        self.tokens.truncate(length);
+        self.tokens.truncate(self.decoder.rewind(length));
     }
 
-    /// Runs one step. If it does not finish, the cache holds what it held before.
+    /// Whether rewinding may keep far fewer tokens than asked for, unless there is a snapshot.
+    pub fn needs_snapshots(&self) -> bool {
+        self.needs_snapshots
+    }
+
+    /// Keeps the way back to the present length open. The oldest snapshot may give way.
+    pub fn snapshot(&mut self) -> Result<(), Halt> {
+        if self.needs_snapshots { Ok(self.decoder.snapshot()?) } else { Ok(()) }
+    }
+
+    /// Runs one step. If it does not finish, the cache is rewound to before it.
     pub fn feed(&mut self, tokens: &[u32], cancelled: &dyn Fn() -> bool) -> Result<(), Halt> {
         self.check(self.tokens.len(), tokens).map_err(Halt::Failed)?;
-        if !tokens.is_empty() && !self.decoder.feed(tokens, self.tokens.len(), cancelled)? {
-            return Err(Halt::Cancelled);
+        let finished = if tokens.is_empty() { Ok(true) } else { self.decoder.feed(tokens, cancelled) };
+        if !matches!(finished, Ok(true)) {
+            self.rewind(self.tokens.len());
+            return Err(finished.map_or_else(Halt::from, |_| Halt::Cancelled));
         }
         self.tokens.extend(tokens);
         Ok(())
@@ -98,14 +112,14 @@ impl Model {
 
     /// Writes the cache's entries for [`Self::tokens`], in the layout of the kernels in use.
     pub fn export_cache(&self, out: &mut dyn Write) -> io::Result<()> {
-        self.decoder.export(self.tokens.len(), out).map_err(io::Error::other)
+        self.decoder.export(out).map_err(io::Error::other)
     }
 
     /// Reads what `export_cache` wrote for `tokens`. After an error the cache is empty.
     pub fn import_cache(&mut self, tokens: &[u32], input: &mut dyn Read) -> io::Result<()> {
-        self.tokens.clear();
+        self.rewind(0);
         self.check(0, tokens).map_err(io::Error::other)?;
-        self.decoder.import(tokens.len(), input).map_err(io::Error::other)?;
+        self.decoder.import(tokens.len(), input).inspect_err(|_| self.rewind(0)).map_err(io::Error::other)?;
         self.tokens.extend(tokens);
         Ok(())
     }

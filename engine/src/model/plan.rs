@@ -5,7 +5,7 @@ use sconce_protocol::{Code, Device, Diagnostic, Kernels, LoadOptions, LoadReport
 use super::decoder::{Decode, Decoder};
 use super::memory::Needs;
 use super::weights::Weights;
-use super::{Halt, Model, load};
+use super::{Halt, Model, history, load};
 use crate::checkpoint::{Checkpoint, Findings, Store};
 use crate::family::{self, Spec};
 use crate::kernels::{Cpu, InstructionSet, Linear, Matrix, Reference};
@@ -43,7 +43,7 @@ impl Plan {
         }
 
         let (kernels, context) = (options.kernels, context(options.context, spec.context_limit, findings));
-        let needs = Needs { spec: &spec, weights: &weights, weights_bytes: store.taken_bytes(), kernels, chunk: CHUNK };
+        let needs = Needs { spec: &spec, weights: &weights, stored_bytes: store.taken_bytes(), kernels, chunk: CHUNK };
         if let Some(Err(short)) = options.memory_free.map(|free| needs.check(context, free)) {
             findings.add(short);
         }
@@ -80,9 +80,16 @@ impl Plan {
             }
             linears.into_iter().for_each(page_in);
         }
-        fold_scales(&mut spec, &mut weights, set);
+        fold_divisors(&spec, &mut weights, set);
+        // Changing frequencies in mid-conversation would void the cache, so the context decides once.
+        for rope in &mut spec.ropes {
+            if let Some((_, long)) = rope.long.take().filter(|(short_context, _)| report.context > *short_context) {
+                rope.frequencies = long;
+            }
+        }
 
-        let (vocabulary, context) = (spec.vocabulary, report.context);
+        let (vocabulary, context, needs_snapshots) =
+            (spec.vocabulary, report.context, history::needs_snapshots(&weights.layers));
         let decoder = || -> crate::kernels::Result<Box<dyn Decode>> {
             Ok(match report.kernels {
                 Kernels::Reference => Box::new(Decoder::new(Reference, spec, weights, context)?),
@@ -99,7 +106,7 @@ impl Plan {
                 "Use a shorter --context or fewer --threads.",
             ))
         })?;
-        Ok(Model { decoder, tokens: Vec::new(), vocabulary, context, chunk: CHUNK })
+        Ok(Model { decoder, tokens: Vec::new(), vocabulary, context, chunk: CHUNK, needs_snapshots })
     }
 }
 
@@ -135,15 +142,16 @@ fn page_in(linear: &Linear) {
     }
 }
 
-/// Settles the scales that can live in the rotary frequencies and the final norm, so that the decoder never meets them.
-fn fold_scales(spec: &mut Spec, weights: &mut Weights, set: InstructionSet) {
-    if let Some(divisors) = weights.rope_divisors.take() {
-        spec.rope.frequencies.iter_mut().zip(divisors.values()).for_each(|(frequency, divisor)| *frequency /= divisor);
-    }
+/// Folds what divides the logits into the final norm, so that the decoder never meets it.
+fn fold_divisors(spec: &Spec, weights: &mut Weights, set: InstructionSet) {
+    let mut divisors = vec![spec.logit_divisor; spec.hidden];
     if spec.normalize_head {
-        weights.final_norm.weights.divide_by(column_lengths(&weights.head.matrix, set).map(|length| length + 1e-7));
+        divisors
+            .iter_mut()
+            .zip(column_lengths(&weights.head.matrix, set))
+            .for_each(|(it, length)| *it *= length + 1e-7);
     }
-    weights.final_norm.weights.divide_by(std::iter::repeat(spec.logit_divisor));
+    weights.final_norm.weights = weights.final_norm.weights.clone().map(move |column, it| it / divisors[column]);
 }
 
 fn column_lengths(matrix: &Matrix, set: InstructionSet) -> impl Iterator<Item = f32> + use<> {

@@ -49,8 +49,12 @@ fn add_floats(folder: &TempDir, name: &str, values: &[f32]) {
 }
 
 fn load(path: &Path) -> (Option<Model>, Vec<Diagnostic>) {
+    load_with_context(path, 2)
+}
+
+fn load_with_context(path: &Path, context: usize) -> (Option<Model>, Vec<Diagnostic>) {
     let (mut options, mut diagnostics) = (LoadOptions::default(), Vec::new());
-    (options.threads, options.context) = (Some(1), Some(2));
+    (options.threads, options.context) = (Some(1), Some(context));
     let plan = match Checkpoint::open(path) {
         Ok(checkpoint) => Plan::new(&checkpoint, &options, &mut diagnostics),
         Err(faults) => return (None, faults),
@@ -81,7 +85,18 @@ fn assert_runs_or_is_refused(path: &Path, what: &str) {
 #[test]
 fn no_value_of_any_config_key_causes_a_panic() {
     let odd = json!([null, 0, 1, 3, -1, 0.5, 1e300, 4096, 1048576, u64::MAX, "", true, [], [1], {}]);
-    for case in ["qwen3", "smollm3", "gpt_oss", "exaone_moe", "bailing_moe", "glm_moe_dsa", "mlx-deepseek_v3"] {
+    for case in [
+        "qwen3",
+        "smollm3",
+        "gpt_oss",
+        "exaone_moe",
+        "bailing_moe",
+        "glm_moe_dsa",
+        "mlx-deepseek_v3",
+        "phi3-longrope",
+        "gemma4-shared-kv",
+        "qwen3_5_moe",
+    ] {
         let folder = copy_of(case);
         for (key, healthy) in config(&folder).as_object().unwrap() {
             for value in odd.as_array().unwrap() {
@@ -156,7 +171,7 @@ fn a_config_saved_on_windows_reads_the_same() {
 fn a_setting_that_cannot_be_applied_is_refused_by_its_key() {
     let settings = [
         ("hidden_act", json!("gelu"), "hidden_act"),
-        ("rope_scaling", json!({ "rope_type": "longrope" }), "rope_type"),
+        ("rope_scaling", json!({ "rope_type": "spiral" }), "rope_type"),
         ("rope_scaling", json!({ "type": "linear" }), "factor"),
         ("num_key_value_heads", json!(3), "num_key_value_heads"),
         ("partial_rotary_factor", json!(1.5), "partial_rotary_factor"),
@@ -234,4 +249,76 @@ fn a_cancelled_step_leaves_the_cache_as_it_was() {
     assert!(model.feed(&[7, 9], &|| layers_run.replace(layers_run.get() + 1) == 1).is_err());
     assert!(model.tokens().is_empty());
     assert_eq!(logits(model), expected);
+}
+
+fn with_long_context(case: &str) -> impl Fn() -> Model {
+    let folder = copy_of(case);
+    let mut changed = config(&folder);
+    let text = if changed.get("text_config").is_some() { &mut changed["text_config"] } else { &mut changed };
+    text["max_position_embeddings"] = json!(8192);
+    fs::write(folder.path().join("config.json"), changed.to_string()).unwrap();
+    move || load_with_context(folder.path(), 8192).0.unwrap()
+}
+
+/// Brings `model` to hold `tokens`, as a reply does, and gives the logits after them.
+fn read(model: &mut Model, tokens: &[u32], chunk: usize) -> Vec<f32> {
+    model.rewind(model.tokens().iter().zip(&tokens[..tokens.len() - 1]).take_while(|(a, b)| a == b).count());
+    let mut last = 0;
+    for step in tokens[model.tokens().len()..].chunks(chunk) {
+        model.feed(step, &|| false).unwrap();
+        last = step.len() - 1;
+    }
+    model.logits(last..last + 1).unwrap()
+}
+
+#[test]
+fn any_series_of_rewinds_snapshots_cancels_and_restores_equals_a_cold_run() {
+    let mut rng = Rng::with_seed(2);
+    for case in ["mistral", "gemma3_text", "gemma4-shared-kv", "qwen3_5", "deepseek_v3-direct-q"] {
+        let fresh = with_long_context(case);
+        let (mut model, mut tokens, mut turns) = (fresh(), Vec::new(), vec![0]);
+        for step in 0..30 {
+            match rng.u8(..6) {
+                0 => tokens.truncate(rng.usize(..=tokens.len())),
+                1 | 2 => tokens.truncate(turns[turns.len().saturating_sub(rng.usize(1..4))] + rng.usize(..9)),
+                3 => {
+                    let layers_run = std::cell::Cell::new(0);
+                    assert!(model.feed(&[1, 2, 3], &|| layers_run.replace(layers_run.get() + 1) == 1).is_err());
+                }
+                4 => {
+                    let (held, mut saved) = (model.tokens().to_vec(), Vec::new());
+                    model.export_cache(&mut saved).unwrap();
+                    model = fresh();
+                    model.import_cache(&held, &mut &saved[..]).unwrap();
+                }
+                _ => {}
+            }
+            let more = [1, 20, 200, 1100][rng.usize(..4)];
+            tokens.truncate(2500);
+            tokens.extend((0..more).map(|_| rng.u32(..256)));
+            let found = read(&mut model, &tokens, [3, 64, 512][rng.usize(..3)]);
+            let gap = found.iter().zip(read(&mut fresh(), &tokens, 512)).map(|(a, b)| (a - b).abs());
+            assert!(gap.into_iter().all(|gap| gap < 0.03), "{case} at step {step}");
+            if rng.bool() {
+                model.snapshot().unwrap();
+                turns.push(tokens.len());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_snapshot_is_the_way_back_past_a_window_or_recurrent_state() {
+    for (case, without, just_before) in [("mistral", 0, 899), ("qwen3_5", 0, 300), ("llama", 299, 899)] {
+        let fresh = with_long_context(case);
+        let kept = |length| {
+            let mut model = fresh();
+            read(&mut model, &[5; 300], 512);
+            model.snapshot().unwrap();
+            model.feed(&[6; 600], &|| false).unwrap();
+            model.rewind(length);
+            model.tokens().len()
+        };
+        assert_eq!([299, 300, 899, 900].map(kept), [without, 300, just_before, 900], "{case}");
+    }
 }

@@ -1,27 +1,68 @@
 //! A model's weights in the one shape that the decoder runs, whatever file they came from.
 
-use crate::family::{IndexerSpec, Latent};
-use crate::kernels::{CacheShape, Experts, Linear, Matrix, Mlp, Norm, Vector};
+use crate::family::{AttentionSpec, Grouped, IndexerSpec, Latent};
+use crate::kernels::{CacheShape, DeltaRule, Experts, Linear, Matrix, Mlp, Norm, Vector};
 
 pub struct Weights {
     pub embedding: Matrix,
+    pub layer_inputs: Option<LayerInputs>,
     pub layers: Vec<Layer>,
     pub final_norm: Norm,
     pub head: Linear,
-    /// GGUF stores Llama 3's rope scaling as a divisor for each frequency.
-    pub rope_divisors: Option<Vector>,
+}
+
+/// Makes a small embedding of each token for each layer, from a table and from the token's main embedding.
+pub struct LayerInputs {
+    pub table: Matrix,
+    pub projection: Linear,
+    pub norm: Norm,
 }
 
 pub struct Layer {
-    pub attention_norm: Norm,
-    pub attention: Attention,
+    pub mixer_norm: Norm,
+    pub mixer: Mixer,
     pub mlp_norm: Norm,
-    pub experts: Option<Experts>,
     /// The dense MLP, or the shared expert.
     pub mlp: Option<Mlp>,
+    pub experts: Option<(Experts, Joining)>,
+    /// On the mixer's output, and on that of the MLP and experts.
+    pub post_norms: [Option<Norm>; 2],
+    pub own_input: Option<OwnInput>,
+    pub scale: Option<Vector>,
+}
+
+pub enum Mixer {
+    Attention(Box<Attention>),
+    Delta(Box<Delta>),
+}
+
+/// See [`Sharing`](crate::family::Sharing).
+pub enum Joining {
+    Added,
+    Gated(Linear),
+    Normed { after_mlp: Norm, before_router: Norm, before_experts: Norm, after_experts: Norm },
+}
+
+/// Adds the layer's part of the [`LayerInputs`] to the residual, which gates it.
+pub struct OwnInput {
+    pub gate: Linear,
+    pub projection: Linear,
+    pub norm: Norm,
+}
+
+pub struct Delta {
+    /// Queries, keys and values in one; the output's gate; and the rule's `a` and `b`.
+    pub inputs: [Linear; 4],
+    pub taps: Vector,
+    /// The earlier tokens that the convolution sees.
+    pub reach: usize,
+    pub rule: DeltaRule,
+    pub norm: Norm,
+    pub output: Linear,
 }
 
 pub struct Attention {
+    pub spec: AttentionSpec,
     pub projections: Projections,
     pub cache: CacheShape,
     pub sinks: Option<Vector>,
@@ -34,10 +75,16 @@ pub enum Projections {
 }
 
 pub struct GroupedWeights {
-    /// Query, key and value.
-    pub qkv: [Linear; 3],
-    /// Of queries and of keys.
-    pub norms: Option<[Norm; 2]>,
+    pub sizes: Grouped,
+    pub query: NormedLinear,
+    /// `None` if the layer reads another's cache.
+    pub key_and_value: Option<[NormedLinear; 2]>,
+}
+
+pub struct NormedLinear {
+    pub linear: Linear,
+    /// On each head.
+    pub norm: Option<Norm>,
 }
 
 pub struct LatentWeights {
@@ -63,22 +110,41 @@ pub struct Indexer {
     pub cache: CacheShape,
 }
 
-impl Layer {
+impl Attention {
     pub fn indexer(&self) -> Option<&Indexer> {
-        if let Projections::Latent(latent) = &self.attention.projections { latent.indexer.as_ref() } else { None }
+        if let Projections::Latent(latent) = &self.projections { latent.indexer.as_ref() } else { None }
+    }
+
+    /// The layer whose cache it reads, if it has none of its own.
+    pub fn cache_of(&self) -> Option<usize> {
+        if let Projections::Grouped(grouped) = &self.projections { grouped.sizes.cache_of } else { None }
+    }
+}
+
+impl Layer {
+    pub fn attention(&self) -> Option<&Attention> {
+        if let Mixer::Attention(attention) = &self.mixer { Some(attention) } else { None }
     }
 
     /// The large matrices that every token reads.
     pub fn always_read(&self) -> Vec<&Linear> {
-        let mut linears = vec![&self.attention.output];
-        match &self.attention.projections {
-            Projections::Grouped(it) => linears.extend(&it.qkv),
-            Projections::Latent(it) => {
-                linears.extend([&it.query, &it.down].into_iter().chain(it.query_up.as_ref().map(|(_, up)| up)));
-                linears.extend(it.query_in.iter().chain(&it.value_out));
+        let mut linears: Vec<_> =
+            self.mlp.iter().flat_map(|mlp| mlp.gate_up.linears().iter().chain([&mlp.down])).collect();
+        match &self.mixer {
+            Mixer::Delta(delta) => linears.extend(delta.inputs.iter().chain([&delta.output])),
+            Mixer::Attention(attention) => {
+                linears.push(&attention.output);
+                match &attention.projections {
+                    Projections::Grouped(it) => {
+                        linears.extend(it.key_and_value.iter().flatten().chain([&it.query]).map(|it| &it.linear));
+                    }
+                    Projections::Latent(it) => {
+                        linears.extend([&it.query, &it.down].into_iter().chain(it.query_up.as_ref().map(|(_, up)| up)));
+                        linears.extend(it.query_in.iter().chain(&it.value_out));
+                    }
+                }
             }
         }
-        linears.extend(self.mlp.iter().flat_map(|mlp| mlp.gate_up.linears().iter().chain([&mlp.down])));
         linears
     }
 }

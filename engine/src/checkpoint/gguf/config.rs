@@ -8,11 +8,17 @@ use sconce_protocol::{Code, Diagnostic};
 use serde_json::{Map, Value, json};
 
 use super::Metadata;
-use crate::checkpoint::tensor::Tensors;
+use crate::checkpoint::tensor::{Kind, Tensors};
 use crate::checkpoint::{Config, Findings, excerpt};
+use crate::kernels::Vector;
 
 /// `general.architecture`, its `model_type`, and whether its rotary pairs are adjacent.
-const ARCHITECTURES: [(&str, &str, bool); 16] = [
+const ARCHITECTURES: [(&str, &str, bool); 21] = [
+    ("qwen35", "qwen3_5", false),
+    ("qwen35moe", "qwen3_5_moe", false),
+    ("gemma3", "gemma3", false),
+    ("gemma4", "gemma4", false),
+    ("phi3", "phi3", false),
     ("llama", "llama", true),
     ("qwen2", "qwen2", false),
     ("qwen3", "qwen3", false),
@@ -32,7 +38,7 @@ const ARCHITECTURES: [(&str, &str, bool); 16] = [
 ];
 
 /// Keys that mean the same, and whether zero stands for "not set".
-const SAME: [(&str, &str, bool); 34] = [
+const SAME: [(&str, &str, bool); 43] = [
     ("num_hidden_layers", "block_count", false),
     ("num_nextn_predict_layers", "nextn_predict_layers", true),
     ("max_position_embeddings", "context_length", false),
@@ -67,6 +73,15 @@ const SAME: [(&str, &str, bool); 34] = [
     ("index_n_heads", "attention.indexer.head_count", false),
     ("index_head_dim", "attention.indexer.key_length", false),
     ("index_topk", "attention.indexer.top_k", false),
+    ("linear_conv_kernel_dim", "ssm.conv_kernel", false),
+    ("linear_num_key_heads", "ssm.group_count", false),
+    ("linear_key_head_dim", "ssm.state_size", false),
+    ("linear_num_value_heads", "ssm.time_step_rank", false),
+    ("full_attention_interval", "full_attention_interval", false),
+    ("rope_local_base_freq", "rope.freq_base_swa", false),
+    ("final_logit_softcapping", "final_logit_softcapping", true),
+    ("num_kv_shared_layers", "attention.shared_kv_layers", false),
+    ("hidden_size_per_layer_input", "embedding_length_per_layer_input", false),
 ];
 
 const ROPE_SCALING: [(&str, &str); 6] = [
@@ -108,6 +123,8 @@ pub fn translate<'a>(metadata: &Metadata, tensors: &Tensors, findings: &'a Findi
     it.rope_scaling();
     it.routing();
     it.layer_patterns();
+    it.delta_rule();
+    it.gemma();
     it.refuse_other_arithmetic(findings);
     Some(Config::new(it.values, it.spellings, findings))
 }
@@ -133,6 +150,18 @@ impl<'a> Translation<'a> {
         self.tensors.keys().any(|name| name.ends_with(ending))
     }
 
+    /// The values of a small tensor. One that cannot be read gives an empty list, which its reader then refuses.
+    fn list(&self, name: &str) -> Option<Value> {
+        let tensor = self.tensors.get(name)?;
+        let small = tensor.bytes.len() <= 1 << 16;
+        let vector = if let (Kind::Float(kind), true) = (&tensor.kind, small) {
+            Vector::new(*kind, tensor.bytes.clone())
+        } else {
+            None
+        };
+        Some(vector.as_ref().map_or(&[][..], Vector::values).into())
+    }
+
     fn set(&mut self, values: Value) {
         if let Value::Object(values) = values {
             self.values.extend(values);
@@ -143,14 +172,24 @@ impl<'a> Translation<'a> {
     fn refuse_other_arithmetic(&self, findings: &Findings) {
         let own = |key: &str| format!("{}.{key}", self.architecture);
         let theta = self.values.get("rope_theta").cloned().unwrap_or_default();
-        for (key, harmless, feature) in [
-            (own("attention.causal"), json!(true), "attention to later tokens"),
-            (own("attention.temperature_scale"), json!(0.0), "an attention temperature"),
-            (own("rope.scaling.attn_factor"), json!(1.0), "a further factor on rope"),
-            (own("rope.freq_base_swa"), theta, "another rope in sliding layers"),
-            ("prism.hadamard.version".into(), Value::Null, "Hadamard-rotated weights"),
+        for (key, harmless, applied, feature) in [
+            (own("attention.causal"), json!(true), false, "attention to later tokens"),
+            (own("attention.temperature_scale"), json!(0.0), false, "an attention temperature"),
+            (
+                own("rope.scaling.attn_factor"),
+                json!(1.0),
+                self.has_tensor("rope_factors_long.weight"),
+                "a further factor on rope",
+            ),
+            (
+                own("rope.freq_base_swa"),
+                theta,
+                self.architecture.starts_with("gemma"),
+                "another rope in sliding layers",
+            ),
+            ("prism.hadamard.version".into(), Value::Null, false, "Hadamard-rotated weights"),
         ] {
-            if let Some(value) = self.metadata.get(&key).filter(|&value| *value != harmless) {
+            if let Some(value) = self.metadata.get(&key).filter(|&value| !applied && *value != harmless) {
                 let message = format!("{key} is {}: sconce cannot run a model with {feature}.", excerpt(value));
                 let hint = "Choose another model, or run this one in llama-server and add its url to models.toml.";
                 findings.add(Diagnostic::new(Code::ConfigInvalid, key, message, hint));
@@ -187,6 +226,20 @@ impl<'a> Translation<'a> {
         if let Some(multiplier) = stored("yarn_log_multiplier").and_then(|it| it.as_f64()) {
             scaling.extend(["mscale", "mscale_all_dim"].map(|key| (key.into(), (multiplier / 0.1).into())));
         }
+        let lists = [
+            ("frequency_divisors", "rope_freqs.weight"),
+            ("short_factor", "rope_factors_short.weight"),
+            ("long_factor", "rope_factors_long.weight"),
+        ];
+        for (key, tensor) in lists {
+            self.spellings.insert(key, tensor.into());
+            scaling.extend(self.list(tensor).map(|list| (key.into(), list)));
+        }
+        if scaling.contains_key("long_factor") {
+            scaling.insert("rope_type".into(), "longrope".into());
+            scaling
+                .insert("attention_factor".into(), self.get("rope.scaling.attn_factor").cloned().unwrap_or(1.into()));
+        }
         self.set(json!({ "rope_scaling": scaling }));
     }
 
@@ -215,6 +268,48 @@ impl<'a> Translation<'a> {
             // Converters differ on whether that key counts one shared expert or all of them.
             self.set(json!({ "n_shared_experts": 1, "moe_shared_expert_intermediate_size": tensor.shape.first() }));
         }
+    }
+
+    fn delta_rule(&mut self) {
+        if let (Some(all), Some(heads @ 1..)) = (self.integer("ssm.inner_size"), self.integer("ssm.time_step_rank")) {
+            self.set(json!({ "linear_value_head_dim": all / heads }));
+        }
+    }
+
+    fn gemma(&mut self) {
+        let layers = self.integer("block_count").unwrap_or(0).min(1 << 10);
+        if self.architecture == "gemma3" {
+            // The scale is not stored. Only the 27B model's is not that of its head width.
+            let shared_out = self.integer("embedding_length").zip(self.integer("attention.head_count"));
+            let shared_out = shared_out.and_then(|(hidden, heads)| hidden.checked_div(heads)).filter(|_| layers == 62);
+            self.set(json!({ "query_pre_attn_scalar": shared_out.or(self.integer("attention.key_length")) }));
+        }
+        if self.architecture != "gemma4" {
+            return;
+        }
+        let of_layer = |key: &str, layer: i64| {
+            self.get(key).and_then(|value| if value.is_array() { value.get(layer as usize) } else { Some(value) })
+        };
+        let own = |layer: i64| {
+            let sliding = of_layer("attention.sliding_window_pattern", layer).is_some_and(|it| it == true || it == 1);
+            json!({
+                "head_dim": self.get(if sliding { "attention.key_length_swa" } else { "attention.key_length" }),
+                "num_key_value_heads": of_layer("attention.head_count_kv", layer),
+                "intermediate_size": of_layer("feed_forward_length", layer),
+            })
+        };
+        let has = |layer: i64, name: &str| self.tensors.contains_key(&format!("blk.{layer}.{name}.weight"));
+        let settings = json!({
+            "per_layer_config": (0..layers).map(|layer| (layer.to_string(), own(layer))).collect::<Map<_, _>>(),
+            "attention_k_eq_v": (0..layers).any(|layer| has(layer, "attn_k") && !has(layer, "attn_v")),
+            "enable_moe_block": self.values.contains_key("num_experts"),
+            // The rotated share is in the divisors.
+            "rope_parameters": null,
+            "rotary_dim": null,
+        });
+        let first = own(0);
+        self.set(settings);
+        self.set(first);
     }
 
     fn layer_patterns(&mut self) {

@@ -4,6 +4,7 @@
 //! then those of values, `[position][16 dimensions]`. Pages that no position has reached take no memory.
 
 use std::io;
+use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -40,12 +41,40 @@ impl Cache {
         Ok(Self { shape, memory: MmapMut::map_anon(Self::bytes(shape, positions))? })
     }
 
-    pub fn contents(&self, positions: usize) -> &[u8] {
-        &self.memory[..Self::bytes(self.shape, positions)]
+    /// The bytes of the tiles that `positions` touch.
+    fn extent(&self, positions: Range<usize>) -> Range<usize> {
+        Self::bytes(self.shape, positions.start / TILE * TILE)..Self::bytes(self.shape, positions.end)
     }
 
-    pub fn contents_mut(&mut self, positions: usize) -> &mut [u8] {
-        &mut self.memory[..Self::bytes(self.shape, positions)]
+    pub fn contents(&self, positions: Range<usize>) -> &[u8] {
+        &self.memory[self.extent(positions)]
+    }
+
+    pub fn contents_mut(&mut self, positions: Range<usize>) -> &mut [u8] {
+        let extent = self.extent(positions);
+        &mut self.memory[extent]
+    }
+
+    /// Returns to the system the pages that hold nothing but `positions`.
+    #[cfg_attr(not(unix), expect(unused_variables))]
+    pub fn release(&mut self, positions: Range<usize>) {
+        #[cfg(unix)]
+        {
+            // A multiple of every system's page size.
+            const PAGES: usize = 64 << 10;
+            let (base, tiles) = (
+                self.memory.as_ptr().addr(),
+                self.extent(positions.start.next_multiple_of(TILE)..positions.end / TILE * TILE),
+            );
+            let (start, end) = ((base + tiles.start).next_multiple_of(PAGES), (base + tiles.end) / PAGES * PAGES);
+            if start < end {
+                // SAFETY: the pages turn to zeros, which is a write of valid values under `&mut self`.
+                // If the system declines, they only stay as they are.
+                let _ = unsafe {
+                    self.memory.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start - base, end - start)
+                };
+            }
+        }
     }
 
     /// The keys' strips and the values' strips.
@@ -58,7 +87,7 @@ impl Cache {
     pub fn store(&mut self, pool: &Pool, position: usize, keys: &Rows, values: Option<&Rows>) {
         let (shape, end) = (self.shape, position + keys.tokens());
         let (first, value_width) = (position / TILE * TILE, shape.stored_value_width());
-        let tiles: &mut [Line] = bytemuck::cast_slice_mut(&mut self.contents_mut(end)[Self::bytes(shape, first)..]);
+        let tiles: &mut [Line] = bytemuck::cast_slice_mut(self.contents_mut(position..end));
         pool.chunks(tiles, shape.heads * head_lines(shape), |tile, lines| {
             let start = first + tile * TILE;
             let mut narrow = vec![f16::ZERO; shape.heads * shape.key_width.max(value_width)];

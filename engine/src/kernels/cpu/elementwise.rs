@@ -1,7 +1,7 @@
 //! The small operations on one row.
 
 use crate::kernels::simd::{InstructionSet, Isa, vectorized};
-use crate::kernels::{Gating, Norm, Pairing};
+use crate::kernels::{Gating, Norm, Pairing, Pointwise};
 
 /// `x += scale · y`
 pub fn add(set: InstructionSet, x: &mut [f32], y: &[f32], scale: f32) {
@@ -10,6 +10,21 @@ pub fn add(set: InstructionSet, x: &mut [f32], y: &[f32], scale: f32) {
             *x += scale * y;
         }
     })
+}
+
+pub fn map(set: InstructionSet, x: &mut [f32], function: Pointwise) {
+    match function {
+        Pointwise::Scale(scale) => x.iter_mut().for_each(|x| *x *= scale),
+        Pointwise::SoftCap(cap) => vectorized!(set, |isa| {
+            let (whole, rest) = x.as_chunks_mut::<8>();
+            for eight in whole {
+                let sigmoid =
+                    over_one_plus_exp(isa, isa.splat(2.0 * cap), isa.mul(isa.load(eight), isa.splat(-2.0 / cap)));
+                *eight = isa.to_array(isa.sub(sigmoid, isa.splat(cap)));
+            }
+            rest.iter_mut().for_each(|x| *x = cap * (*x / cap).tanh());
+        }),
+    }
 }
 
 pub fn norm(set: InstructionSet, x: &[f32], norm: &Norm, out: &mut [f32]) {
@@ -71,6 +86,13 @@ pub fn gate(set: InstructionSet, gate: &mut [f32], up: &[f32], gating: Gating) {
 fn gated<I: Isa>(isa: I, gate: I::Floats, up: I::Floats, gating: Gating) -> I::Floats {
     match gating {
         Gating::Silu => isa.mul(swish(isa, gate, 1.0), up),
+        Gating::Gelu => {
+            // Half of `1 + tanh(u)` is `sigmoid(2u)`.
+            const SLOPE: f32 = -std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+            let factor = isa.mul_add(isa.mul(gate, gate), isa.splat(0.044715 * SLOPE), isa.splat(SLOPE));
+            isa.mul(over_one_plus_exp(isa, gate, isa.mul(gate, factor)), up)
+        }
+        Gating::Sigmoid => over_one_plus_exp(isa, up, isa.sub(isa.zero(), gate)),
         Gating::ClippedSilu { limit } => isa.mul(isa.at_most(swish(isa, gate, 1.0), isa.splat(limit)), up),
         Gating::Shifted { alpha, limit } => {
             let up = isa.at_least(isa.at_most(up, isa.splat(limit)), isa.splat(-limit));
@@ -82,5 +104,10 @@ fn gated<I: Isa>(isa: I, gate: I::Floats, up: I::Floats, gating: Gating) -> I::F
 /// `x · sigmoid(alpha · x)`
 #[inline(always)]
 fn swish<I: Isa>(isa: I, x: I::Floats, alpha: f32) -> I::Floats {
-    isa.div(x, isa.add(isa.splat(1.0), isa.exp(isa.mul(x, isa.splat(-alpha)))))
+    over_one_plus_exp(isa, x, isa.mul(x, isa.splat(-alpha)))
+}
+
+#[inline(always)]
+fn over_one_plus_exp<I: Isa>(isa: I, x: I::Floats, exponent: I::Floats) -> I::Floats {
+    isa.div(x, isa.add(isa.splat(1.0), isa.exp(exponent)))
 }

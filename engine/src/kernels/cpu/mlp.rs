@@ -3,7 +3,7 @@
 use super::buffers::Rows;
 use super::product::Product;
 use super::{Cpu, elementwise};
-use crate::kernels::{Experts, GateUp, Linear, Mlp, Vector};
+use crate::kernels::{Experts, GateUp, Linear, Mlp};
 
 /// Gives each linear its own run of rows of `out`, in order.
 pub fn products<'a>(
@@ -46,12 +46,11 @@ pub fn run(cpu: &Cpu, x: &Rows, work: &[(&Mlp, &[usize])]) -> Rows {
 }
 
 pub fn experts(cpu: &Cpu, x: &Rows, logits: &Rows, experts: &Experts) -> Rows {
-    let bias = experts.choice_bias.as_ref().map(Vector::values);
     let mut members = vec![Vec::new(); experts.mlps.len()];
     // For each token: an expert, the token's place among that expert's members, and a weight.
     let mut routes = Vec::new();
     for token in 0..x.tokens() {
-        for (expert, weight) in experts.routing.route(logits.row(token), bias) {
+        for (expert, weight) in experts.route(logits.row(token)) {
             routes.push((expert, members[expert].len(), weight));
             members[expert].push(token);
         }

@@ -3,6 +3,7 @@
 mod attention;
 mod buffers;
 mod cache;
+mod delta;
 mod elementwise;
 mod float_panel;
 mod input;
@@ -22,7 +23,10 @@ use cache::Cache;
 use pool::Pool;
 use product::Product;
 
-use super::{Attend, Backend, CacheShape, Experts, InstructionSet, Linear, Matrix, Mlp, Norm, Pairing, Result};
+use super::{
+    Attend, Backend, CacheShape, DeltaRule, Experts, Gating, InstructionSet, Linear, Matrix, Mlp, Norm, Pairing,
+    Pointwise, Result, Vector,
+};
 
 pub struct Cpu {
     set: InstructionSet,
@@ -33,6 +37,16 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(set: InstructionSet, threads: usize) -> std::io::Result<Self> {
         Ok(Self { set, pool: Pool::new(threads)?, memory: Recycler::default() })
+    }
+
+    /// From all tokens of one head after another, to a row of heads for each token.
+    fn by_token(&self, by_head: &Rows, tokens: usize) -> Rows {
+        let (heads, width) = (by_head.tokens() / tokens, by_head.width);
+        let mut out = self.memory.rows(tokens, heads * width);
+        self.pool.rows(&mut out.values, width, |row, out| {
+            out.copy_from_slice(by_head.row(row % heads * tokens + row / heads))
+        });
+        out
     }
 }
 
@@ -86,6 +100,21 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn map(&self, x: &mut Rows, function: Pointwise) -> Result<()> {
+        self.pool.chunks(&mut x.values, 1 << 14, |_, values| elementwise::map(self.set, values, function));
+        Ok(())
+    }
+
+    fn gate(&self, mut gate: Rows, up: &Rows, gating: Gating) -> Result<Rows> {
+        if gate.width != up.width {
+            let single = std::mem::replace(&mut gate, self.memory.rows(up.tokens(), up.width));
+            gate.values.chunks_mut(up.width).zip(single.values.iter()).for_each(|(row, value)| row.fill(*value));
+        }
+        self.pool
+            .rows(&mut gate.values, up.width, |token, gate| elementwise::gate(self.set, gate, up.row(token), gating));
+        Ok(gate)
+    }
+
     fn norm(&self, x: &Rows, norm: &Norm) -> Result<Rows> {
         let (mut out, width) = (self.memory.rows(x.tokens(), x.width), norm.weights.values().len());
         self.pool.rows(&mut out.values, width, |run, out| {
@@ -111,20 +140,24 @@ impl Backend for Cpu {
         let rows: Vec<usize> = (0..heads).flat_map(|head| (0..tokens).map(move |token| token * heads + head)).collect();
         let mut by_head = self.memory.rows(heads * tokens, width);
         self.multiply(&x.values, mlp::products(linears.iter().zip(rows.chunks(tokens)), &mut by_head.values).collect());
-        let mut out = self.memory.rows(tokens, heads * width);
-        self.pool.rows(&mut out.values, width, |row, out| {
-            out.copy_from_slice(by_head.row(row % heads * tokens + row / heads))
-        });
-        Ok(out)
+        Ok(self.by_token(&by_head, tokens))
     }
 
     fn mlp(&self, x: &Rows, mlp: &Mlp) -> Result<Rows> {
         Ok(mlp::run(self, x, &[(mlp, &(0..x.tokens()).collect::<Vec<_>>())]))
     }
 
-    fn experts(&self, x: &Rows, experts: &Experts) -> Result<Rows> {
-        let [logits] = self.project(x, [&experts.router])?;
+    fn experts(&self, x: &Rows, routed_by: &Rows, experts: &Experts) -> Result<Rows> {
+        let [logits] = self.project(routed_by, [&experts.router])?;
         Ok(mlp::experts(self, x, &logits, experts))
+    }
+
+    fn convolve(&self, x: &Rows, taps: &Vector, earlier: &mut Rows) -> Result<Rows> {
+        Ok(delta::convolve(self, x, taps.values(), earlier))
+    }
+
+    fn delta(&self, qkv: &Rows, a_and_b: [&Rows; 2], rule: &DeltaRule, memory: &mut Rows) -> Result<Rows> {
+        Ok(delta::run(self, qkv, a_and_b, rule, memory))
     }
 
     fn rotate(&self, x: &mut Rows, heads: usize, angles: &Rows, pairing: Pairing) -> Result<()> {
@@ -155,11 +188,15 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn export(&self, cache: &Cache, positions: usize, out: &mut dyn Write) -> Result<()> {
+    fn release(&self, cache: &mut Cache, positions: Range<usize>) {
+        cache.release(positions);
+    }
+
+    fn export(&self, cache: &Cache, positions: Range<usize>, out: &mut dyn Write) -> Result<()> {
         Ok(out.write_all(cache.contents(positions))?)
     }
 
-    fn import(&self, cache: &mut Cache, positions: usize, input: &mut dyn Read) -> Result<()> {
+    fn import(&self, cache: &mut Cache, positions: Range<usize>, input: &mut dyn Read) -> Result<()> {
         Ok(input.read_exact(cache.contents_mut(positions))?)
     }
 }

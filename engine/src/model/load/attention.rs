@@ -1,49 +1,68 @@
 use super::names;
 use super::scope::Scope;
 use crate::checkpoint::Shape;
-use crate::family::{AttentionKind, Grouped, IndexerSpec, Latent, Spec};
-use crate::kernels::{CacheShape, Linear, Norm, Values};
-use crate::model::weights::{Attention, GroupedWeights, Indexer, LatentWeights, Projections};
+use crate::family::{AttentionKind, AttentionSpec, Grouped, IndexerSpec, Latent, Spec};
+use crate::kernels::{CacheShape, Linear, Norm, Values, Vector};
+use crate::model::weights::{Attention, GroupedWeights, Indexer, LatentWeights, NormedLinear, Projections};
 
 /// The norms inside latent attention do not take the config's epsilon.
 const INNER_EPSILON: f32 = 1e-6;
 
-pub fn load(scope: &Scope, spec: &Spec, indexer: Option<IndexerSpec>) -> Attention {
-    let heads = spec.attention.heads;
-    let (projections, cache, value_width) = match spec.attention.kind {
+pub fn load(scope: &Scope, spec: &Spec, attention: AttentionSpec, indexer: Option<IndexerSpec>) -> Attention {
+    let (projections, cache, value_width) = match attention.kind {
         AttentionKind::Grouped(it) => {
             let cache = CacheShape { heads: it.kv_heads, key_width: it.head_width, values: Values::Own(it.head_width) };
-            (Projections::Grouped(Box::new(grouped(scope, spec, it))), cache, it.head_width)
+            (Projections::Grouped(Box::new(grouped(scope, spec, &attention, it))), cache, it.head_width)
         }
         AttentionKind::Latent(it) => {
             let cache = CacheShape { heads: 1, key_width: it.rank + it.rope_width, values: Values::KeyPrefix(it.rank) };
-            (Projections::Latent(Box::new(latent(scope, spec, it, indexer))), cache, it.value_width)
+            (Projections::Latent(Box::new(latent(scope, spec, &attention, it, indexer))), cache, it.value_width)
         }
     };
     Attention {
+        spec: attention,
         projections,
         cache,
-        sinks: spec.attention.sinks.then(|| scope.vector(&names::SINKS, heads)),
-        output: scope.linear(&names::OUTPUT, spec.hidden, heads * value_width, spec.attention.output_bias),
+        sinks: attention.sinks.then(|| scope.vector(&names::SINKS, attention.heads)),
+        output: scope.linear(&names::OUTPUT, spec.hidden, attention.heads * value_width, attention.output_bias),
     }
 }
 
-fn grouped(scope: &Scope, spec: &Spec, sizes: Grouped) -> GroupedWeights {
-    let (queries, keys) = (spec.attention.heads * sizes.head_width, sizes.kv_heads * sizes.head_width);
-    let linear = |name, outputs| scope.linear(name, outputs, spec.hidden, spec.attention.input_bias);
-    let qkv = if scope.has(&names::QUERY_KEY_VALUE) {
-        let all = linear(&names::QUERY_KEY_VALUE, queries + 2 * keys);
-        [0..queries, queries..queries + keys, queries + keys..queries + 2 * keys].map(|outputs| all.slice(outputs))
-    } else {
-        [linear(&names::QUERY, queries), linear(&names::KEY, keys), linear(&names::VALUE, keys)]
+fn grouped(scope: &Scope, spec: &Spec, attention: &AttentionSpec, sizes: Grouped) -> GroupedWeights {
+    let queries = attention.heads * sizes.head_width * if sizes.output_gate { 2 } else { 1 };
+    let (keys, epsilon) = (sizes.kv_heads * sizes.head_width, spec.norm_epsilon);
+    let linear = |name, outputs| scope.linear(name, outputs, spec.hidden, attention.input_bias);
+    let fused = scope.has(&names::QUERY_KEY_VALUE).then(|| linear(&names::QUERY_KEY_VALUE, queries + 2 * keys));
+    let part = |name, first: usize, outputs: usize| match &fused {
+        Some(all) => all.slice(first..first + outputs),
+        None => linear(name, outputs),
     };
-    let norm = |name| scope.norm(name, sizes.head_width, spec.norm_epsilon);
-    GroupedWeights { qkv, norms: sizes.qk_norm.then(|| [norm(&names::QUERY_NORM), norm(&names::KEY_NORM)]) }
+    let norm = |name| sizes.qk_norm.then(|| scope.norm(name, sizes.head_width, epsilon));
+    let query = NormedLinear { linear: part(&names::QUERY, 0, queries), norm: norm(&names::QUERY_NORM) };
+    if sizes.cache_of.is_some() {
+        // Published checkpoints ship these all the same.
+        for idle in [&names::KEY, &names::VALUE, &names::KEY_NORM] {
+            scope.store.pass_over(&format!("{}.", scope.module(idle)));
+        }
+        return GroupedWeights { sizes, query, key_and_value: None };
+    }
+    let key = NormedLinear { linear: part(&names::KEY, queries, keys), norm: norm(&names::KEY_NORM) };
+    let value = NormedLinear {
+        linear: if sizes.values_from_keys { key.linear.clone() } else { part(&names::VALUE, queries + keys, keys) },
+        norm: sizes.value_norm.then(|| Norm { weights: Vector::ones(sizes.head_width), epsilon, bias: None }),
+    };
+    GroupedWeights { sizes, query, key_and_value: Some([key, value]) }
 }
 
-fn latent(scope: &Scope, spec: &Spec, sizes: Latent, indexer: Option<IndexerSpec>) -> LatentWeights {
+fn latent(
+    scope: &Scope,
+    spec: &Spec,
+    attention: &AttentionSpec,
+    sizes: Latent,
+    indexer: Option<IndexerSpec>,
+) -> LatentWeights {
     let Latent { query_rank, rank, plain_width, rope_width, value_width } = sizes;
-    let (heads, bias) = (spec.attention.heads, spec.attention.input_bias);
+    let (heads, bias) = (attention.heads, attention.input_bias);
     let queries = heads * (plain_width + rope_width);
     let query = match query_rank {
         Some(query_rank) => scope.linear(&names::QUERY_DOWN, query_rank, spec.hidden, bias),

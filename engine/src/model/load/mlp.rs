@@ -1,20 +1,67 @@
 use super::names::{self, MlpNames};
 use super::scope::Scope;
 use crate::checkpoint::Shape;
-use crate::family::ExpertSpec;
-use crate::kernels::{Experts, GateUp, Gating, Linear, Mlp};
+use crate::family::{ExpertSpec, FeedForward, Sharing, Spec};
+use crate::kernels::{Experts, GateUp, Gating, Linear, Mlp, Norm};
+use crate::model::weights::Joining;
 
-pub fn load(scope: &Scope, [gate, up, down]: &MlpNames, hidden: usize, width: usize, bias: bool) -> Mlp {
-    let gate_up = GateUp::Apart([gate, up].map(|name| scope.linear(name, width, hidden, bias)).into());
-    Mlp { gate_up, gating: Gating::Silu, down: scope.linear(down, hidden, width, bias) }
+/// The dense MLP or the shared expert, and the routed experts.
+pub fn load(scope: &Scope, spec: &Spec, kind: &FeedForward) -> (Option<Mlp>, Option<(Experts, Joining)>) {
+    let (hidden, gating, bias) = (spec.hidden, spec.gating, spec.mlp_bias);
+    let dense = |width| match scope.has(&names::DENSE_GATE_UP) && !scope.has(&names::DENSE[0]) {
+        true => {
+            let gate_up = halves(scope.linear(&names::DENSE_GATE_UP, 2 * width, hidden, bias));
+            Mlp { gate_up, gating, down: scope.linear(&names::DENSE[2], hidden, width, bias) }
+        }
+        false => apart(scope, &names::DENSE, hidden, width, gating, bias),
+    };
+    let experts = match kind {
+        FeedForward::Dense { width } => return (Some(dense(*width)), None),
+        FeedForward::Experts(experts) => experts,
+    };
+    let shared = (experts.shared_width > 0).then(|| match experts.sharing {
+        Sharing::Normed => dense(experts.shared_width),
+        Sharing::Added | Sharing::Gated => apart(scope, &names::SHARED, hidden, experts.shared_width, gating, bias),
+    });
+    (shared, Some((load_experts(scope, experts, hidden), joining(scope, spec, experts.sharing))))
 }
 
-pub fn load_experts(scope: &Scope, spec: &ExpertSpec, hidden: usize) -> Experts {
+fn joining(scope: &Scope, spec: &Spec, sharing: Sharing) -> Joining {
+    let (hidden, epsilon) = (spec.hidden, spec.norm_epsilon);
+    let norm = |name| scope.norm(name, hidden, epsilon);
+    match sharing {
+        Sharing::Added => Joining::Added,
+        Sharing::Gated => Joining::Gated(scope.linear(&names::SHARED_GATE, 1, hidden, false)),
+        Sharing::Normed => {
+            let weights = scope.vector(&names::ROUTER_NORM, hidden).map(move |_, it| it / (hidden as f32).sqrt());
+            Joining::Normed {
+                after_mlp: norm(&names::AFTER_MLP_NORM),
+                before_router: Norm { weights, epsilon, bias: None },
+                before_experts: norm(&names::BEFORE_EXPERTS_NORM),
+                after_experts: norm(&names::AFTER_EXPERTS_NORM),
+            }
+        }
+    }
+}
+
+fn apart(scope: &Scope, [gate, up, down]: &MlpNames, hidden: usize, width: usize, gating: Gating, bias: bool) -> Mlp {
+    let gate_up = GateUp::Apart([gate, up].map(|name| scope.linear(name, width, hidden, bias)).into());
+    Mlp { gate_up, gating, down: scope.linear(down, hidden, width, bias) }
+}
+
+/// The gate is the first half of the outputs.
+fn halves(both: Linear) -> GateUp {
+    let width = both.outputs() / 2;
+    GateUp::Apart([both.slice(0..width), both.slice(width..2 * width)].into())
+}
+
+fn load_experts(scope: &Scope, spec: &ExpertSpec, hidden: usize) -> Experts {
     let is_stacked = names::STACKED.iter().chain([&names::STACKED_GATE_UP]).any(|name| scope.has(name));
     Experts {
         router: scope.linear(&names::ROUTER, spec.count, hidden, spec.router_bias),
         choice_bias: spec.choice_bias.then(|| scope.vector(&names::CHOICE_BIAS, spec.count)),
         routing: spec.routing,
+        output_scales: (spec.sharing == Sharing::Normed).then(|| scope.vector(&names::EXPERT_SCALES, spec.count)),
         mlps: if is_stacked || scope.store.is_gguf() && !scope.has(&names::EACH_EXPERT[0]) {
             stacked(scope, spec, hidden)
         } else {
@@ -27,10 +74,7 @@ fn one_by_one(scope: &Scope, spec: &ExpertSpec, hidden: usize) -> Vec<Mlp> {
     let mut mlps = Vec::new();
     for expert in 0..spec.count {
         let scope = Scope { expert, ..scope.clone() };
-        mlps.push(Mlp {
-            gating: spec.gating,
-            ..load(&scope, &names::EACH_EXPERT, hidden, spec.width, spec.expert_bias)
-        });
+        mlps.push(apart(&scope, &names::EACH_EXPERT, hidden, spec.width, spec.gating, spec.expert_bias));
         // A config may declare millions of tensors that are not there.
         if !scope.has(&names::EACH_EXPERT[0]) && !(Scope { expert: expert + 1, ..scope }).has(&names::EACH_EXPERT[0]) {
             break;
@@ -49,7 +93,6 @@ fn stacked(scope: &Scope, spec: &ExpertSpec, hidden: usize) -> Vec<Mlp> {
         scope.linears(name, Shape { stack: Some(spec.count), rows, columns }, transposed, spec.expert_bias).into_iter()
     };
     let gate_ups: Vec<GateUp> = if fused {
-        let halves = |both: Linear| GateUp::Apart([both.slice(0..width), both.slice(width..2 * width)].into());
         let split = |both| if interleaved { GateUp::Interleaved(Box::new(both)) } else { halves(both) };
         stack(&names::STACKED_GATE_UP, 2 * width, hidden).map(split).collect()
     } else {

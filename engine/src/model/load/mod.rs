@@ -1,6 +1,7 @@
 //! Gathers the weights that a [`Spec`] calls for. Spellings, fused tensors and stacks are all settled here.
 
 mod attention;
+mod delta;
 mod mlp;
 mod names;
 mod scope;
@@ -8,18 +9,21 @@ mod scope;
 use sconce_protocol::{Code, Diagnostic};
 use scope::Scope;
 
-use super::weights::{Layer, Weights};
+use super::weights::{self, Layer, LayerInputs, OwnInput, Weights};
 use crate::checkpoint::{Store, excerpt};
-use crate::family::{FeedForward, IndexerSpec, LayerSpec, Sparse, Spec};
+use crate::family::{AttentionSpec, IndexerSpec, LayerSpec, Mixer, Sparse, Spec};
 use crate::kernels::Linear;
 
 /// The result may only be run if no error was reported.
 pub fn load(store: &Store, spec: &Spec) -> Weights {
-    let scope = |prefix: String| Scope { store, prefix, expert: 0 };
     let has_layers = |body: &&str| store.names_from(&format!("{body}layers.")).next().is_some();
     let body =
         if store.is_gguf() { "" } else { names::BODIES.into_iter().find(has_layers).unwrap_or(names::BODIES[0]) };
     let layers_prefix = if store.is_gguf() { "blk.".into() } else { format!("{body}layers.") };
+    // The converters to GGUF, and those to MLX of models with the delta rule, add the norms' offset themselves.
+    let as_stored = |prefix: String| Scope { store, prefix, expert: 0, norm_offset: 0.0 };
+    let added = store.is_gguf() || delta::is_from_mlx(&as_stored(format!("{layers_prefix}0.")));
+    let scope = |prefix: String| Scope { norm_offset: if added { 0.0 } else { spec.norm_offset }, ..as_stored(prefix) };
     let (top, body) = (scope(String::new()), scope(body.into()));
     let layers: Vec<Scope> = (0..spec.layers.len()).map(|layer| scope(format!("{layers_prefix}{layer}."))).collect();
 
@@ -29,20 +33,27 @@ pub fn load(store: &Store, spec: &Spec) -> Weights {
         true => Linear::new(embedding.clone()),
         false => top.linear(&names::HEAD, spec.vocabulary, spec.hidden, false),
     };
-    let pairs = [spec.rope.frequencies.len()];
+    let layer_inputs = spec.layer_input_width.map(|width| LayerInputs {
+        table: body.linear(&names::LAYER_INPUT_TABLE, spec.vocabulary, layers.len() * width, false).matrix,
+        projection: body.linear(&names::LAYER_INPUT_PROJECTION, layers.len() * width, spec.hidden, false),
+        norm: body.norm(&names::LAYER_INPUT_NORM, width, spec.norm_epsilon),
+    });
     let weights = Weights {
         embedding,
+        layer_inputs,
         layers: layers.iter().zip(&spec.layers).map(|(scope, layer)| load_layer(scope, spec, layer, indexed)).collect(),
         final_norm: body.norm(&names::FINAL_NORM, spec.hidden, spec.norm_epsilon),
         head,
-        rope_divisors: store.has(names::ROPE_DIVISORS).then(|| store.vector(names::ROPE_DIVISORS, &pairs)),
     };
     report_leftovers(store, spec, &layers_prefix);
     weights
 }
 
 fn own_indexer(layer: &LayerSpec) -> Option<IndexerSpec> {
-    if let Some(Sparse::Own(indexer)) = layer.sparse { Some(indexer) } else { None }
+    match layer.mixer {
+        Mixer::Attention(AttentionSpec { sparse: Some(Sparse::Own(indexer)), .. }) => Some(indexer),
+        _ => None,
+    }
 }
 
 /// Some containers leave out every indexer. If any is there, all must be.
@@ -61,20 +72,39 @@ fn has_indexers(layers: &[Scope], spec: &Spec) -> bool {
 }
 
 fn load_layer(scope: &Scope, spec: &Spec, layer: &LayerSpec, indexed: bool) -> Layer {
-    if let Some(Sparse::Shared) = layer.sparse {
-        scope.store.pass_over(&scope.module(&names::INDEXER));
-    }
     let norm = |name| scope.norm(name, spec.hidden, spec.norm_epsilon);
-    let mlp = |names, width| (width > 0).then(|| mlp::load(scope, names, spec.hidden, width, spec.mlp_bias));
-    let (attention_norm, mlp_norm) = (norm(&names::ATTENTION_NORM), norm(&names::MLP_NORM));
-    let attention = attention::load(scope, spec, own_indexer(layer).filter(|_| indexed));
-    let (experts, mlp) = match &layer.feed_forward {
-        FeedForward::Dense { width } => (None, mlp(&names::DENSE, *width)),
-        FeedForward::Experts(it) => {
-            (Some(mlp::load_experts(scope, it, spec.hidden)), mlp(&names::SHARED, it.shared_width))
+    let mixer_norm = norm(&names::MIXER_NORM);
+    let mixer = match layer.mixer {
+        Mixer::Attention(it) => {
+            if let Some(Sparse::Shared) = it.sparse {
+                scope.store.pass_over(&scope.module(&names::INDEXER));
+            }
+            weights::Mixer::Attention(Box::new(attention::load(
+                scope,
+                spec,
+                it,
+                own_indexer(layer).filter(|_| indexed),
+            )))
         }
+        Mixer::Delta(it) => weights::Mixer::Delta(Box::new(delta::load(scope, spec, it))),
     };
-    Layer { attention_norm, attention, mlp_norm, experts, mlp }
+    let (mlp, experts) = mlp::load(scope, spec, &layer.feed_forward);
+    let own_input = |width| OwnInput {
+        gate: scope.linear(&names::OWN_INPUT_GATE, width, spec.hidden, false),
+        projection: scope.linear(&names::OWN_INPUT_PROJECTION, spec.hidden, width, false),
+        norm: norm(&names::OWN_INPUT_NORM),
+    };
+    Layer {
+        mixer_norm,
+        mixer,
+        mlp_norm: norm(if spec.post_norms { &names::INNER_MLP_NORM } else { &names::MLP_NORM }),
+        mlp,
+        experts,
+        post_norms: names::POST_NORMS
+            .map(|name| spec.post_norms.then(|| scope.norm(&name, spec.hidden, spec.norm_epsilon))),
+        own_input: spec.layer_input_width.map(own_input),
+        scale: spec.layer_scales.then(|| scope.vector(&names::LAYER_SCALE, 1)),
+    }
 }
 
 fn report_leftovers(store: &Store, spec: &Spec, layers_prefix: &str) {
@@ -82,13 +112,16 @@ fn report_leftovers(store: &Store, spec: &Spec, layers_prefix: &str) {
     let layer_of = |name: &str| name.strip_prefix(layers_prefix)?.split('.').next()?.parse::<usize>().ok();
     let is_vision =
         |name: &str| names::VISION.iter().any(|it| name.strip_prefix("model.").unwrap_or(name).starts_with(it));
-    let is_trailer = |name: &str| spec.trailer && layer_of(name) >= Some(layers) || name.starts_with("mtp.");
+    let is_trailer = |name: &str| spec.trailer && layer_of(name) >= Some(layers);
+    // Some families keep their trailer apart, and count no layer for it.
+    store.pass_over("mtp.");
     let left = store.untaken().into_iter().filter(|name| !names::NEEDLESS.iter().any(|it| name.ends_with(it)));
     let (vision, left): (Vec<_>, Vec<_>) = left.partition(|name| is_vision(name));
     let (trailer, unused): (Vec<_>, Vec<_>) = left.into_iter().partition(|name| is_trailer(name));
 
     if let Some(first) = vision.first() {
-        let message = format!("The vision part ({} tensors) was left out; the model runs on text.", vision.len());
+        let message =
+            format!("The parts for images or sound ({} tensors) were left out; the model runs on text.", vision.len());
         store.findings.add(Diagnostic::new(Code::VisionIgnored, first.split('.').next().unwrap_or(first), message, ""));
     }
     if !trailer.is_empty() {

@@ -10,6 +10,8 @@ pub struct Scope<'a> {
     pub prefix: String,
     /// Replaces `#` in a name.
     pub expert: usize,
+    /// What is still to be added to the stored weights of norms.
+    pub norm_offset: f32,
 }
 
 impl Scope<'_> {
@@ -33,7 +35,9 @@ impl Scope<'_> {
     }
 
     pub fn norm(&self, name: &Name, length: usize, epsilon: f32) -> Norm {
-        Norm { weights: self.store.vector(&format!("{}.weight", self.module(name)), &[length]), epsilon, bias: None }
+        let (stored, offset) =
+            (self.store.vector(&format!("{}.weight", self.module(name)), &[length]), self.norm_offset);
+        Norm { weights: if offset == 0.0 { stored } else { stored.map(move |_, it| it + offset) }, epsilon, bias: None }
     }
 
     pub fn linear(&self, name: &Name, outputs: usize, inputs: usize, bias: bool) -> Linear {

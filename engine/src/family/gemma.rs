@@ -1,0 +1,117 @@
+//! Gemma 3 and 4. Sliding layers and full ones each have their own rope, and in Gemma 4 their own heads.
+
+use serde_json::{Value, json};
+
+use super::experts;
+use super::llama::{attention, grouped_heads, skeleton};
+use super::rope::Rope;
+use super::spec::{AttentionKind, AttentionSpec, ExpertSpec, FeedForward, Grouped, Mixer, RopeSpec, Sharing, Spec};
+use crate::checkpoint::Config;
+
+fn text_config<'a>(config: &Config<'a>) -> Config<'a> {
+    let config = config.with_nested("text_config").with_defaults(json!({
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": true,
+        "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072,
+    }));
+    if config.get("use_bidirectional_attention").is_some_and(|it| it == true || it == "all") {
+        config.reject("use_bidirectional_attention", "off: such a model embeds text, and cannot answer");
+    }
+    if config.get("attn_logit_softcapping").is_some() {
+        config.reject("attn_logit_softcapping", "null");
+    }
+    config
+}
+
+/// `rope_theta` and `rope_scaling` are the full layers'. Newer configs have `rope_parameters` for each kind of layer.
+fn rope(config: &Config, sliding: bool, head_width: usize) -> RopeSpec {
+    let by_kind = config.with_defaults(json!({ "rope_theta": 1e6 })).with_nested("rope_parameters");
+    let flat = match sliding {
+        true => {
+            by_kind.with(json!({ "rope_theta": config.get("rope_local_base_freq") })).with_nested("sliding_attention")
+        }
+        false => by_kind.with_nested("full_attention").with_nested("rope_scaling"),
+    };
+    let rope = Rope::from_flat(flat);
+    rope.spec(rope.width(head_width))
+}
+
+/// The first rope is that of the sliding layers.
+fn gemma(config: &Config, scale: f32) -> Spec {
+    let heads = grouped_heads(config, true);
+    let spec =
+        skeleton(config, attention(config, scale, AttentionKind::Grouped(heads)), rope(config, true, heads.head_width));
+    let period =
+        config.optional_size(config.any_of(&["sliding_window_pattern", "_sliding_window_pattern"])).unwrap_or(6);
+    let spec = spec.with_windows(config, |layer| !(layer + 1).is_multiple_of(period)).with_dense_mlps(config);
+    Spec {
+        post_norms: true,
+        embedding_scale: (spec.hidden as f32).sqrt(),
+        logit_cap: config.positive("final_logit_softcapping").map(|cap| cap as f32),
+        ..spec
+    }
+}
+
+pub fn gemma3(config: &Config) -> Spec {
+    let defaults = json!({ "vocab_size": 262208, "query_pre_attn_scalar": 256, "sliding_window": 4096 });
+    let config = &text_config(config).with_defaults(defaults);
+    let mut spec = gemma(config, config.factor("query_pre_attn_scalar").powf(-0.5));
+    spec.ropes.push(rope(config, false, grouped_heads(config, true).head_width));
+    Spec { norm_offset: 1.0, ..spec.with_attention(|_, it| it.rope = Some(usize::from(it.window.is_none()))) }
+}
+
+/// A layer's own view of the config.
+fn layer_config<'a>(config: &Config<'a>, layer: usize, sliding: bool) -> Config<'a> {
+    let Some(listed) = config.read("per_layer_config", "an object", Value::as_object) else {
+        let kv_heads = config.get("num_global_key_value_heads").filter(|_| config.flag("attention_k_eq_v"));
+        let kv_heads = kv_heads.or(config.get("num_key_value_heads"));
+        let full = json!({ "head_dim": config.get("global_head_dim"), "num_key_value_heads": kv_heads });
+        return config.with(if sliding { Value::Null } else { full });
+    };
+    config.with(listed.iter().find(|(key, _)| key.parse() == Ok(layer)).map_or(Value::Null, |(_, own)| own.clone()))
+}
+
+pub fn gemma4(config: &Config) -> Spec {
+    let config = &text_config(config).with_defaults(json!({
+        "vocab_size": 262144, "sliding_window": 512, "global_head_dim": 512, "hidden_size_per_layer_input": 256,
+        "rope_parameters": { "full_attention": { "rope_type": "proportional", "partial_rotary_factor": 0.25 } },
+    }));
+    let mut spec = gemma(config, 1.0);
+    let last = spec.layers.len() - 1;
+    let first_sharing = last + 1 - config.count_in("num_kv_shared_layers", 0..=last).unwrap_or(0);
+    let experts = config.flag("enable_moe_block").then(|| experts::top_k(config, "moe_intermediate_size"));
+
+    // For each kind of layer so far: whether it slides, its heads, and the last such layer that has a cache.
+    let mut kinds: Vec<(bool, (usize, usize), Option<usize>)> = Vec::new();
+    spec.ropes.clear();
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        let Mixer::Attention(plain) = layer.mixer else { continue };
+        let (sliding, shares) = (plain.window.is_some() && index < last, index >= first_sharing);
+        let own = &layer_config(config, index, sliding);
+        let heads = grouped_heads(own, true);
+        let sizes = (heads.kv_heads, heads.head_width);
+        let kind = kinds.iter().position(|it| (it.0, it.1) == (sliding, sizes)).unwrap_or_else(|| {
+            kinds.push((sliding, sizes, None));
+            spec.ropes.push(rope(config, sliding, heads.head_width));
+            kinds.len() - 1
+        });
+        if !shares {
+            kinds[kind].2 = Some(index);
+        } else if kinds[kind].2.is_none() {
+            config.reject("num_kv_shared_layers", "such that each kind of layer has one with keys of its own");
+        }
+        let values_from_keys = !sliding && config.flag("attention_k_eq_v");
+        let heads = Grouped { value_norm: true, values_from_keys, cache_of: kinds[kind].2.filter(|_| shares), ..heads };
+        let (window, kind, rope) = (plain.window.filter(|_| sliding), AttentionKind::Grouped(heads), Some(kind));
+        layer.mixer = Mixer::Attention(AttentionSpec { window, rope, kind, ..plain });
+
+        let width = own.size("intermediate_size") * if shares && config.flag("use_double_wide_mlp") { 2 } else { 1 };
+        let beside =
+            |experts| FeedForward::Experts(ExpertSpec { shared_width: width, sharing: Sharing::Normed, ..experts });
+        layer.feed_forward = experts.map_or(FeedForward::Dense { width }, beside);
+    }
+    Spec {
+        layer_input_width: config.count("hidden_size_per_layer_input").filter(|&it| it > 0),
+        layer_scales: true,
+        ..spec
+    }
+}

@@ -1,0 +1,34 @@
+use super::names;
+use super::scope::Scope;
+use crate::family::{DeltaSpec, Spec};
+use crate::kernels::DeltaRule;
+use crate::model::weights::Delta;
+
+/// MLX turns the convolution's taps to `[columns, taps, 1]`, which are the same bytes.
+pub fn is_from_mlx(scope: &Scope) -> bool {
+    matches!(scope.store.shape(&scope.module(&names::DELTA_TAPS)), Some([_, _, 1]))
+}
+
+pub fn load(scope: &Scope, spec: &Spec, sizes: DeltaSpec) -> Delta {
+    let DeltaSpec { key_heads, key_width, value_heads, value_width, taps } = sizes;
+    let (values, gguf) = (value_heads * value_width, scope.store.is_gguf());
+    let columns = 2 * key_heads * key_width + values;
+    let inputs = [
+        (names::DELTA_QKV, columns),
+        (names::DELTA_GATE, values),
+        (names::DELTA_A, value_heads),
+        (names::DELTA_B, value_heads),
+    ];
+    let taps_shape = if is_from_mlx(scope) { [columns, taps, 1] } else { [columns, 1, taps] };
+    // GGUF stores the rates and reorders the value heads. The others store the rates' logarithms.
+    let rates = scope.vector(&names::DELTA_RATES, value_heads).map(move |_, it| if gguf { it } else { -it.exp() });
+    let biases = scope.vector(&names::DELTA_BIASES, value_heads);
+    Delta {
+        inputs: inputs.map(|(name, outputs)| scope.linear(&name, outputs, spec.hidden, false)),
+        taps: scope.store.vector(&scope.module(&names::DELTA_TAPS), &taps_shape),
+        reach: taps - 1,
+        rule: DeltaRule { key_heads, key_width, value_heads, value_width, tiled: gguf, rates, biases },
+        norm: Scope { norm_offset: 0.0, ..scope.clone() }.norm(&names::DELTA_NORM, value_width, spec.norm_epsilon),
+        output: scope.linear(&names::DELTA_OUTPUT, spec.hidden, values, false),
+    }
+}

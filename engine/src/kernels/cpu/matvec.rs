@@ -74,7 +74,7 @@ impl WithDecoder for Matvec<'_> {
 
     fn floats<D: FloatDecoder>(self) {
         let (mut reader, values) = (self.matrix.reader(), in_whole_groups(self.input.floats(self.token)));
-        let groups = values.as_chunks().0;
+        let groups = values.as_chunks::<GROUP>().0;
         vectorized!(tuned self.set, |isa| {
             for (out, index) in self.out.iter_mut().zip(self.first_row..) {
                 *out = float_dot::<_, D>(isa, &reader.row(index), groups);

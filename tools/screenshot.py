@@ -20,7 +20,7 @@ DARK, LIGHT = ("#dcdfe4", "#16181d"), ("#24292f", "#ffffff")
 FONTS = "ui-monospace,SFMono-Regular,Menlo,Consolas,DejaVu Sans Mono,monospace"
 SWITCHES = {"1": "bold", "3": "italic", "4": "underline", "7": "reverse"}
 SWITCHES_OFF = {"22": "bold", "23": "italic", "24": "underline", "27": "reverse"}
-QUESTION = "In Python, how do I reverse a string? Be brief."
+QUESTION = "Write a Python function that tests for a palindrome. Be brief."
 PATIENCE_S = 900
 
 

@@ -15,6 +15,8 @@ const CHIP_CHARACTERS: usize = 1000;
 /// So does any text with more bytes, which would slow every frame.
 const LONGEST_SHOWN: usize = 20_000;
 const MOST_UNDO_STEPS: usize = 100;
+/// Each step holds a copy of the draft, so a huge one gets few.
+const MOST_UNDO_BYTES: usize = 16_000_000;
 
 #[derive(Clone, Debug, Default)]
 struct Draft {
@@ -165,9 +167,8 @@ impl Editor {
         if range.is_empty() && text.is_empty() {
             return;
         }
-        if self.undo.len() == MOST_UNDO_STEPS {
-            self.undo.remove(0);
-        }
+        let kept = MOST_UNDO_STEPS.min(MOST_UNDO_BYTES / self.draft.text.len().max(1));
+        self.undo.drain(..self.undo.len().saturating_sub(kept));
         self.undo.push(self.draft.clone());
         self.in_word = false;
         self.splice(range, text);

@@ -118,9 +118,14 @@ impl Chat {
 
     fn question_key(&mut self, question: Question, key: KeyEvent) {
         let yes = match key.code {
-            KeyCode::Enter | KeyCode::Char('y' | 'Y') => true,
-            KeyCode::Esc | KeyCode::Char('n' | 'N') => false,
-            _ => return self.focus = Focus::Ask(question),
+            KeyCode::Enter => true,
+            KeyCode::Esc => false,
+            KeyCode::Char(answer @ ('y' | 'n')) if self.composer.is_empty() => answer == 'y',
+            // The question may have come up in the middle of a sentence.
+            _ => {
+                self.composer.key(key);
+                return self.focus = Focus::Ask(question);
+            }
         };
         match question {
             Question::Download(_, load) => self.answer_offer(*load, yes),

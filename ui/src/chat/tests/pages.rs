@@ -97,3 +97,10 @@ fn deleting_and_overwriting_ask_first() {
     assert!(!rig.effects.contains(&Effect::Delete(id)));
     rig.send("/delete").press(KeyCode::Enter).did(Effect::Delete(id)).hides("› My plan");
 }
+
+#[test]
+fn a_question_that_interrupts_typing_takes_none_of_it() {
+    let mut rig = Rig::new();
+    rig.send("/model own/new").write("Wh").input(Input::Offer(Box::new(entry("own/new", Place::Download))));
+    rig.write("y not").shows("Download own/new?").press(KeyCode::Esc).has_draft("Why not");
+}

@@ -37,7 +37,15 @@ pub fn reply(
     sampler.observe(&prompt.tokens);
     let continues = messages.last().filter(|_| options.continue_last);
     let cannot_switch_off = options.think == Some(false) && !chat.has_reasoning_switch();
+    // Templates drop the reasoning of earlier replies, and a model that sees those may follow suit and skip its own.
+    let must_reason = options.think == Some(true)
+        && continues.is_none()
+        && prompt.splitter.part() == Part::Undecided
+        && messages.iter().any(|message| message.role == Role::Assistant)
+        && chat.has_reasoning_switch();
+    let opening = if must_reason { prompt.splitter.format().opening() } else { String::new() };
     let mut reply = Reply {
+        opening: chat.tokenizer.encode_following(&opening).map_err(unencodable)?.into_iter(),
         decoder: Decoder::new(&chat.tokenizer, continues.is_none()),
         splitter: prompt.splitter,
         budget: if cannot_switch_off { Some(0) } else { options.think_budget },
@@ -100,6 +108,8 @@ struct Reply<'a, 'job> {
     sampler: Sampler,
     decoder: Decoder<'a>,
     splitter: Splitter,
+    /// The first tokens of the reply, where the model is given no choice.
+    opening: std::vec::IntoIter<u32>,
     /// The most tokens that reasoning may take.
     budget: Option<usize>,
     reasoned: bool,
@@ -158,7 +168,8 @@ impl Reply<'_, '_> {
 
     fn choose(&mut self, logits: &[f32]) -> u32 {
         let start = Instant::now();
-        let token = self.sampler.sample(logits);
+        let sampled = self.sampler.sample(logits);
+        let token = self.opening.next().unwrap_or(sampled);
         if self.options.token_probabilities {
             self.job.send(Event::Token(self.describe(token, logits)));
         }

@@ -58,6 +58,15 @@ fn a_budget_closes_the_reasoning_and_the_model_answers() {
 }
 
 #[test]
+fn thinking_on_holds_after_replies_whose_reasoning_the_template_dropped() {
+    let template = format!("{TEMPLATE}{}", "{% if enable_thinking is false %}<think></think>{% endif %}");
+    let mut session = saying(&template, &[":~N", "<think>~\n~Hm~</think>~Yes"]).load();
+    let messages = [user("Hi"), assistant("Hm", "Hi"), user("Hi")];
+    assert_parts(&session.reply(&messages, ReplyOptions::default()), "", "N");
+    assert_parts(&session.reply(&messages, with(|options: &mut ReplyOptions| options.think = Some(true))), "Hm", "Yes");
+}
+
+#[test]
 fn answer_now_closes_the_reasoning() {
     let request = Request::Reply { messages: vec![user("Hi")], options: at_most(40) };
     let run = endless().load().steer(request, |event, control| {

@@ -117,7 +117,9 @@ impl Chat {
         options.continue_last = messages.pop_if(is_blank).is_none();
         options.sampling = settings.sampling;
         options.max_tokens = settings.max_tokens;
-        options.think = settings.think;
+        // What the status line shows is asked for, as a model may drift from its default.
+        let reasons_by_default = self.has_local_model() && self.model.iter().any(|it| it.report.reasons_by_default);
+        options.think = settings.think.or(reasons_by_default.then_some(true));
         options.think_budget = settings.think_budget;
         options.started_at = Some(self.transcript.header().started_at);
         options.token_probabilities = true;

@@ -78,7 +78,12 @@ pub fn prompt(path: &Path, messages: &[Message], options: &ReplyOptions, job: &m
         ChatFormat::load(Checkpoint::open(path).map_err(Stop::Failed)?.source(), &mut notices)
     };
     notices.into_iter().for_each(|notice| job.report(notice));
-    let chat = chat?.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path))?;
+    let Some(chat) = chat? else {
+        // A folder without a tokenizer may be no model at all.
+        Checkpoint::open(path).map_err(Stop::Failed)?;
+        return Err(no_tokenizer(Code::TokenizerUnusable, path).into());
+    };
     let prompt = chat.encode(Conversation::new(messages, options)?.render(&chat, 0)?)?;
+    job.report_dropped(prompt.dropped);
     Ok(Outcome::Prompt { text: prompt.text, tokens: prompt.tokens })
 }

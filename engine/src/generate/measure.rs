@@ -16,7 +16,7 @@ const ROWS: usize = 64;
 pub fn score(loaded: &mut Loaded, input: ScoreInput, chunk: Option<usize>, job: &mut Job<'_>) -> Result<Outcome, Stop> {
     let tokens = match input {
         ScoreInput::Tokens(tokens) => tokens,
-        ScoreInput::Text(text) => text_tokens(loaded, &text)?,
+        ScoreInput::Text(text) => text_tokens(loaded, &text, job)?,
         _ => return Err(invalid("input", "This engine does not know the input.", "Update sconce-engine.")),
     };
     let model = &mut loaded.model;
@@ -49,12 +49,14 @@ pub fn score(loaded: &mut Loaded, input: ScoreInput, chunk: Option<usize>, job: 
     Ok(Outcome::Scored { tokens, logprobs })
 }
 
-fn text_tokens(loaded: &Loaded, text: &str) -> Result<Vec<u32>, Stop> {
+fn text_tokens(loaded: &Loaded, text: &str, job: &mut Job<'_>) -> Result<Vec<u32>, Stop> {
     let tokenizer = &loaded.chat()?.tokenizer;
     if text.len() > super::window::MAX_COUNTED_BYTES {
         require_context(&loaded.model, "The input has at least", tokenizer.fewest_tokens(text.len()))?;
     }
-    Ok([tokenizer.start_tokens(), &tokenizer.encode_plain(text).map_err(unencodable)?.tokens].concat())
+    let encoding = tokenizer.encode_plain(text).map_err(unencodable)?;
+    job.report_dropped(encoding.dropped);
+    Ok([tokenizer.start_tokens(), &encoding.tokens].concat())
 }
 
 fn require_context(model: &Model, what: &str, tokens: usize) -> Result<(), Diagnostic> {

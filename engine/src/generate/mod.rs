@@ -132,6 +132,15 @@ impl Job<'_> {
         self.send(Event::Diagnostic(diagnostic));
     }
 
+    /// `count` characters or bytes of the input have no token.
+    fn report_dropped(&mut self, count: usize) {
+        if count > 0 {
+            let message = format!("The model's vocabulary has no token for {count} of the text's characters or bytes.");
+            let hint = "The model does not see them. Spell them another way if they matter.";
+            self.report(Diagnostic::new(Code::TextDropped, "text", message, hint));
+        }
+    }
+
     fn progress(&mut self, stage: Stage, done: usize, total: usize) {
         self.send(Event::Progress(Progress { stage, done: done as u64, total: total as u64 }));
     }

@@ -28,7 +28,7 @@ pub fn reply(
     options.sampling.check().map_err(|reason| invalid("sampling", format!("{reason}."), "Choose a value in range."))?;
     let prompt = Conversation::new(messages, options)?.fit(chat, model.context(), options.max_tokens, job)?;
     if prompt.dropped > 0 {
-        report_dropped_text(chat, messages, job);
+        job.report_dropped(newly_dropped(chat, messages));
     }
 
     let mut usage = Usage::default();
@@ -88,16 +88,10 @@ fn read_prompt(model: &mut Model, tokens: &[u32], usage: &mut Usage, job: &mut J
     Ok(last_row)
 }
 
-/// Only the newest message is looked at, so that a conversation warns once for each.
-fn report_dropped_text(chat: &ChatFormat, messages: &[Message], job: &mut Job<'_>) {
-    let newest = messages.last().filter(|message| message.role != Role::Assistant);
-    let encoding = newest.and_then(|message| chat.tokenizer.encode_plain(&message.content).ok());
-    if let Some(dropped) = encoding.map(|encoding| encoding.dropped).filter(|&dropped| dropped > 0) {
-        let message =
-            format!("The model's vocabulary has no token for {dropped} of the message's characters or bytes.");
-        let hint = "The model does not see them. Spell them another way if they matter.";
-        job.report(Diagnostic::new(Code::TextDropped, "message", message, hint));
-    }
+/// Only the messages since the last reply are looked at, so that a conversation warns once for each.
+fn newly_dropped(chat: &ChatFormat, messages: &[Message]) -> usize {
+    let newest = messages.iter().rev().take_while(|message| message.role != Role::Assistant);
+    newest.filter_map(|message| chat.tokenizer.encode_plain(&message.content).ok()).map(|it| it.dropped).sum()
 }
 
 struct Reply<'a, 'job> {

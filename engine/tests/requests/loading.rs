@@ -2,7 +2,7 @@ use sconce_engine::protocol::{BenchPlan, Code, Outcome, Request, ScoreInput};
 use serde_json::json;
 
 use crate::scripted::{TEMPLATE, saying};
-use crate::support::{Files, Session, with};
+use crate::support::{Files, Session, at_most, system, user, with};
 
 #[test]
 fn a_refused_model_leaves_the_old_one_working() {
@@ -61,7 +61,14 @@ fn text_without_a_token_is_not_dropped_silently() {
     let files = saying(TEMPLATE, &[":~a"]);
     let tokenizer = std::fs::read_to_string(files.path.join("tokenizer.json")).unwrap();
     let mut session = files.write("tokenizer.json", tokenizer.replace("<0x04>", "other")).load();
-    assert!(session.ask("a\x04b").only(Code::TextDropped).message.contains("for 1 of"));
+    for run in [
+        session.ask("a\x04b"),
+        session.reply(&[system("a\x04b"), user("c")], at_most(1)),
+        session.run(Request::Score { input: ScoreInput::Text("a\x04b".into()), chunk: None }),
+        files.prompt(&[user("a\x04b")], at_most(1)),
+    ] {
+        assert!(run.only(Code::TextDropped).message.contains("for 1 of"));
+    }
 }
 
 #[cfg(target_os = "linux")]

@@ -92,7 +92,7 @@ impl Catalogue {
             }
         };
         let entry = Entry {
-            settings,
+            settings: settings.or(&base.settings),
             about: about.unwrap_or(base.about),
             format: format.unwrap_or(base.format),
             bytes: bytes.or(base.bytes),
@@ -170,6 +170,20 @@ mod tests {
             assert!(id.tag().is_some() || !entry.format.is_empty(), "{name}");
             assert!(entry.bytes.is_some() && !entry.licence.is_empty() && !entry.about.is_empty(), "{name}");
         }
+    }
+
+    #[test]
+    fn a_users_settings_go_over_the_built_in_ones_of_the_same_model() {
+        let sampling = |entry: &str| {
+            let mut catalogue = Catalogue::default();
+            for text in [BUILT_IN, &format!("[models.qwen3-4b]\n{entry}")] {
+                assert_eq!(toml_file::read("models.toml", text, |root| catalogue.add_all(root)), []);
+            }
+            let sampling = &catalogue.entries["qwen3-4b"].settings.sampling;
+            (sampling.temperature, sampling.top_k)
+        };
+        assert_eq!(sampling("top_k = 5"), (Some(0.6), Some(5)));
+        assert_eq!(sampling("source = 'other/model'"), (None, None));
     }
 
     #[test]

@@ -91,6 +91,9 @@ pub fn size(path: &Path) -> Option<u64> {
 }
 
 pub fn read_failed(path: &Path, error: io::Error) -> Diagnostic {
-    let (message, hint) = (format!("It could not be read: {error}."), "Give plain text in UTF-8.");
-    Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, hint)
+    let hint = match error.raw_os_error() {
+        Some(_) => "Check the path and its permissions.",
+        None => "Give plain text in UTF-8, within the limit.",
+    };
+    Diagnostic::new(Code::InputInvalid, path.display().to_string(), format!("It could not be read: {error}."), hint)
 }

@@ -9,6 +9,8 @@ use crate::memory;
 
 pub const MOST_THREADS: usize = 1024;
 pub const MOST_TOKENS: usize = 1 << 30;
+/// The most that the engine gives a model unasked.
+pub const USUAL_CONTEXT: usize = 8192;
 
 pub fn load_options(settings: &Settings, kernels: Kernels) -> LoadOptions {
     let mut options = LoadOptions::default();

@@ -3,7 +3,9 @@
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, ReplyOptions, Request, Role, Usage};
+use sconce_protocol::{
+    Code, Diagnostic, Event, FinishReason, LoadReport, Message, Outcome, ReplyOptions, Request, Role, Usage,
+};
 use sconce_ui::Settings;
 use serde_json::json;
 
@@ -44,7 +46,8 @@ pub async fn run(session: &mut Session<'_>, arguments: &Ask) -> Result<(), Halt>
             other => Err(other.into()),
         };
     }
-    session.load(&model, &flags, arguments.load.kernels()).await?;
+    let report = session.load(&model, &flags, arguments.load.kernels()).await?;
+    idle_flags(&flags, &options, &report).for_each(|warning| session.console.report(warning));
     let ticket = session.worker.send(Request::Reply { messages, options });
     let mut answer = Answer::default();
     let result = answer.follow(session, &ticket).await;
@@ -84,7 +87,7 @@ impl Answer {
         match reason {
             FinishReason::Stop => {}
             FinishReason::Length => session.console.tell(&format!(
-                "The reply was cut after {} tokens, by --max-tokens or the context.",
+                "The reply was cut after token {}, by --max-tokens or the context.",
                 self.usage.completion_tokens
             )),
             FinishReason::Cancelled => return Err(Halt::Interrupted),
@@ -112,6 +115,28 @@ fn reply_options(settings: Settings) -> ReplyOptions {
     options.think = settings.think;
     options.think_budget = settings.think_budget;
     options
+}
+
+/// Warns of flags that the model's own defaults leave without effect.
+fn idle_flags(flags: &Settings, options: &ReplyOptions, report: &LoadReport) -> impl Iterator<Item = Diagnostic> {
+    let sampling = &flags.sampling;
+    let filters = [
+        ("top-k", sampling.top_k.is_some()),
+        ("top-p", sampling.top_p.is_some()),
+        ("min-p", sampling.min_p.is_some()),
+        ("xtc-probability", sampling.xtc_probability.is_some()),
+    ];
+    let given: Vec<_> = filters.into_iter().filter_map(|(flag, given)| given.then_some(flag)).collect();
+    let greedy_unasked = options.sampling.temperature.is_none() && report.sampling.temperature == Some(0.0);
+    let greedy = (greedy_unasked && !given.is_empty()).then(|| {
+        let message = "This model's default temperature is 0, which always takes the likeliest token.";
+        Diagnostic::new(Code::SettingIgnored, given.join(", "), message, "Add --temperature, above 0.")
+    });
+    let unreasoning = (flags.think == Some(true) && !report.reasons).then(|| {
+        let message = "This model's chat template has no way to turn reasoning on.";
+        Diagnostic::new(Code::SettingIgnored, "think", message, "Leave --think out, or choose a model that reasons.")
+    });
+    greedy.into_iter().chain(unreasoning)
 }
 
 /// The file's messages, then the prompt with the piped input. It is never empty.
@@ -148,16 +173,18 @@ fn read_messages(path: Option<&Path>) -> Result<Vec<Message>, Diagnostic> {
 }
 
 fn usual_model(catalogue: &Catalogue) -> Result<Model, Diagnostic> {
-    if let Some(name) = paths::history_file().exists().then(|| History::open().0.last_model()).flatten() {
-        return catalogue.resolve(&name);
+    let last = paths::history_file().exists().then(|| History::open().0.last_model()).flatten();
+    // One that has been removed since is not downloaded again unasked.
+    if let Some(model) = last.and_then(|name| catalogue.resolve(&name).ok()).filter(|model| model.missing().is_none()) {
+        return Ok(model);
     }
     match catalogue.stored().as_slice() {
         [only] => catalogue.resolve(&only.name),
-        all => Err(Diagnostic::new(
-            Code::ModelNotFound,
-            "--model",
-            format!("No model is named, the chat has not used one, and this machine has {}.", all.len()),
-            "Name one with -m. `sconce list --all` shows the names.",
-        )),
+        all => {
+            let count = if all.is_empty() { "none" } else { "several" };
+            let message = format!("No model is named, and this machine has {count}.");
+            let hint = "Name one with -m. `sconce list --all` shows the names.";
+            Err(Diagnostic::new(Code::ModelNotFound, "--model", message, hint))
+        }
     }
 }

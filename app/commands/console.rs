@@ -12,6 +12,8 @@ use serde_json::{Map, Value, json};
 use super::Halt;
 use crate::files;
 
+pub const INTERRUPTED: u8 = 130;
+
 const DOWNLOAD_BAR: &str =
     "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes} · {decimal_bytes_per_sec} · {eta}";
 const COUNT_BAR: &str = "{msg} {wide_bar} {human_pos}/{human_len}";
@@ -126,7 +128,7 @@ impl Console {
             Err(Halt::Failed) => (1, None),
             Err(Halt::Refused(cause)) => (1, Some(cause)),
             Err(Halt::Usage(cause)) => (2, Some(cause)),
-            Err(Halt::Interrupted) => (130, None),
+            Err(Halt::Interrupted) => (INTERRUPTED, None),
         };
         cause.into_iter().for_each(|cause| self.report(cause));
         status

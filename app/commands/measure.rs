@@ -10,6 +10,7 @@ use super::session::Session;
 use super::{Halt, usage};
 use crate::cli::{Bench, Inspect, Score};
 use crate::models::{Model, Source};
+use crate::settings::USUAL_CONTEXT;
 use crate::{files, memory};
 
 pub async fn inspect(session: &mut Session<'_>, arguments: &Inspect) -> Result<(), Halt> {
@@ -76,9 +77,6 @@ pub async fn score(session: &mut Session<'_>, arguments: Score) -> Result<(), Ha
 }
 
 pub async fn bench(session: &mut Session<'_>, arguments: &Bench) -> Result<(), Halt> {
-    /// The most that a model gets unasked.
-    const USUAL_CONTEXT: usize = 8192;
-
     let mut plan = BenchPlan::default();
     (plan.prompt, plan.generate) = (arguments.prompt, arguments.generate);
     (plan.depth, plan.repeats) = (arguments.depth, arguments.repeats);

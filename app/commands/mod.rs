@@ -8,6 +8,7 @@ mod session;
 
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ErrorKind};
 use sconce_protocol::{Code, Diagnostic};
 
 use self::console::Console;
@@ -61,13 +62,14 @@ pub fn run(command: Command) -> ExitCode {
         | Command::Pull(target)
         | Command::Rm(target) => target.format.json,
     });
-    let result =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(internal).and_then(|runtime| {
-            let result = runtime.block_on(dispatch(command, &mut console));
-            // After an interruption the engine or a read of standard input may still be busy.
-            runtime.shutdown_background();
-            result
-        });
+    let runtime =
+        session::end_if_stuck().and_then(|()| tokio::runtime::Builder::new_current_thread().enable_all().build());
+    let result = runtime.map_err(internal).and_then(|runtime| {
+        let result = runtime.block_on(dispatch(command, &mut console));
+        // After an interruption the engine or a read of standard input may still be busy.
+        runtime.shutdown_background();
+        result
+    });
     console.finish(result)
 }
 
@@ -87,6 +89,13 @@ async fn dispatch(command: Command, console: &mut Console) -> Result<(), Halt> {
 /// Prints the help, the version, or what is wrong with the arguments.
 pub fn explain_usage(error: &clap::Error) -> ExitCode {
     let wants_json = std::env::args_os().take_while(|argument| argument != "--").any(|argument| argument == "--json");
+    // clap calls any word after the chat's MODEL or flags a subcommand, as in `sconce run qwen3`.
+    if let (ErrorKind::ArgumentConflict, Some(word)) = (error.kind(), error.get(ContextKind::InvalidSubcommand)) {
+        let message = format!("'{word}' is out of place: the chat takes one MODEL, and a command comes first.");
+        let hint = "Write `sconce MODEL [FLAGS]` or `sconce COMMAND [FLAGS]`. `sconce --help` lists the commands.";
+        let cause = Diagnostic::new(Code::InputInvalid, "command line", message, hint);
+        return Console::new(wants_json).finish(Err(Halt::Usage(cause)));
+    }
     if error.use_stderr() && wants_json {
         let text = error.to_string();
         let problem = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();

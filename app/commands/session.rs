@@ -1,23 +1,25 @@
 //! The steps that commands share. Every wait here ends when the user interrupts.
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{io, process, thread};
 
 use sconce_engine::Control;
 use sconce_protocol::{Code, Diagnostic, Event, Kernels, LoadReport, Outcome, Progress};
 use sconce_ui::{Settings, format};
 use tokio::sync::mpsc::unbounded_channel;
 
-use super::console::Console;
+use super::console::{Console, INTERRUPTED};
 use super::{Halt, internal};
 use crate::hub::{self, HubId, Plan};
-use crate::models::{Catalogue, Model};
+use crate::models::{Catalogue, Model, Source};
 use crate::worker::{Events, Ticket, Worker};
 use crate::{Stopped, settings};
 
 /// How long an interrupted request may take to give its figures.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long an interrupted command may take to print them.
+const LAST_GRACE: Duration = Duration::from_secs(5);
 
 pub struct Session<'a> {
     pub console: &'a mut Console,
@@ -89,11 +91,28 @@ impl<'a> Session<'a> {
 
     /// `flags` win over the model's own settings.
     pub async fn load(&mut self, model: &Model, flags: &Settings, kernels: Kernels) -> Result<LoadReport, Halt> {
+        if matches!(model.source, Source::Server(_)) {
+            self.report_loading_flags(flags, kernels);
+        }
         self.fetch(model).await?;
         let ticket = self.worker.load(model, settings::load_options(&flags.or(&model.settings), kernels));
         match self.outcome(&ticket).await? {
             Outcome::Loaded(report) => Ok(*report),
             other => Err(Halt::from(other)),
+        }
+    }
+
+    fn report_loading_flags(&mut self, flags: &Settings, kernels: Kernels) {
+        let loading = [
+            ("device", flags.device.is_some()),
+            ("threads", flags.threads.is_some()),
+            ("context", flags.context.is_some()),
+            ("kernels", kernels != Kernels::default()),
+        ];
+        let given: Vec<_> = loading.into_iter().filter_map(|(flag, given)| given.then_some(flag)).collect();
+        if !given.is_empty() {
+            let (message, hint) = ("The server decides how its model runs.", "Set it where the server is started.");
+            self.console.report(Diagnostic::new(Code::SettingIgnored, given.join(", "), message, hint));
         }
     }
 
@@ -139,6 +158,18 @@ impl From<Outcome> for Halt {
             other => internal(format!("the engine answered {other:?}")),
         }
     }
+}
+
+/// A write to a pipe that nobody reads cannot be interrupted, so another thread ends a command that is stuck in one.
+pub fn end_if_stuck() -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let mut signals = runtime.block_on(async { Signals::listen() })?;
+    let watch = move || {
+        runtime.block_on(signals.next());
+        thread::sleep(LAST_GRACE);
+        process::exit(INTERRUPTED.into());
+    };
+    thread::Builder::new().spawn::<_, ()>(watch).map(drop)
 }
 
 /// Ctrl+C, and a polite request to end.

@@ -5,10 +5,10 @@ use sconce_protocol::{Code, Event, LoadOptions, Outcome, Request};
 use sconce_ui::{ModelEntry, Verdict};
 
 use super::Catalogue;
+use crate::settings::USUAL_CONTEXT;
 
 /// A model that takes more of the free memory than this leaves little for other programs.
 const COMFORTABLE_SHARE: f64 = 0.85;
-const USUAL_CONTEXT: usize = 8192;
 const USUAL_WORKING_BYTES: u64 = 100_000_000;
 
 /// Reads the headers of a model on this machine, and fills in what they say. It never waits for the chat's engine.

@@ -14,13 +14,19 @@ use crate::Stopped;
 
 pub(super) fn run(
     remote: &Remote,
-    messages: &[Message],
+    mut messages: &[Message],
     mut options: ReplyOptions,
     control: &Control,
     emit: &mut dyn FnMut(Event),
 ) -> Result<Outcome, Stopped> {
     let (tags, usage, asked_at) = (Tags::default(), Usage::default(), Instant::now());
     let mut reply = Reply { remote, control, emit, tags, asked_at, reasoned: false, answered: false, usage };
+    if let Some((_, earlier)) = messages.split_last().filter(|(cut, _)| options.continue_last && cut.content.is_empty())
+    {
+        (messages, options.continue_last) = (earlier, false);
+        let message = "A server cannot go on inside reasoning, so the model starts its reply again.";
+        reply.warn(Code::SettingIgnored, "continue", message, "If it is cut again, raise max-tokens.");
+    }
     let (body, ignored) = body::build(&remote.model, remote.dialect, messages, &options);
     if !ignored.is_empty() {
         let hint = "Leave it unset for this model, or set it where the server is started.";

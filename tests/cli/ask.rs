@@ -96,3 +96,28 @@ fn without_a_name_the_only_model_answers() {
     sandbox.write("sconce/models.toml", "[models.mine]\nsource = '../tiny'");
     assert!(sandbox.run(&arguments).expect(0).json()["usage"]["prompt_tokens"].as_u64() > Some(0));
 }
+
+#[test]
+fn a_flag_that_has_no_effect_on_this_model_is_named() {
+    let sandbox = with_tiny();
+    let ignored = |flags| {
+        let answer = ask(&sandbox, flags);
+        let diagnostics = answer["diagnostics"].as_array().unwrap();
+        assert!(diagnostics.iter().all(|it| it["code"] == "setting-ignored"), "{answer}");
+        diagnostics.iter().map(|it| it["subject"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    assert_eq!(ignored("--top-p 0.9 --xtc-probability 1 --think on"), ["top-p, xtc-probability", "think"]);
+    for flags in ["--seed 1 --think off", "--temperature 0 --top-p 0.9", "--temperature 1 --top-k 5"] {
+        assert_eq!(ignored(flags), [""; 0], "{flags}");
+    }
+}
+
+#[test]
+fn a_wrong_path_is_not_blamed_on_what_it_would_hold() {
+    let sandbox = with_tiny();
+    let run = sandbox.run(&["ask", "-m", "tiny", "--messages", "absent.json", "--json"]).expect(1);
+    assert_has(&run.diagnostic("input-invalid"), &["absent.json", "Check the path"]);
+    sandbox.write("notes/today.txt", "");
+    let run = sandbox.run(&["ask", "-m", "notes", "hi", "--dry-run", "--json"]).expect(1);
+    assert_has(&run.diagnostic("model-not-found"), &["config.json"]);
+}

@@ -43,6 +43,8 @@ fn wrong_usage_is_status_2_and_still_one_json_value() {
         ("score x --tokens 1,2 --text-file t", "--text-file"),
         ("score x --tokens 1,2 --chunk 0", "chunk"),
         ("bench x -r 0", "-r"),
+        ("run qwen3", "'qwen3' is out of place"),
+        ("--threads 2 ask hi", "a command comes first"),
     ] {
         let mut arguments: Vec<_> = line.split(' ').collect();
         let plain = sandbox.run(&arguments).expect(2);

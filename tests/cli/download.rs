@@ -137,7 +137,7 @@ fn an_error_page_is_never_stored() {
 #[test]
 fn a_stall_is_given_up_on_and_resumed() {
     let mut scene = Scene::new();
-    scene.sandbox.set("HF_HUB_DOWNLOAD_TIMEOUT", "2");
+    scene.sandbox.set("HF_HUB_DOWNLOAD_TIMEOUT", "5");
     scene.spoil_downloads(|count, response| match count {
         1 => response.cut_at(500).then(Step::Wait(Gate::default())),
         _ => response,

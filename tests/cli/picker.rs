@@ -49,3 +49,15 @@ fn ask_takes_the_model_used_last_with_its_saved_settings() {
     let run = sandbox.run(&["ask", "hi", "--dry-run"]).expect(0);
     assert!(run.stdout.contains("Be brief.") && run.stderr.is_empty(), "{run:?}");
 }
+
+#[test]
+fn ask_does_not_download_the_model_used_last_once_it_is_removed() {
+    let (hub, mut sandbox) = (MockHub::start(), with_tiny());
+    hub.add_folder("o/m", &sandbox.path("tiny"));
+    sandbox.online(&hub).run(&["pull", "o/m"]).expect(0);
+    Pty::start(&sandbox, &["o/m"]).see(IDLE).send("/exit").exits_with(0);
+    sandbox.run(&["rm", "o/m"]).expect(0);
+    let asked = hub.requests().len();
+    sandbox.run(&["ask", "hi", "--json"]).expect(1).diagnostic("model-not-found");
+    assert_eq!(hub.requests().len(), asked);
+}

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::pty::{IDLE, Pty};
 use crate::support::openai::{self, delta, end, event, reasoning, says, serve, serve_as, stream, text};
 use crate::support::{Finished, Gate, MockServer, Response, Sandbox, Step};
 use crate::{assert_has, with_server};
@@ -78,16 +79,40 @@ fn settings_go_out_in_the_servers_own_spelling_or_are_named() {
 }
 
 #[test]
+fn flags_for_loading_are_named_as_ignored() {
+    let server = serve([says("Hi")]);
+    let run = ask(&with_server(&server, ""), "--context 512 --device cuda").expect(0);
+    assert_has(&run.diagnostic("setting-ignored"), &["device, context"]);
+}
+
+#[test]
+fn a_cut_answer_is_continued_and_cut_reasoning_starts_again() {
+    let cut = |piece| stream([piece, end("length")]);
+    let server = serve([cut(reasoning("Hmm")), cut(text("Par")), says("is")]);
+    let sandbox = with_server(&server, "");
+    let mut chat = Pty::start(&sandbox, &["far"]);
+    chat.see(IDLE).send("hi").see("answer-empty").see(IDLE);
+    chat.send("/continue").see("setting-ignored").see("Par").see(IDLE);
+    let (question, again) = (json!({"role": "user", "content": "hi"}), last_body(&server));
+    assert_eq!((&again["messages"], &again["continue_final_message"]), (&json!([question]), &Value::Null));
+
+    chat.send("/continue").see("Paris");
+    let (cut, further) = (json!({"role": "assistant", "content": "Par"}), last_body(&server));
+    assert_eq!((&further["messages"], &further["continue_final_message"]), (&json!([question, cut]), &json!(true)));
+}
+
+#[test]
 fn a_broken_stream_keeps_its_text_and_names_the_cause() {
     for (last, cause) in [
         (Step::send(""), "ended before"),
         (Step::send("data: {\"choices\": [{"), "not JSON"),
         (Step::send(event(&json!({"error": {"message": "out of memory"}}))), "out of memory"),
         (end("abort"), "abort"),
-        (Step::Wait(Gate::default()), "silent for 2 s"),
+        (Step::Wait(Gate::default()), "silent for 5 s"),
     ] {
+        let patience = if matches!(last, Step::Wait(_)) { "timeout_s = 5" } else { "" };
         let server = serve([stream([text("Par"), last])]);
-        let run = ask(&with_server(&server, "timeout_s = 2"), "").expect(1);
+        let run = ask(&with_server(&server, patience), "").expect(1);
         assert_has(&run.diagnostic("server-failed"), &[cause]);
         assert_eq!([&run.json()["content"], &run.json()["finish_reason"]], ["Par", "error"]);
     }

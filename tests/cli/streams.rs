@@ -41,7 +41,7 @@ fn redirected_output_and_json_are_exact() {
 fn a_message_after_a_redirected_answer_starts_its_own_line() {
     let server = serve([stream([text("Par"), end("length")])]);
     let run = with_server(&server, "").run(&["ask", "-m", "far", "hi"]).expect(0);
-    assert!(run.stdout == "Par" && run.stderr.starts_with("\nThe reply was cut after 7 tokens"), "{run:?}");
+    assert!(run.stdout == "Par" && run.stderr.starts_with("\nThe reply was cut after token 7"), "{run:?}");
 }
 
 #[test]
@@ -107,4 +107,14 @@ fn ctrl_c_while_reading_input_or_measuring_still_gives_json() {
         child.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
         interrupt(child).expect(130).diagnostic("settings-invalid");
     }
+}
+
+#[test]
+fn ctrl_c_ends_a_command_whose_reader_has_stopped_reading() {
+    let sandbox = with_tiny();
+    sandbox.write("long.json", format!(r#"[{{"role": "user", "content": "{}"}}]"#, "word ".repeat(250_000)));
+    let mut child = sandbox.command(&["ask", "-m", "tiny", "--messages", "long.json", "--dry-run"]).spawn().unwrap();
+    let mut unread = child.stdout.take().unwrap();
+    unread.read_exact(&mut [0]).unwrap();
+    interrupt(child).expect(130);
 }

@@ -10,7 +10,7 @@ use sconce_protocol::{Code, Diagnostic};
 
 use super::tensor::{Kind, Tensor};
 use super::{Shape, Store};
-use crate::kernels::{Bytes, FP8_BLOCK, FloatType, Format, Matrix, Vector};
+use crate::kernels::{BlockType, Bytes, FP8_BLOCK, FloatType, Format, Matrix, Vector};
 
 const OTHER_FORMAT: &str = "Use the original weights, an MLX conversion, or a GGUF such as Q4_K_M or Q8_0.";
 const CONVERT_AGAIN: &str = "The config and the tensors contradict each other. Download or convert the model again.";
@@ -119,7 +119,13 @@ impl<'a> Weight<'a> {
         }
         let (format, expected) =
             (self.codes.kind.format()?, self.shape.stacked(&[self.shape.rows, self.shape.columns]));
-        self.store.has_shape(self.name, self.codes, &expected).then(|| self.build(|_| format, &[]))?
+        self.store.has_shape(self.name, self.codes, &expected).then_some(())?;
+        let global = format!("{}.scale", self.module);
+        if format == Format::Blocks(BlockType::Nvfp4) && self.store.has(&global) {
+            let scales = self.global_scales(&global)?;
+            return self.build(|index| Format::ScaledNvfp4Blocks(scales[index]), &[]);
+        }
+        self.build(|_| format, &[])
     }
 
     fn mlx(&self) -> Option<Vec<Matrix>> {

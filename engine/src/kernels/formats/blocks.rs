@@ -1,6 +1,7 @@
-//! GGUF's blocks of 32 weights. In a run of 16 bytes, byte `j` holds weight `j` low and weight `j + 16` high.
+//! GGUF's blocks of 32 or 64 weights. In a run of 16 bytes, byte `j` holds weight `j` low and weight `j + 16` high.
 
-use super::{BlockType, Codes, E2M1, IntegerDecoder, Row, Scaling, mxfp4_scaling};
+use super::k_quants::{ONES, double_word};
+use super::{BlockType, Codes, E2M1, Format, IntegerDecoder, Row, Scaling, eights, mxfp4_scaling, nvfp4_scaling};
 use crate::kernels::simd::{Isa, at};
 
 /// The values of IQ4_NL and IQ4_XS, as ggml defines them.
@@ -150,5 +151,29 @@ impl IntegerDecoder for Mxfp4 {
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         isa.look_up(&E2M1, isa.nibbles(at(block(span, group, 1), 0)))
+    }
+}
+
+/// Four e4m3 scales, then four runs of e2m1, each of only eight bytes.
+pub struct Nvfp4;
+
+impl IntegerDecoder for Nvfp4 {
+    const SPAN_BYTES: usize = 4 * BlockType::Nvfp4.bytes();
+    const CODES: Codes = Codes::Under32;
+    const HALF_GROUPS: bool = true;
+
+    #[inline(always)]
+    fn scaling<I: Isa>(isa: I, span: &[u8], row: &Row, _: usize) -> Scaling<I> {
+        let mut stored = [[0u8; 4]; 4];
+        for (index, scales) in stored.iter_mut().enumerate() {
+            *scales = *at(span, index * BlockType::Nvfp4.bytes());
+        }
+        let global_scale = if let Format::ScaledNvfp4Blocks(scale) = row.format { scale } else { 1.0 };
+        nvfp4_scaling(isa, bytemuck::cast_ref(&stored), global_scale)
+    }
+    #[inline(always)]
+    fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
+        let start = group / 2 * BlockType::Nvfp4.bytes() + 4 + group % 2 * 16;
+        isa.look_up(&E2M1, eights(isa, |run| double_word(span, start + run / 2 * 8) >> (run % 2 * 4) & (15 * ONES)))
     }
 }

@@ -28,9 +28,17 @@ pub enum BlockType {
     Q4K,
     Q5K,
     Q6K,
+    Iq1S,
+    Iq1M,
+    Iq2Xxs,
+    Iq2Xs,
+    Iq2S,
+    Iq3Xxs,
+    Iq3S,
     Iq4Nl,
     Iq4Xs,
     Mxfp4,
+    Nvfp4,
 }
 
 impl BlockType {
@@ -47,9 +55,17 @@ impl BlockType {
             Self::Q4K => ("Q4_K", 256, 144),
             Self::Q5K => ("Q5_K", 256, 176),
             Self::Q6K => ("Q6_K", 256, 210),
+            Self::Iq1S => ("IQ1_S", 256, 50),
+            Self::Iq1M => ("IQ1_M", 256, 56),
+            Self::Iq2Xxs => ("IQ2_XXS", 256, 66),
+            Self::Iq2Xs => ("IQ2_XS", 256, 74),
+            Self::Iq2S => ("IQ2_S", 256, 82),
+            Self::Iq3Xxs => ("IQ3_XXS", 256, 98),
+            Self::Iq3S => ("IQ3_S", 256, 110),
             Self::Iq4Nl => ("IQ4_NL", 32, 18),
             Self::Iq4Xs => ("IQ4_XS", 256, 136),
             Self::Mxfp4 => ("MXFP4", 32, 17),
+            Self::Nvfp4 => ("NVFP4", 64, 36),
         }
     }
 
@@ -99,6 +115,8 @@ impl GroupSize {
 pub enum Format {
     Float(FloatType),
     Blocks(BlockType),
+    /// [`BlockType::Nvfp4`], times a factor that is stored beside the tensor.
+    ScaledNvfp4Blocks(f32),
     /// MLX: `code · scale + bias`.
     Affine {
         bits: Bits,
@@ -130,6 +148,7 @@ impl Format {
         match self {
             Self::Float(kind) => [columns * kind.bytes(), 0, 0],
             Self::Blocks(kind) => [groups(kind.weights()) * kind.bytes(), 0, 0],
+            Self::ScaledNvfp4Blocks(_) => Self::Blocks(BlockType::Nvfp4).row_bytes(columns),
             Self::Affine { bits, group, scales } => {
                 let plane = groups(group.columns()) * scales.bytes();
                 [(columns * bits as usize).div_ceil(8), plane, plane]
@@ -161,6 +180,7 @@ impl fmt::Display for Format {
             Self::Float(FloatType::F16) => f.write_str("f16"),
             Self::Float(FloatType::Bf16) => f.write_str("bf16"),
             Self::Blocks(kind) => f.write_str(kind.facts().0),
+            Self::ScaledNvfp4Blocks(_) => Self::Blocks(BlockType::Nvfp4).fmt(f),
             Self::Affine { bits, .. } => write!(f, "MLX {}-bit", bits as usize),
             Self::Mxfp4 => f.write_str("mxfp4"),
             Self::Nvfp4 { .. } => f.write_str("nvfp4"),

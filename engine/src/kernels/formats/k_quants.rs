@@ -5,21 +5,21 @@ use super::{BlockType, Codes, IntegerDecoder, Row, Scaling};
 use crate::kernels::simd::{Isa, at};
 
 /// A one in each of eight bytes.
-const ONES: u64 = 0x0101_0101_0101_0101;
+pub(super) const ONES: u64 = 0x0101_0101_0101_0101;
 
 #[inline(always)]
-fn word(bytes: &[u8], start: usize) -> u64 {
+pub(super) fn word(bytes: &[u8], start: usize) -> u64 {
     u32::from_le_bytes(*at(bytes, start)).into()
 }
 
 #[inline(always)]
-fn double_word(bytes: &[u8], start: usize) -> u64 {
+pub(super) fn double_word(bytes: &[u8], start: usize) -> u64 {
     u64::from_le_bytes(*at(bytes, start))
 }
 
 /// `factor · (byte − zero)` for each of eight bytes.
 #[inline(always)]
-fn scaled<I: Isa>(isa: I, bytes: u64, zero: f32, factor: I::Floats) -> I::Floats {
+pub(super) fn scaled<I: Isa>(isa: I, bytes: u64, zero: f32, factor: I::Floats) -> I::Floats {
     isa.mul(isa.sub(isa.widen_u8(&bytes.to_le_bytes()), isa.splat(zero)), factor)
 }
 

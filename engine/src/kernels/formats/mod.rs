@@ -6,6 +6,7 @@
 pub mod blocks;
 pub mod floats;
 mod format;
+pub mod i_quants;
 pub mod k_quants;
 pub mod streams;
 #[cfg(test)]
@@ -122,12 +123,20 @@ pub trait WithDecoder: Sized {
             Format::Blocks(BlockType::Q8_0) => self.integers::<blocks::Q8_0>(),
             Format::Blocks(BlockType::Iq4Nl) => self.integers::<blocks::Iq4Nl>(),
             Format::Blocks(BlockType::Mxfp4) => self.integers::<blocks::Mxfp4>(),
+            Format::Blocks(BlockType::Nvfp4) | Format::ScaledNvfp4Blocks(_) => self.integers::<blocks::Nvfp4>(),
             Format::Blocks(BlockType::Q2K) => self.integers::<k_quants::Q2K>(),
             Format::Blocks(BlockType::Q3K) => self.integers::<k_quants::Q3K>(),
             Format::Blocks(BlockType::Q4K) => self.integers::<k_quants::Q4K>(),
             Format::Blocks(BlockType::Q5K) => self.integers::<k_quants::Q5K>(),
             Format::Blocks(BlockType::Q6K) => self.integers::<k_quants::Q6K>(),
             Format::Blocks(BlockType::Iq4Xs) => self.integers::<k_quants::Iq4Xs>(),
+            Format::Blocks(BlockType::Iq1S) => self.integers::<i_quants::Iq1S>(),
+            Format::Blocks(BlockType::Iq1M) => self.integers::<i_quants::Iq1M>(),
+            Format::Blocks(BlockType::Iq2Xxs) => self.integers::<i_quants::Iq2Xxs>(),
+            Format::Blocks(BlockType::Iq2Xs) => self.integers::<i_quants::Iq2Xs>(),
+            Format::Blocks(BlockType::Iq2S) => self.integers::<i_quants::Iq2S>(),
+            Format::Blocks(BlockType::Iq3Xxs) => self.integers::<i_quants::Iq3Xxs>(),
+            Format::Blocks(BlockType::Iq3S) => self.integers::<i_quants::Iq3S>(),
             Format::Affine { bits: Bits::Two, .. } => self.integers::<streams::Affine<2>>(),
             Format::Affine { bits: Bits::Three, .. } => self.integers::<streams::Affine<3>>(),
             Format::Affine { bits: Bits::Four, .. } => self.integers::<streams::Affine<4>>(),
@@ -194,6 +203,16 @@ impl WithDecoder for Dequantize<'_> {
     }
 }
 
+/// A group's codes from four runs of eight, which `run` gives by their number.
+#[inline(always)]
+fn eights<I: Isa>(isa: I, run: impl Fn(usize) -> u64) -> I::Bytes {
+    let mut runs = [0; 4];
+    for (index, codes) in runs.iter_mut().enumerate() {
+        *codes = run(index).to_le();
+    }
+    isa.load_bytes(bytemuck::cast_ref(&runs))
+}
+
 /// Twice the values of the 4-bit float e2m1, plus [`E2M1_ZERO`] to make them unsigned.
 const E2M1: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 const E2M1_ZERO: f32 = 12.0;
@@ -202,6 +221,14 @@ const E2M1_ZERO: f32 = 12.0;
 #[inline(always)]
 fn widen_e8m0<I: Isa>(isa: I, bytes: &[u8; 8]) -> I::Floats {
     isa.power_of_two(isa.sub(isa.widen_u8(bytes), isa.splat(127.0)))
+}
+
+/// For [`E2M1`] codes with one e4m3 scale a half group.
+#[inline(always)]
+fn nvfp4_scaling<I: Isa>(isa: I, stored: &[u8; 16], global_scale: f32) -> Scaling<I> {
+    let factor = isa.splat(0.5 * global_scale);
+    let scales = [isa.mul(isa.widen_e4m3(at(stored, 0)), factor), isa.mul(isa.widen_e4m3(at(stored, 8)), factor)];
+    Scaling::centred(isa, scales, E2M1_ZERO)
 }
 
 /// For [`E2M1`] codes with one e8m0 scale a group.

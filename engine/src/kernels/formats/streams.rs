@@ -1,6 +1,6 @@
 //! Safetensors formats: a row is one stream of codes, low bit first, and its scales are in a tensor of their own.
 
-use super::{Codes, E2M1, E2M1_ZERO, FloatType, Format, GROUP, GroupSize, IntegerDecoder, Row, SPAN, Scaling};
+use super::{Codes, E2M1, FloatType, Format, GROUP, GroupSize, IntegerDecoder, Row, SPAN, Scaling};
 use crate::kernels::simd::{Isa, at};
 
 /// The scales of eight stretches of `step` columns, from column `first` on. `step` divides the group size.
@@ -82,9 +82,7 @@ impl IntegerDecoder for Nvfp4 {
     #[inline(always)]
     fn scaling<I: Isa>(isa: I, _: &[u8], row: &Row, index: usize) -> Scaling<I> {
         let Format::Nvfp4 { global_scale } = row.format else { unreachable!("chosen by the format") };
-        let (stored, factor) = (at::<u8, 16>(row.scales, 16 * index), isa.splat(0.5 * global_scale));
-        let scales = [isa.mul(isa.widen_e4m3(at(stored, 0)), factor), isa.mul(isa.widen_e4m3(at(stored, 8)), factor)];
-        Scaling::centred(isa, scales, E2M1_ZERO)
+        super::nvfp4_scaling(isa, at(row.scales, 16 * index), global_scale)
     }
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {

@@ -2,7 +2,7 @@ use super::names::{self, MlpNames};
 use super::scope::Scope;
 use crate::checkpoint::Shape;
 use crate::family::{ExpertSpec, FeedForward, Sharing, Spec};
-use crate::kernels::{Experts, GateUp, Gating, Linear, Mlp, Norm};
+use crate::kernels::{Experts, Format, GateUp, Gating, Linear, Mlp, Norm};
 use crate::model::weights::Joining;
 
 /// The dense MLP or the shared expert, and the routed experts.
@@ -57,16 +57,20 @@ fn halves(both: Linear) -> GateUp {
 
 fn load_experts(scope: &Scope, spec: &ExpertSpec, hidden: usize) -> Experts {
     let is_stacked = names::STACKED.iter().chain([&names::STACKED_GATE_UP]).any(|name| scope.has(name));
+    let mlps = if is_stacked || scope.store.is_gguf() && !scope.has(&names::EACH_EXPERT[0]) {
+        stacked(scope, spec, hidden)
+    } else {
+        one_by_one(scope, spec, hidden)
+    };
+    // In an NVFP4 GGUF, one tensor holds both the experts' scales and those of their matrices, which have taken it.
+    let scaled = mlps.iter().any(|mlp| matches!(mlp.down.matrix.format(), Format::ScaledNvfp4Blocks(_)));
     Experts {
         router: scope.linear(&names::ROUTER, spec.count, hidden, spec.router_bias),
         choice_bias: spec.choice_bias.then(|| scope.vector(&names::CHOICE_BIAS, spec.count)),
         routing: spec.routing,
-        output_scales: (spec.sharing == Sharing::Normed).then(|| scope.vector(&names::EXPERT_SCALES, spec.count)),
-        mlps: if is_stacked || scope.store.is_gguf() && !scope.has(&names::EACH_EXPERT[0]) {
-            stacked(scope, spec, hidden)
-        } else {
-            one_by_one(scope, spec, hidden)
-        },
+        output_scales: (spec.sharing == Sharing::Normed && !scaled)
+            .then(|| scope.vector(&names::EXPERT_SCALES, spec.count)),
+        mlps,
     }
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 import families
 import newer
 import quantized
-from checkpoint import Checkpoint, Json, Library
+from checkpoint import Checkpoint, Json, Library, configured
 from families import MTP_NOTE, TIED
 from gguf_file import Gguf, Stored
 from parts import body, yarn
@@ -21,7 +21,9 @@ MATRICES = r"(?<!\.gate)\.weight$"
 SHORT_ROWS = {"o_proj|down_proj": "Q4_0"}
 BLOCKS_OF_32 = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4")
 BLOCKS_OF_256 = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
+CODEBOOKS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 DIRECT_Q = {"attention.q_lora_rank": 0}
+SQUARE_MEMORY = {"linear_value_head_dim": 16}  # llama.cpp takes values to be as wide as keys.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class GgufRecipe:
     """What llama.cpp infers from a published model's layer count. Only its own copy of the file has these keys."""
     llama_cpp_errs: bool = False
     """llama.cpp is known to compute another model than the source's, so the source's library gives the answer."""
+    gelu: bool = False
+    """llama.cpp looks GELU up in a table of f16, so it only comes near, and the source's library gives the answer."""
 
 
 def usual_yarn(build: Build, **settings: object) -> Build:
@@ -93,6 +97,38 @@ def glm4_moe_with_trailer(rng: Random) -> Checkpoint:
 def sparse(kind: str, name: str, settings: Json, rng: Random) -> Checkpoint:
     """llama.cpp's rotation of the indexer's keys needs heads of 64."""
     return randomised(rng, newer.sparse_config(rng, kind, name) | {"index_head_dim": 64} | settings)
+
+
+def changed(build: Build, **settings: object) -> Build:
+    """With settings that change no tensor's shape."""
+
+    def built(rng: Random) -> Checkpoint:
+        model = build(rng)
+        return replace(model, config=configured(model.config, settings))
+
+    return built
+
+
+def with_mtp(model: Checkpoint) -> Checkpoint:
+    """Completes Qwen3.5's trailer, of which the converter makes one more block."""
+    last = f"model.language_model.layers.{model.config['text_config']['num_hidden_layers'] - 1}."
+    block = {name.replace(last, "mtp.layers.0."): it for name, it in model.tensors.items() if last in name}
+    norms = {f"mtp.pre_fc_norm_{it}.weight": model.tensors["mtp.norm.weight"] for it in ("embedding", "hidden")}
+    return replace(model, tensors=model.tensors | block | norms)
+
+
+def qwen35(rng: Random) -> Checkpoint:
+    return with_mtp(newer.qwen3_5(rng, settings=TIED | SQUARE_MEMORY))
+
+
+def qwen35moe(rng: Random) -> Checkpoint:
+    return with_mtp(newer.qwen3_5_moe(rng, **SQUARE_MEMORY))
+
+
+def gemma3(rng: Random) -> Checkpoint:
+    """A GGUF stores neither the scale nor the pattern, so they are the published ones."""
+    published = {"query_pre_attn_scalar": 16, "sliding_window_pattern": 6, "rope_local_base_freq": 10000.0}
+    return newer.gemma3(rng, num_hidden_layers=6, **published)
 
 
 def narrow(rng: Random) -> Checkpoint:
@@ -160,10 +196,21 @@ ARCHITECTURES = [
     GgufRecipe("bailingmoe2", partial(families.bailing_moe, num_shared_experts=1), "mlx-lm"),
     GgufRecipe("deepseek32", usual_yarn(deepseek32)),
     GgufRecipe("glm-dsa", glm_dsa),
+    GgufRecipe("qwen35", qwen35, diagnostics=MTP_NOTE),
+    GgufRecipe("qwen35-fused", qwen35, diagnostics=MTP_NOTE, options={"fuse_qkv": True}),
+    GgufRecipe("qwen35moe", qwen35moe, diagnostics=MTP_NOTE),
+    GgufRecipe("gemma3", gemma3, gelu=True),
+    GgufRecipe("gemma4", newer.gemma4_dense, gelu=True),
+    GgufRecipe("gemma4-moe", newer.gemma4_moe, gelu=True),
+    GgufRecipe("gemma4-shared-kv", newer.gemma4_shared_kv, gelu=True),
+    GgufRecipe("phi3", changed(newer.phi3, sliding_window=None)),
+    GgufRecipe("phi3-window", newer.phi3, llama_cpp_errs=True),
+    GgufRecipe("phi3-longrope", newer.phi3_longrope),
 ]
 TYPES = [
     *(typed(kind, narrow, {MATRICES: kind}) for kind in BLOCKS_OF_32),
-    *(typed(kind, wide, SHORT_ROWS | {MATRICES: kind}) for kind in BLOCKS_OF_256),
+    *(typed(kind, wide, SHORT_ROWS | {MATRICES: kind}) for kind in BLOCKS_OF_256 + CODEBOOKS),
+    GgufRecipe("NVFP4", quantized.modelopt_nvfp4),
     typed("mixed-experts", wide_experts, {"o_proj": "Q5_0", "gate_proj": "Q2_K", "up_": "Q3_K", MATRICES: "Q4_K"}),
     typed("mixed-latent", aligned_latent, {"kv_b_proj": "Q8_0", MATRICES: "Q4_0"}),
 ]

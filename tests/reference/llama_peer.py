@@ -9,6 +9,7 @@ import llama_cpp
 import numpy as np
 
 SOURCE = f"llama-cpp-python {llama_cpp.__version__}"
+NEED_IMPORTANCE = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS")
 
 
 def tokenize(file: Path, text: str) -> list[int]:
@@ -32,5 +33,7 @@ def quantize(rows: np.ndarray, kind: gguf.GGMLQuantizationType) -> np.ndarray:
     blocks = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
     chunk = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
     chunk.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
-    chunk(kind, rows.ctypes.data, blocks.ctypes.data, 0, *rows.shape, None)
+    importance = np.ones(rows.shape[1], np.float32)
+    weighted = importance.ctypes.data if kind.name in NEED_IMPORTANCE else None
+    chunk(kind, rows.ctypes.data, blocks.ctypes.data, 0, *rows.shape, weighted)
     return blocks

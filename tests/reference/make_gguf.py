@@ -13,12 +13,13 @@ import libraries
 import llama_peer
 from broken import diagnostic
 from check import BOUNDS
-from checkpoint import Json, write_json
+from checkpoint import Json, text_config, write_json
 from gguf_file import Gguf, Quantizer, convert
 from gguf_recipes import RECIPES, GgufRecipe
 from make import arguments, emptied
 
 AGREEMENT = BOUNDS["reference"][2] / 4
+GELU_AGREEMENT = 0.01
 FAST_BOUND = BOUNDS["fast"][2]
 
 
@@ -44,18 +45,20 @@ def write_case(recipe: GgufRecipe, folder: Path, rng: Random) -> Json:
     exact = llama_cpp_logprobs(stored.dequantized(), tokens)  # On any type but f32 it rounds the activations.
     gap, rounding = max(errors(exact, wanted)), fmean(errors(llama_cpp_logprobs(stored, tokens), exact))
     print(f"{folder.name:32} from {recipe.library} {gap:.1e}, rounding {rounding:.3f}", flush=True)
-    assert (gap > AGREEMENT) == recipe.llama_cpp_errs, f"llama.cpp is {gap} from {model.source}"
+    differs = gap > (GELU_AGREEMENT if recipe.gelu else AGREEMENT)
+    assert differs == recipe.llama_cpp_errs, f"llama.cpp is {gap} from {model.source}"
     assert rounding <= FAST_BOUND, "llama.cpp's own kernels miss the fast bound"
 
+    from_source = recipe.llama_cpp_errs or recipe.gelu
     expected = {
         "group": "gguf",
         "file": parts[0].name,
         "loaded": True,
-        "layers": source.config["num_hidden_layers"],
+        "layers": text_config(source.config)["num_hidden_layers"],
         "diagnostics": recipe.diagnostics,
         "tokens": tokens,
-        "logprobs": [round(value, 6) for value in (wanted if recipe.llama_cpp_errs else exact)],
-        "source": model.source if recipe.llama_cpp_errs else llama_peer.SOURCE,
+        "logprobs": [round(value, 6) for value in (wanted if from_source else exact)],
+        "source": model.source if from_source else llama_peer.SOURCE,
     }
     write_json(folder / "expected.json", expected)
     return expected

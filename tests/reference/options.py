@@ -7,7 +7,8 @@ from random import Random
 
 import torch
 
-from checkpoint import Checkpoint, Json, Recipe
+import newer
+from checkpoint import Checkpoint, Json, Recipe, text_config
 from families import GRANITE, NOAUX, TIED, deepseek_v3_config, qwen3_moe_config
 from parts import body, experts, grouped, window
 from quantized import ALIGNED, converted, packing
@@ -71,6 +72,20 @@ def in_mlx(make_config: Callable[[Random, int], Json], rng: Random) -> Checkpoin
     return converted(randomised(rng, config), packing(4, 32, "affine"))
 
 
+def whole_in_mlx(build: Callable[[Random], Checkpoint], rng: Random) -> Checkpoint:
+    """mlx-lm reads the vocabulary's size from the wrapper, and leaves rows that are not whole groups unquantized."""
+    model = build(rng)
+    model.config["vocab_size"] = text_config(model.config)["vocab_size"]
+    return converted(model, packing(4, 32, "affine"))
+
+
+NEWER: dict[str, Callable[[Random], Checkpoint]] = {
+    "qwen3_5": newer.qwen3_5,
+    "qwen3_5_moe": partial(newer.qwen3_5_moe, moe_intermediate_size=32),
+    "gemma4-moe": newer.gemma4_moe,
+    "gemma4-shared-kv": newer.gemma4_shared_kv,
+    "phi3": newer.phi3_longrope,
+}
 STACKED = {"mixtral": mixtral_config, "granitemoe": granitemoe_config, "dots1": dots1_config}
 RECIPES = [
     Recipe("llama-biased", "dense", llama_biased),
@@ -82,4 +97,6 @@ RECIPES = [
         Recipe(f"mlx-{name}", "quant", partial(in_mlx, config), "mlx-lm")
         for name, config in (STACKED | {"bailing_moe": bailing_config}).items()
     ),
+    *(Recipe(f"mlx-{name}", "quant", partial(whole_in_mlx, build), "mlx-lm") for name, build in NEWER.items()),
+    Recipe("mlx-gemma3", "quant", partial(whole_in_mlx, newer.gemma3)),  # mlx-lm rounds its embeddings' scale.
 ]

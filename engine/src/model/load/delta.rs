@@ -1,4 +1,4 @@
-use super::names;
+use super::names::{self, Name};
 use super::scope::Scope;
 use crate::family::{DeltaSpec, Spec};
 use crate::kernels::DeltaRule;
@@ -13,18 +13,22 @@ pub fn load(scope: &Scope, spec: &Spec, sizes: DeltaSpec) -> Delta {
     let DeltaSpec { key_heads, key_width, value_heads, value_width, taps } = sizes;
     let (values, gguf) = (value_heads * value_width, scope.store.is_gguf());
     let columns = 2 * key_heads * key_width + values;
-    let inputs = [
-        (names::DELTA_QKV, columns),
-        (names::DELTA_GATE, values),
-        (names::DELTA_A, value_heads),
-        (names::DELTA_B, value_heads),
-    ];
+    let pair = |joined: &Name, [first, second]: [(&Name, usize); 2]| {
+        let linear = |(name, outputs): (&Name, usize)| scope.linear(name, outputs, spec.hidden, false);
+        if !scope.has(joined) {
+            return [first, second].map(linear);
+        }
+        let both = linear((joined, first.1 + second.1));
+        [both.slice(0..first.1), both.slice(first.1..both.outputs())]
+    };
+    let [qkv, gate] = pair(&names::DELTA_QKV_GATE, [(&names::DELTA_QKV, columns), (&names::DELTA_GATE, values)]);
+    let [b, a] = pair(&names::DELTA_B_A, [(&names::DELTA_B, value_heads), (&names::DELTA_A, value_heads)]);
     let taps_shape = if is_from_mlx(scope) { [columns, taps, 1] } else { [columns, 1, taps] };
     // GGUF stores the rates and reorders the value heads. The others store the rates' logarithms.
     let rates = scope.vector(&names::DELTA_RATES, value_heads).map(move |_, it| if gguf { it } else { -it.exp() });
     let biases = scope.vector(&names::DELTA_BIASES, value_heads);
     Delta {
-        inputs: inputs.map(|(name, outputs)| scope.linear(&name, outputs, spec.hidden, false)),
+        inputs: [qkv, gate, a, b],
         taps: scope.store.vector(&scope.module(&names::DELTA_TAPS), &taps_shape),
         reach: taps - 1,
         rule: DeltaRule { key_heads, key_width, value_heads, value_width, tiled: gguf, rates, biases },

@@ -64,6 +64,9 @@ pub const DELTA_QKV: Name = name(&["linear_attn.in_proj_qkv"], &["attn_qkv"]);
 pub const DELTA_GATE: Name = name(&["linear_attn.in_proj_z"], &["attn_gate"]);
 pub const DELTA_A: Name = name(&["linear_attn.in_proj_a"], &["ssm_alpha"]);
 pub const DELTA_B: Name = name(&["linear_attn.in_proj_b"], &["ssm_beta"]);
+/// Newer GGUF files join those four in pairs.
+pub const DELTA_QKV_GATE: Name = name(&[], &["attn_qkv_gate"]);
+pub const DELTA_B_A: Name = name(&[], &["ssm_beta_alpha"]);
 pub const DELTA_TAPS: Name = name(&["linear_attn.conv1d.weight"], &["ssm_conv1d.weight"]);
 pub const DELTA_RATES: Name = name(&["linear_attn.A_log"], &["ssm_a"]);
 pub const DELTA_BIASES: Name = name(&["linear_attn.dt_bias"], &["ssm_dt.bias"]);

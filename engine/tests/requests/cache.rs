@@ -50,6 +50,35 @@ fn repeating_editing_and_cancelling_change_only_what_is_read() {
     }
 }
 
+/// As Qwen3.5's: the prompt opens the reasoning, and earlier answers are shown without it.
+const OPENS_REASONING: &str = "{% for it in messages %}<|im_start|>{{ it.role }}\n{{ it.content }}<|im_end|>\n\
+                               {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}";
+
+#[test]
+fn a_model_that_cannot_rewind_still_reads_only_the_last_turn() {
+    // Each message is long enough for sliding layers to let go of the one before it.
+    let long = |text: &str| text.repeat(300 / text.len());
+    let first = [user(&long("Tell me about lighthouses. "))];
+    let turn = |question| [first[0].clone(), assistant("Hmm.", "They are tall."), user(&long(question))];
+    let (second, edited) = (turn("How tall? "), turn("Why? "));
+    for (case, opens_reasoning) in ["qwen3_5", "gemma4-shared-kv"].into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
+        let files = Files::case(case);
+        if opens_reasoning {
+            files.write("chat_template.jinja", OPENS_REASONING);
+        }
+        let mut session = files.load();
+        let [first, second, retry, edit] = [&first[..], &second, &second, &edited].map(|messages| {
+            let run = reply(&mut session, messages);
+            assert_same_reply(&run, &reply(&mut files.load(), messages));
+            run.usage().clone()
+        });
+        for (step, usage, earlier) in [("turn", &second, &first), ("retry", &retry, &second), ("edit", &edit, &first)] {
+            assert!(usage.cached_tokens + 8 >= earlier.prompt_tokens, "{case}, {opens_reasoning}, {step}: {usage:?}");
+        }
+    }
+}
+
 #[test]
 fn another_model_starts_with_an_empty_cache() {
     let (mut session, other) = (Files::case("llama").load(), Files::case("qwen3"));

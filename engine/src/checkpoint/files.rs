@@ -22,11 +22,17 @@ pub fn corrupt(path: &Path, fault: impl Display) -> Diagnostic {
 }
 
 fn open(path: &Path) -> Result<Option<File>, Diagnostic> {
+    let unreadable = |fault: String| {
+        let mut diagnostic = corrupt(path, fault);
+        diagnostic.hint =
+            "Check that the path leads to an ordinary file, and that you have permission to read it.".into();
+        diagnostic
+    };
     match path.metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         // Opening a named pipe would wait for ever.
-        Ok(found) if !found.is_file() => Err(corrupt(path, "is not a regular file")),
-        _ => File::open(path).map(Some).map_err(|error| corrupt(path, format!("cannot be read: {error}"))),
+        Ok(found) if !found.is_file() => Err(unreadable("is not a regular file".into())),
+        _ => File::open(path).map(Some).map_err(|error| unreadable(format!("cannot be read: {error}"))),
     }
 }
 

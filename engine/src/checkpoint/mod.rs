@@ -64,7 +64,13 @@ impl Checkpoint {
         let config = match read_json(&config_path) {
             Ok(Some(Value::Object(config))) => Ok(config),
             Ok(Some(_)) => Err(files::corrupt(&config_path, "is not a JSON object")),
-            Ok(None) => return Err(not_found(format!("{} has no config.json.", path.display()))),
+            Ok(None) => {
+                let files = path.read_dir().into_iter().flatten().flatten().map(|file| file.path());
+                let gguf = files.filter(|file| file.extension().is_some_and(|it| it == "gguf")).min();
+                let instead = gguf
+                    .map_or(String::new(), |file| format!(" A GGUF is opened by its own path, as {}.", file.display()));
+                return Err(not_found(format!("{} has no config.json.{instead}", path.display())));
+            }
             Err(fault) => Err(fault),
         };
         let config = config.map_err(|fault| findings.add_for("config", fault)).unwrap_or_default();

@@ -160,6 +160,14 @@ fn a_missing_shard_is_named_even_without_an_index() {
 }
 
 #[test]
+fn a_folder_of_gguf_files_points_to_one() {
+    let folder = copy_of("gguf-llama");
+    let (file, (_, diagnostics)) = (file_ending_in(&folder, "gguf"), load(folder.path()));
+    assert_eq!(codes(&diagnostics), [Code::ModelNotFound]);
+    assert!(diagnostics[0].message.contains(file.to_str().unwrap()), "{diagnostics:?}");
+}
+
+#[test]
 fn a_config_saved_on_windows_reads_the_same() {
     let folder = copy_of("llama");
     let (expected, path) = (logits(load(folder.path()).0.unwrap()), folder.path().join("config.json"));

@@ -27,7 +27,7 @@ def qwen2_window(rng: Random) -> Checkpoint:
 
 def qwen3_moe_fused(rng: Random) -> Checkpoint:
     """A dense layer, weights that are not normalized, and experts fused as transformers holds them in memory."""
-    config = qwen3_moe_config(rng) | {"mlp_only_layers": [0], "norm_topk_prob": False}
+    config: Json = qwen3_moe_config(rng) | {"mlp_only_layers": [0], "norm_topk_prob": False}
     model = randomised(rng, config, {"down_proj": 2})
     for prefix in {found[0] for name in model.tensors if (found := re.match(r".*\.experts", name))}:
         gate, up, down = (

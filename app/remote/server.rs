@@ -29,8 +29,15 @@ impl Server {
     pub fn read(table: &mut Table) -> Option<Self> {
         let url = table.checked("url", base_url);
         let (model, key_variable) = (table.get("model"), table.get("api_key_env"));
-        let seconds = table.checked("timeout_s", |value| settings::count(value, 86_400)).unwrap_or(USUAL_PATIENCE_S);
-        Some(Self { url: url?, model, key_variable, patience: Duration::from_secs(seconds as u64) })
+        let seconds = table.checked("timeout_s", |value| settings::count(value, 86_400));
+        if url.is_none() && (model.is_some() || key_variable.is_some() || seconds.is_some()) {
+            table.complain(
+                "has no usable url, so its model, api_key_env and timeout_s are ignored",
+                "They are for servers. A local model is named by source.",
+            );
+        }
+        let patience = Duration::from_secs(seconds.unwrap_or(USUAL_PATIENCE_S) as u64);
+        Some(Self { url: url?, model, key_variable, patience })
     }
 
     pub fn host(&self) -> String {

@@ -42,6 +42,9 @@ fn mistakes_are_placed_and_cost_only_themselves() {
         "url = 'http://me:secret@127.0.0.1/v1'",
         "api_key = 'secret'",
         "[model.other]",
+        "[models.near]",
+        "source = 'a/b'",
+        "model = 'c'",
     ];
     sandbox.write("sconce/models.toml", lines.join("\n"));
     let run = sandbox.run(&["inspect", "mine"]).expect(0);
@@ -55,6 +58,7 @@ fn mistakes_are_placed_and_cost_only_themselves() {
         (10, &["url", "api_key_env"]),
         (11, &["Did you mean api_key_env?"]),
         (12, &["Did you mean models?"]),
+        (13, &["no usable url", "source"]),
     ] {
         let place = format!("models.toml:{line}\n");
         assert_has(warnings.iter().find(|warning| warning.contains(&place)).expect(&run.stderr), parts);

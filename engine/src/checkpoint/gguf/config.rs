@@ -195,6 +195,13 @@ impl<'a> Translation<'a> {
                 findings.add(Diagnostic::new(Code::ConfigInvalid, key, message, hint));
             }
         }
+        // Ollama's own conversions leave this out, with the rope's scaling, and would run with llama's.
+        if self.architecture.starts_with("gemma") && self.get("rope.freq_base").is_none() {
+            let key = own("rope.freq_base");
+            let message = format!("{key} is missing, so the model's rope is unknown.");
+            let hint = "Use a GGUF made by llama.cpp's converter, such as ggml-org's, in place of Ollama's own.";
+            findings.add(Diagnostic::new(Code::ConfigInvalid, key, message, hint));
+        }
     }
 
     fn sizes(&mut self) {
@@ -323,6 +330,9 @@ impl<'a> Translation<'a> {
             Some(period) => self.set(json!({ "sliding_window_pattern": period })),
             None => {}
         }
+        if let Some(Value::Array(flags)) = self.get("attention.recurrent_layers") {
+            self.set(json!({ "layer_types": names(flags, "linear_attention", "full_attention") }));
+        }
         match self.get("attention.indexer.types") {
             Some(Value::Array(flags)) => self.set(json!({ "indexer_types": names(flags, "full", "shared") })),
             // GLM-5.2 was converted before that key existed, and is known by its context.
@@ -363,6 +373,11 @@ mod tests {
         ] {
             assert_eq!(refusals(key, value), [key]);
         }
+    }
+
+    #[test]
+    fn a_gemma_without_its_rope_is_refused() {
+        assert_eq!(refusals("general.architecture", json!("gemma3")), ["gemma3.rope.freq_base"]);
     }
 
     #[test]

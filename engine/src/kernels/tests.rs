@@ -68,7 +68,7 @@ fn extreme_codes_and_activations_do_not_saturate() {
         for (fill, tokens, value) in [(0xFF, 1, 1.0), (0xFF, 4, -1.0), (0x77, 4, 1.0), (0x80, 1, -1.0), (0x80, 4, -1.0)]
         {
             // In e2m1, 0x80 is two zeros, which would leave nothing to compare with.
-            let e2m1 = matches!(format, Format::Mxfp4 | Format::Nvfp4 { .. } | Format::Blocks(BlockType::Mxfp4));
+            let e2m1 = format.to_string().to_lowercase().ends_with("fp4");
             let fill = if e2m1 && fill == 0x80 { 0x87 } else { fill };
             let linear = Linear::new(random_matrix(&mut rng, format, 9, 256, Some(fill)));
             let x = vec![value; tokens * 256];

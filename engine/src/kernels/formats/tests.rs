@@ -17,6 +17,8 @@ pub fn all_formats() -> Vec<Format> {
     formats.extend([16, 48, 64, 96, 256].map(|size| Format::Int4(group(size))));
     formats.extend(floats.map(Format::Float));
     formats.extend([Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Mxfp4].map(Format::Blocks));
+    formats.extend([Iq1S, Iq1M, Iq2Xxs, Iq2Xs, Iq2S, Iq3Xxs, Iq3S, Nvfp4].map(Format::Blocks));
+    formats.push(Format::ScaledNvfp4Blocks(0.3));
     formats.extend(affine.map(|((bits, size), scales)| Format::Affine { bits, group: group(size), scales }));
     formats
 }
@@ -25,6 +27,7 @@ pub fn all_formats() -> Vec<Format> {
 pub fn fitting(format: Format, columns: usize) -> usize {
     columns.next_multiple_of(match format {
         Format::Blocks(kind) => kind.weights(),
+        Format::ScaledNvfp4Blocks(_) => BlockType::Nvfp4.weights(),
         Format::Affine { group, .. } => group.columns(),
         Format::Mxfp4 | Format::Mxfp8 => 32,
         Format::Nvfp4 { .. } => 16,
@@ -53,6 +56,11 @@ pub fn random_matrix(rng: &mut Rng, format: Format, rows: usize, columns: usize,
         Format::Float(kind) => codes = floats(kind, codes.len()),
         Format::Mxfp8 | Format::BlockFp8 => codes.iter_mut().filter(|it| **it & 127 == 127).for_each(|nan| *nan -= 1),
         Format::Blocks(BlockType::Mxfp4) => codes.iter_mut().step_by(17).for_each(|scale| *scale = rng.u8(120..128)),
+        Format::Blocks(BlockType::Nvfp4) | Format::ScaledNvfp4Blocks(_) => {
+            codes.chunks_mut(36).for_each(|block| block[..4].fill_with(|| rng.u8(40..60)));
+        }
+        // The top nibble of its scattered `d`.
+        Format::Blocks(BlockType::Iq1M) => codes.chunks_mut(56).for_each(|block| block[55] = block[55] & 0x8F | 0x30),
         Format::Blocks(kind) => {
             let factors = match kind {
                 BlockType::Q4_1 | BlockType::Q5_1 | BlockType::Q4K | BlockType::Q5K => 0..4,

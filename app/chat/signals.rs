@@ -43,7 +43,7 @@ impl Signals {
 /// Stops this process until the shell continues it.
 #[cfg(unix)]
 pub fn suspend() {
-    with_handler(libc::SIGTSTP, libc::SIG_DFL, || {
+    with_plain_job_control(|| {
         // SAFETY: `kill` takes no pointer. The process group is what the terminal itself stops on Ctrl+Z.
         unsafe { libc::kill(0, libc::SIGTSTP) };
     });
@@ -52,7 +52,13 @@ pub fn suspend() {
 /// Leaves Ctrl+C and Ctrl+Z to the program that `wait` waits for: the first is not for the chat, and the second stops both.
 #[cfg(unix)]
 pub fn while_another_has_the_terminal<T>(wait: impl FnOnce() -> T) -> T {
-    with_handler(libc::SIGTSTP, libc::SIG_DFL, || with_handler(libc::SIGINT, libc::SIG_IGN, wait))
+    with_plain_job_control(|| with_handler(libc::SIGINT, libc::SIG_IGN, wait))
+}
+
+/// The caller takes the terminal again by itself. Doing so once more on SIGCONT would drop a key typed just then.
+#[cfg(unix)]
+fn with_plain_job_control<T>(run: impl FnOnce() -> T) -> T {
+    with_handler(libc::SIGTSTP, libc::SIG_DFL, || with_handler(libc::SIGCONT, libc::SIG_DFL, run))
 }
 
 #[cfg(unix)]

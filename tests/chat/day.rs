@@ -135,7 +135,7 @@ fn an_attachment_and_a_full_context(chat: &mut Pty, sandbox: &Sandbox, cast: &Ca
     }
     chat.see("warning context-trimmed").send("/find door code").see("[note.txt").press(ESC).see(IDLE);
     chat.send(&"The hen sat on the mat. ".repeat(140)).see("error context-exceeded").see("512");
-    assert!(chat.composer().ends_with("the mat."), "{}", chat.screen());
+    chat.wait_until("the draft", |chat| chat.composer().ends_with("the mat."));
     chat.ctrl('c').see(IDLE).run("/set context 4096");
 }
 

@@ -47,8 +47,7 @@ fn a_damaged_history_is_named_and_left_alone() {
 fn a_server_error_gives_the_message_back() {
     let (sandbox, _server) = scripted([Response::new(500, "out of order"), openai::says("Fine.")]);
     let mut chat = open(&sandbox, &["script"]);
-    chat.send("Hello").see("out of order");
-    assert_eq!(chat.composer(), "› Hello");
+    chat.send("Hello").see("out of order").wait_until("the draft", |chat| chat.composer() == "› Hello");
     chat.press(ENTER).see("Fine.");
 }
 

@@ -1,7 +1,7 @@
 //! Formats whose weights are floats. They are multiplied by f32 activations.
 
 use super::streams::spread;
-use super::{FP8_BLOCK, FloatDecoder, FloatType, GROUP, Row, SPAN, widen_e8m0};
+use super::{FP8_BLOCK, FloatDecoder, GROUP, Row, SPAN, widen_e8m0};
 use crate::kernels::simd::{Isa, at};
 
 pub struct F32;
@@ -63,6 +63,6 @@ impl FloatDecoder for BlockFp8 {
     }
     #[inline(always)]
     fn scales<I: Isa>(isa: I, row: &Row, index: usize) -> Option<[f32; 8]> {
-        Some(isa.to_array(spread(isa, row.scales, FloatType::F32, FP8_BLOCK, index * SPAN, GROUP)))
+        Some(isa.to_array(spread(isa, row.scales, FP8_BLOCK, index * SPAN, GROUP)))
     }
 }

@@ -117,7 +117,7 @@ pub enum Format {
     Blocks(BlockType),
     /// [`BlockType::Nvfp4`], times a factor that is stored beside the tensor.
     ScaledNvfp4Blocks(f32),
-    /// MLX: `code · scale + bias`.
+    /// MLX: `code · scale + bias`, in groups of 32, 64 or 128.
     Affine {
         bits: Bits,
         group: GroupSize,

@@ -3,26 +3,24 @@
 use super::{Codes, E2M1, FloatType, Format, GROUP, GroupSize, IntegerDecoder, Row, SPAN, Scaling};
 use crate::kernels::simd::{Isa, at};
 
-/// The scales of eight stretches of `step` columns, from column `first` on. `step` divides the group size.
 #[inline(always)]
-pub(super) fn spread<I: Isa>(
-    isa: I,
-    plane: &[u8],
-    kind: FloatType,
-    group: usize,
-    first: usize,
-    step: usize,
-) -> I::Floats {
+fn eight_from<I: Isa>(isa: I, plane: &[u8], kind: FloatType, start: usize) -> I::Floats {
+    match kind {
+        FloatType::F32 => isa.widen_f32(at(plane, 4 * start)),
+        FloatType::F16 => isa.widen_f16(at(plane, 2 * start)),
+        FloatType::Bf16 => isa.widen_bf16(at(plane, 2 * start)),
+    }
+}
+
+/// The f32 scales of eight stretches of `step` columns, from column `first` on. `step` divides the group size.
+#[inline(always)]
+pub(super) fn spread<I: Isa>(isa: I, plane: &[u8], group: usize, first: usize, step: usize) -> I::Floats {
     let (start, into_group) = if group.is_power_of_two() {
         (first >> group.trailing_zeros(), first & (group - 1))
     } else {
         (first / group, first % group)
     };
-    let stored = match kind {
-        FloatType::F32 => isa.widen_f32(at(plane, 4 * start)),
-        FloatType::F16 => isa.widen_f16(at(plane, 2 * start)),
-        FloatType::Bf16 => isa.widen_bf16(at(plane, 2 * start)),
-    };
+    let stored = isa.widen_f32(at(plane, 4 * start));
     // Taking the middle of each stretch keeps rounding away from the groups' edges.
     let middles = isa.load(&[0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5]);
     let columns = isa.mul_add(middles, isa.splat(step as f32), isa.splat(into_group as i32 as f32));
@@ -44,8 +42,12 @@ impl<const BITS: usize> IntegerDecoder for Affine<BITS> {
     #[inline(always)]
     fn scaling<I: Isa>(isa: I, _: &[u8], row: &Row, index: usize) -> Scaling<I> {
         let Format::Affine { group, scales: kind, .. } = row.format else { unreachable!("chosen by the format") };
-        let scales = spread(isa, row.scales, kind, group.columns(), index * SPAN, GROUP);
-        let biases = spread(isa, row.biases, kind, group.columns(), index * SPAN, GROUP);
+        // MLX's group sizes divide a span, so every span takes its lanes in the same way.
+        let (in_a_span, lanes) =
+            (SPAN >> group.columns().trailing_zeros(), isa.load(&[0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]));
+        let lanes = isa.mul(lanes, isa.splat(in_a_span as i32 as f32 / 8.0));
+        let scales = isa.pick(eight_from(isa, row.scales, kind, index * in_a_span), lanes);
+        let biases = isa.pick(eight_from(isa, row.biases, kind, index * in_a_span), lanes);
         // Whole bytes are read as signed, 128 lower.
         Scaling::by_group(scales, if BITS == 8 { isa.mul_add(scales, isa.splat(128.0), biases) } else { biases })
     }
@@ -119,9 +121,9 @@ impl<const HALF_GROUPS: bool> IntegerDecoder for Int4<HALF_GROUPS> {
     fn scaling<I: Isa>(isa: I, _: &[u8], row: &Row, index: usize) -> Scaling<I> {
         let Format::Int4(group) = row.format else { unreachable!("chosen by the format") };
         let (group, step) = (GroupSize::columns(group), if HALF_GROUPS { GROUP / 2 } else { GROUP });
-        let mut scales = [spread(isa, row.scales, FloatType::F32, group, index * SPAN, step); 2];
+        let mut scales = [spread(isa, row.scales, group, index * SPAN, step); 2];
         if HALF_GROUPS {
-            scales[1] = spread(isa, row.scales, FloatType::F32, group, index * SPAN + SPAN / 2, step);
+            scales[1] = spread(isa, row.scales, group, index * SPAN + SPAN / 2, step);
         }
         Scaling::centred(isa, scales, 8.0)
     }

@@ -176,10 +176,10 @@ mod tests {
     fn a_users_settings_go_over_the_built_in_ones_of_the_same_model() {
         let sampling = |entry: &str| {
             let mut catalogue = Catalogue::default();
-            for text in [BUILT_IN, &format!("[models.qwen3-4b]\n{entry}")] {
+            for text in [BUILT_IN, &format!("[models.smollm3-3b-q4]\n{entry}")] {
                 assert_eq!(toml_file::read("models.toml", text, |root| catalogue.add_all(root)), []);
             }
-            let sampling = &catalogue.entries["qwen3-4b"].settings.sampling;
+            let sampling = &catalogue.entries["smollm3-3b-q4"].settings.sampling;
             (sampling.temperature, sampling.top_k)
         };
         assert_eq!(sampling("top_k = 5"), (Some(0.6), Some(5)));

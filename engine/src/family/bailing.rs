@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::experts;
 use super::llama::grouped;
-use super::spec::Spec;
+use super::spec::{Diffusion, Spec};
 use crate::checkpoint::Config;
 use crate::kernels::GroupScore;
 
@@ -19,4 +19,16 @@ pub fn bailing_moe(config: &Config) -> Spec {
     let spec =
         grouped(config, config.flag("use_qk_norm")).with_attention(|_, it| (it.input_bias, it.output_bias) = biases);
     Spec { mlp_bias: bias, normalize_head: config.flag("norm_head"), ..spec.with_dense_prefix(config, experts) }
+}
+
+pub fn llada2_moe(config: &Config) -> Spec {
+    let config = &config.with_defaults(json!({
+        "score_function": "sigmoid", "moe_router_enable_expert_bias": true, "norm_topk_prob": true, "use_qk_norm": true,
+        "partial_rotary_factor": 0.5, "rope_theta": 600000.0, "routed_scaling_factor": 2.5, "num_shared_experts": 1,
+        "first_k_dense_replace": 1, "max_position_embeddings": 32768, "mask_token_id": 156895,
+    }));
+    let spec = bailing_moe(config);
+    let last_token = if config.findings.has_errors() { u32::MAX as usize } else { spec.vocabulary - 1 };
+    let mask_token = config.size_up_to("mask_token_id", last_token) as u32;
+    Spec { diffusion: Some(Diffusion { block: 32, mask_token }), ..spec }
 }

@@ -54,6 +54,7 @@ pub fn skeleton(config: &Config, attention: AttentionSpec, rope: RopeSpec) -> Sp
         mlp_bias: config.flag("mlp_bias"),
         layer_input_width: None,
         layer_scales: false,
+        diffusion: None,
         layers: vec![layer; config.size_up_to("num_hidden_layers", LAYER_LIMIT)],
         trailer: config.count("num_nextn_predict_layers") > Some(0),
     }

@@ -25,7 +25,7 @@ use crate::checkpoint::{Config, excerpt};
 type Family = fn(&Config) -> Spec;
 
 /// By `model_type`.
-const FAMILIES: [(&str, Family); 34] = [
+const FAMILIES: [(&str, Family); 35] = [
     ("llama", llama::llama),
     ("mistral", llama::mistral),
     ("mixtral", llama::mixtral),
@@ -60,6 +60,7 @@ const FAMILIES: [(&str, Family); 34] = [
     ("dots1", dots::dots1),
     ("exaone_moe", exaone::exaone_moe),
     ("bailing_moe", bailing::bailing_moe),
+    ("llada2_moe", bailing::llada2_moe),
 ];
 
 /// The family's name and its spec. `None` after an error, which has been reported.

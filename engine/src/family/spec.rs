@@ -33,6 +33,14 @@ pub struct Spec {
     pub layers: Vec<LayerSpec>,
     /// Whether layers stored beyond the last are a multi-token-prediction trailer.
     pub trailer: bool,
+    pub diffusion: Option<Diffusion>,
+}
+
+/// The model fills in a block of masked tokens, each predicted in place. A token sees all of its own block.
+#[derive(Clone, Copy)]
+pub struct Diffusion {
+    pub block: usize,
+    pub mask_token: u32,
 }
 
 impl Spec {

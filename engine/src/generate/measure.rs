@@ -14,6 +14,7 @@ use crate::text::unencodable;
 const ROWS: usize = 64;
 
 pub fn score(loaded: &mut Loaded, input: ScoreInput, chunk: Option<usize>, job: &mut Job<'_>) -> Result<Outcome, Stop> {
+    require_next_tokens(&loaded.model, "no probability of each token after those before it")?;
     let tokens = match input {
         ScoreInput::Tokens(tokens) => tokens,
         ScoreInput::Text(text) => text_tokens(loaded, &text, job)?,
@@ -59,6 +60,14 @@ fn text_tokens(loaded: &Loaded, text: &str, job: &mut Job<'_>) -> Result<Vec<u32
     Ok([tokenizer.start_tokens(), &encoding.tokens].concat())
 }
 
+fn require_next_tokens(model: &Model, lack: &str) -> Result<(), Stop> {
+    if model.diffusion().is_none() {
+        return Ok(());
+    }
+    let message = format!("The model decodes by block diffusion, so it has {lack}.");
+    Err(invalid("model", message, "Use `sconce ask` or the chat, which shows each reply's speed and probabilities."))
+}
+
 fn require_context(model: &Model, what: &str, tokens: usize) -> Result<(), Diagnostic> {
     if tokens <= model.context() {
         return Ok(());
@@ -68,6 +77,7 @@ fn require_context(model: &Model, what: &str, tokens: usize) -> Result<(), Diagn
 }
 
 pub fn bench(model: &mut Model, plan: &BenchPlan, job: &mut Job<'_>) -> Result<Outcome, Stop> {
+    require_next_tokens(model, "no fixed time for a token")?;
     require_context(model, "The benchmark needs", plan.depth.saturating_add(plan.prompt.max(plan.generate)))?;
     let phases = [(plan.prompt, model.chunk()), (plan.generate, 1)];
     let runs = phases.iter().filter(|(tokens, _)| *tokens > 0).count().saturating_mul(plan.repeats);

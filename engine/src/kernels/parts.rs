@@ -176,9 +176,11 @@ impl CacheShape {
     }
 }
 
-/// Causal attention: the query at `position + t` sees positions up to its own.
+/// The query at `position + t` sees positions up to the end of its block.
 pub struct Attend<'a> {
     pub position: usize,
+    /// Blocks count from position zero, and the queries end with one. Blocks of one make attention causal.
+    pub block: usize,
     pub scale: f32,
     /// Counts the query's own position.
     pub window: Option<usize>,
@@ -211,7 +213,7 @@ impl Selection {
 impl Attend<'_> {
     /// The positions that query `token` may see, before any selection.
     pub fn range(&self, token: usize) -> Range<usize> {
-        let end = self.position + token + 1;
+        let end = (self.position + token + 1).next_multiple_of(self.block);
         self.window.map_or(0, |window| end.saturating_sub(window))..end
     }
 

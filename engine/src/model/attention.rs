@@ -31,6 +31,7 @@ impl<B: Backend> Step<'_, B> {
         };
         let how = Attend {
             position: self.positions.start,
+            block: self.spec.diffusion.map_or(1, |it| it.block),
             scale: spec.scale,
             window: spec.window,
             sinks: weights.sinks.as_ref(),

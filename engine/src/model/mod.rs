@@ -17,6 +17,8 @@ use decoder::Decode;
 pub use plan::Plan;
 use sconce_protocol::{Code, Diagnostic};
 
+use crate::family::Diffusion;
+
 /// Why work ended early.
 #[derive(Debug)]
 pub enum Halt {
@@ -38,6 +40,7 @@ pub struct Model {
     context: usize,
     chunk: usize,
     needs_snapshots: bool,
+    diffusion: Option<Diffusion>,
 }
 
 impl Model {
@@ -54,6 +57,16 @@ impl Model {
         self.chunk
     }
 
+    /// If this is set, each step must be whole blocks.
+    pub fn diffusion(&self) -> Option<Diffusion> {
+        self.diffusion
+    }
+
+    /// The most tokens, up to `length`, that are whole blocks.
+    pub fn whole_blocks(&self, length: usize) -> usize {
+        length - self.diffusion.map_or(0, |it| length % it.block)
+    }
+
     /// What the cache holds.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
@@ -61,7 +74,8 @@ impl Model {
 
     /// Keeps at most the first `length` tokens of the cache. What lies beyond is never read again.
     pub fn rewind(&mut self, length: usize) {
-        self.tokens.truncate(self.decoder.rewind(length));
+        let whole = self.whole_blocks(length);
+        self.tokens.truncate(self.decoder.rewind(whole));
     }
 
     /// Whether rewinding may keep far fewer tokens than asked for, unless there is a snapshot.
@@ -92,6 +106,10 @@ impl Model {
             let message = format!("Token {token} is outside the model's vocabulary of {vocabulary}.");
             let hint = "Use ids below that size, and the tokenizer that belongs to these weights.";
             return Err(Diagnostic::new(Code::InputInvalid, "tokens", message, hint));
+        }
+        if self.whole_blocks(tokens.len()) != tokens.len() {
+            let message = format!("{} tokens are not whole blocks, which block diffusion needs.", tokens.len());
+            return Err(Diagnostic::new(Code::InputInvalid, "tokens", message, "Ask this model for a reply instead."));
         }
         if position + tokens.len() > context {
             let message = format!("{} tokens do not fit in the context of {context}.", position + tokens.len());

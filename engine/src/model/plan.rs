@@ -90,6 +90,7 @@ impl Plan {
 
         let (vocabulary, context, needs_snapshots) =
             (spec.vocabulary, report.context, history::needs_snapshots(&weights.layers));
+        let diffusion = spec.diffusion;
         let decoder = || -> crate::kernels::Result<Box<dyn Decode>> {
             Ok(match report.kernels {
                 Kernels::Reference => Box::new(Decoder::new(Reference, spec, weights, context)?),
@@ -106,7 +107,7 @@ impl Plan {
                 "Use a shorter --context or fewer --threads.",
             ))
         })?;
-        Ok(Model { decoder, tokens: Vec::new(), vocabulary, context, chunk: CHUNK, needs_snapshots })
+        Ok(Model { decoder, tokens: Vec::new(), vocabulary, context, chunk: CHUNK, needs_snapshots, diffusion })
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
-use sconce_protocol::{Code, Diagnostic, LoadOptions, Severity};
+use sconce_protocol::{Code, Diagnostic, Kernels, LoadOptions, Severity};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -328,5 +328,27 @@ fn a_snapshot_is_the_way_back_past_a_window_or_recurrent_state() {
             model.tokens().len()
         };
         assert_eq!([299, 300, 899, 900].map(kept), [without, 300, just_before, 900], "{case}");
+    }
+}
+
+#[test]
+fn a_diffusion_blocks_logits_are_those_of_mlx_vlm() {
+    let folder = copy_of("llada2_moe");
+    let numbers: Value = serde_json::from_slice(&fs::read(folder.path().join("diffusion.json")).unwrap()).unwrap();
+    let tokens: Vec<u32> = serde_json::from_value(numbers["tokens"].clone()).unwrap();
+    let expected: Vec<Vec<f32>> = serde_json::from_value(numbers["logits"].clone()).unwrap();
+    for (kernels, chunk, bound) in
+        [(Kernels::Reference, 512, 0.002), (Kernels::Fast, 512, 0.05), (Kernels::Fast, 32, 0.05)]
+    {
+        let mut options = LoadOptions::default();
+        options.kernels = kernels;
+        let plan = Plan::new(&Checkpoint::open(folder.path()).unwrap(), &options, &mut Vec::new()).unwrap();
+        let mut model = plan.start(&mut |_| true).unwrap();
+        tokens.chunks(chunk).for_each(|step| model.feed(step, &|| false).unwrap());
+        let last_step = chunk.min(tokens.len());
+        let found = model.logits(last_step - 32..last_step).unwrap();
+        for (found, expected) in found.chunks(model.vocabulary()).zip(&expected) {
+            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < bound), "{kernels:?} by {chunk}");
+        }
     }
 }

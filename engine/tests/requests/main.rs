@@ -5,6 +5,7 @@
 mod assemble;
 mod cache;
 mod context;
+mod diffusion;
 mod loading;
 mod manual;
 mod prompts;

@@ -1,5 +1,7 @@
 //! Answering: read what is new in the prompt, then choose, decode and feed one token at a time.
 
+mod blocks;
+
 use std::time::Instant;
 
 use sconce_protocol::{
@@ -32,7 +34,9 @@ pub fn reply(
     }
 
     let mut usage = Usage::default();
-    let last_row = read_prompt(model, &prompt.tokens, &mut usage, job)?;
+    let (whole_blocks, rest) = prompt.tokens.split_at(model.whole_blocks(prompt.tokens.len()));
+    usage.prompt_tokens = prompt.tokens.len();
+    let last_row = read_prompt(model, whole_blocks, &mut usage, job)?;
     let mut sampler = Sampler::new(&options.sampling.or(&chat.sampling));
     sampler.observe(&prompt.tokens);
     let continues = messages.last().filter(|_| options.continue_last);
@@ -59,7 +63,10 @@ pub fn reply(
         usage,
         job,
     };
-    let ending = reply.generate(last_row);
+    let ending = match reply.model.diffusion() {
+        Some(diffusion) => reply.generate_blocks(diffusion, rest.to_vec()),
+        None => reply.generate(last_row),
+    };
     Ok(reply.finish(ending))
 }
 
@@ -67,9 +74,10 @@ pub fn reply(
 fn read_prompt(model: &mut Model, tokens: &[u32], usage: &mut Usage, job: &mut Job<'_>) -> Result<usize, Stop> {
     let held = model.tokens().len();
     // The last token is always read, as its logits are not kept.
-    let shared = model.tokens().iter().zip(&tokens[..tokens.len() - 1]).take_while(|(a, b)| a == b).count();
+    let shared =
+        model.tokens().iter().zip(&tokens[..tokens.len().saturating_sub(1)]).take_while(|(a, b)| a == b).count();
     model.rewind(shared);
-    usage.prompt_tokens = tokens.len();
+
     usage.cached_tokens = model.tokens().len();
     usage.discarded_tokens = held - usage.cached_tokens;
 
@@ -118,7 +126,7 @@ impl Reply<'_, '_> {
         let mut unread = Vec::new();
         loop {
             self.reasoned |= self.splitter.part() == Part::Reasoning;
-            if self.usage.completion_tokens >= self.options.max_tokens.unwrap_or(usize::MAX) {
+            if self.is_long_enough() {
                 return Ok(FinishReason::Length);
             }
             let closing = self.reasoning_must_end().then(|| self.closing_tokens()).transpose()?;
@@ -127,8 +135,7 @@ impl Reply<'_, '_> {
                 return Ok(FinishReason::Length);
             }
             if closing.is_some() {
-                self.split(|splitter, emit| splitter.interrupt(emit));
-                self.usage.reasoning_cut_short = true;
+                self.cut_reasoning();
             }
             for chunk in unread.chunks(self.model.chunk()) {
                 self.job.feed(self.model, chunk)?;
@@ -138,17 +145,31 @@ impl Reply<'_, '_> {
 
             let logits = logits::finite(self.model, last_row..last_row + 1)?;
             let token = self.choose(&logits);
-            let was_reasoning = self.splitter.part() == Part::Reasoning;
-            let ends = self.chat.ends_reply(token);
-            if !ends {
-                self.show(token);
-            }
-            self.count(was_reasoning && self.splitter.part() == Part::Reasoning && !ends);
-            if ends {
+            if self.take(token) {
                 return Ok(FinishReason::Stop);
             }
             unread = vec![token];
         }
+    }
+
+    /// Shows and counts the reply's next token. True if it ends the reply.
+    fn take(&mut self, token: u32) -> bool {
+        let was_reasoning = self.splitter.part() == Part::Reasoning;
+        let ends = self.chat.ends_reply(token);
+        if !ends {
+            self.show(token);
+        }
+        self.count(was_reasoning && self.splitter.part() == Part::Reasoning && !ends);
+        ends
+    }
+
+    fn is_long_enough(&self) -> bool {
+        self.usage.completion_tokens >= self.options.max_tokens.unwrap_or(usize::MAX)
+    }
+
+    fn cut_reasoning(&mut self) {
+        self.split(|splitter, emit| splitter.interrupt(emit));
+        self.usage.reasoning_cut_short = true;
     }
 
     fn reasoning_must_end(&self) -> bool {
@@ -205,7 +226,7 @@ impl Reply<'_, '_> {
         let now = Instant::now();
         let spent = now - std::mem::replace(&mut self.last_token_at, now);
         let usage = &mut self.usage;
-        if usage.completion_tokens == 0 {
+        if usage.prompt_time.is_zero() {
             usage.prompt_time = spent;
         } else {
             usage.generation_time += spent;

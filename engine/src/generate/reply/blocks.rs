@@ -1,0 +1,79 @@
+//! Answering by block diffusion: a block of masks is filled in over several steps, and shown when it has settled.
+
+use std::time::Instant;
+
+use sconce_protocol::{Event, FinishReason, TokenChoice};
+
+use super::Reply;
+use crate::family::Diffusion;
+use crate::generate::{Stop, logits};
+use crate::text::Part;
+
+/// A step settles every token that is likelier than this, or else the likeliest.
+const SURE: f64 = 0.95;
+
+impl Reply<'_, '_> {
+    /// `unread` is the end of the prompt, after its last whole block.
+    pub(super) fn generate_blocks(&mut self, diffusion: Diffusion, mut unread: Vec<u32>) -> Result<FinishReason, Stop> {
+        // The time for the first block counts as generation, or a short reply would seem to take none.
+        self.usage.prompt_time = std::mem::replace(&mut self.last_token_at, Instant::now()).elapsed();
+        self.reasoned |= self.splitter.part() == Part::Reasoning;
+        loop {
+            let whole = self.model.whole_blocks(unread.len());
+            if self.is_long_enough() || self.model.tokens().len() + whole + diffusion.block > self.model.context() {
+                return Ok(FinishReason::Length);
+            }
+            self.job.feed(self.model, &unread[..whole])?;
+            unread.drain(..whole);
+
+            for (token, choice) in self.settle(diffusion, &unread)? {
+                if self.is_long_enough() {
+                    break;
+                }
+                if self.reasoning_must_end() {
+                    unread.extend(self.closing_tokens()?);
+                    self.cut_reasoning();
+                    break;
+                }
+                choice.into_iter().for_each(|choice| self.job.send(Event::Token(choice)));
+                if self.take(token) {
+                    return Ok(FinishReason::Stop);
+                }
+                self.sampler.observe(&[token]);
+                unread.push(token);
+            }
+        }
+    }
+
+    /// The rest of the block that starts with `known`. The cache is left as it was.
+    fn settle(&mut self, diffusion: Diffusion, known: &[u32]) -> Result<Vec<(u32, Option<TokenChoice>)>, Stop> {
+        let (start, mut block) = (self.model.tokens().len(), known.to_vec());
+        block.extend(self.opening.by_ref().take(diffusion.block - known.len()));
+        let mut open: Vec<usize> = (block.len()..diffusion.block).collect();
+        block.resize(diffusion.block, diffusion.mask_token);
+        let mut choices = vec![None; diffusion.block];
+
+        while let (Some(&first), Some(&last)) = (open.first(), open.last()) {
+            self.job.feed(self.model, &block)?;
+            let all = logits::finite(self.model, first..last + 1)?;
+            self.model.rewind(start);
+
+            let width = self.model.vocabulary();
+            let row = |place: usize| &all[(place - first) * width..][..width];
+            let mut guess = |&place: &usize| {
+                let (row, token) = (row(place), self.sampler.sample(row(place)));
+                let total = logits::log_sum_exp(row, logits::top(row, 1)[0].score);
+                (place, token, (f64::from(row[token as usize]) - total).exp())
+            };
+            let mut guesses: Vec<_> = open.iter().map(&mut guess).collect();
+            guesses.sort_by(|a, b| b.2.total_cmp(&a.2));
+            guesses.truncate(guesses.partition_point(|&(_, _, probability)| probability > SURE).max(1));
+            for (place, token, _) in guesses {
+                block[place] = token;
+                choices[place] = self.options.token_probabilities.then(|| self.describe(token, row(place)));
+                open.retain(|&other| other != place);
+            }
+        }
+        Ok(block.into_iter().zip(choices).skip(known.len()).collect())
+    }
+}

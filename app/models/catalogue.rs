@@ -30,7 +30,7 @@ pub(super) struct Entry {
     pub format: String,
     pub bytes: Option<u64>,
     pub licence: String,
-    pub recommend: bool,
+    pub recommend: Option<u32>,
 }
 
 impl Catalogue {
@@ -97,7 +97,7 @@ impl Catalogue {
             format: format.unwrap_or(base.format),
             bytes: bytes.or(base.bytes),
             licence: licence.unwrap_or(base.licence),
-            recommend: recommend.unwrap_or(base.recommend),
+            recommend: recommend.or(base.recommend),
             ..base
         };
         self.entries.insert(name.to_owned(), entry);
@@ -164,7 +164,7 @@ mod tests {
     fn every_built_in_entry_is_a_hub_id_with_a_size_and_a_licence() {
         let mut catalogue = Catalogue::default();
         assert_eq!(toml_file::read("models.toml", BUILT_IN, |root| catalogue.add_all(root)), []);
-        assert!(catalogue.entries.values().any(|entry| entry.recommend));
+        assert!(catalogue.entries.values().any(|entry| entry.recommend.is_some()));
         for (name, entry) in &catalogue.entries {
             let id = HubId::parse(&entry.source).expect(name);
             assert!(id.tag().is_some() || !entry.format.is_empty(), "{name}");

@@ -23,10 +23,12 @@ impl Catalogue {
         others.sort_by_key(|row| (row.place, row.bytes));
         rows.extend(others);
 
-        let candidates = self.entries.iter().filter(|(_, entry)| entry.recommend);
+        let candidates = self.entries.iter().filter(|(_, entry)| entry.recommend.is_some());
         let candidates = candidates.filter_map(|(name, entry)| Some((name, entry.bytes?))).collect();
-        let best = recommend(candidates, &options);
-        rows.iter_mut().for_each(|row| row.recommended = Some(&row.name) == best);
+        let fitting = recommend(candidates, &options);
+        for row in rows.iter_mut().filter(|row| fitting.contains(&&row.name)) {
+            row.rank = self.entries[&row.name].recommend;
+        }
         rows
     }
 
@@ -85,11 +87,11 @@ fn distant_row(name: &str, entry: &Entry, options: &LoadOptions) -> ModelEntry {
     }
 }
 
-/// The largest that fits with room to spare, else the smallest.
-fn recommend<T: Copy>(mut candidates: Vec<(T, u64)>, options: &LoadOptions) -> Option<T> {
+/// Those that fit with room to spare, else the smallest.
+fn recommend<T>(mut candidates: Vec<(T, u64)>, options: &LoadOptions) -> Vec<T> {
     candidates.sort_by_key(|(_, bytes)| *bytes);
-    let fitting = candidates.iter().rfind(|(_, bytes)| verdict_for_download(*bytes, options) == Verdict::Fits);
-    fitting.or(candidates.first()).map(|(name, _)| *name)
+    let fitting = candidates.partition_point(|(_, bytes)| verdict_for_download(*bytes, options) == Verdict::Fits);
+    candidates.into_iter().take(fitting.max(1)).map(|(name, _)| name).collect()
 }
 
 #[cfg(test)]
@@ -98,11 +100,11 @@ mod tests {
 
     #[test]
     fn the_recommendation_follows_the_free_memory() {
-        for (free, expected) in [(100e6, "small"), (2e9, "small"), (7e9, "medium"), (16e9, "large")] {
+        for (free, expected) in [(100e6, 1), (2e9, 1), (7e9, 2), (16e9, 3)] {
             let mut options = LoadOptions::default();
             options.memory_free = Some(free as u64);
             let candidates = vec![("large", 6_200_000_000), ("small", 270_000_000), ("medium", 2_700_000_000)];
-            assert_eq!(recommend(candidates, &options), Some(expected));
+            assert_eq!(recommend(candidates, &options), ["small", "medium", "large"][..expected]);
         }
     }
 }

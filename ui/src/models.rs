@@ -33,8 +33,8 @@ pub struct ModelEntry {
     pub report: Option<LoadReport>,
     /// A sentence about the model, or why it is unsupported.
     pub about: String,
-    /// The catalogue's choice for this machine.
-    pub recommended: bool,
+    /// Set if the catalogue recommends it for this machine. The highest is offered first.
+    pub rank: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

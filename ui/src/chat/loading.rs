@@ -129,12 +129,16 @@ impl Chat {
     }
 
     fn load_failed(&mut self, load: Load) {
-        let Load { info, diagnostics, picker, .. } = load;
+        let Load { info, diagnostics, picker, first_seen, .. } = load;
         let not_had = diagnostics.iter().find(|one| matches!(one.code, Code::DownloadFailed | Code::ModelNotFound));
         // The picker must not take keys that were meant for the composer.
         let is_typing = !self.composer.is_empty() || !matches!(self.focus, Focus::Composer);
         if let (Some(cause), Some(mut picker), false) = (not_had, picker, is_typing) {
             picker.problem = Some(cause.clone());
+            // A download that began can be resumed.
+            if first_seen.is_none() {
+                picker.pass_over(&info.name);
+            }
             self.open_picker(picker);
         }
         self.diagnostics.extend_from_slice(&diagnostics);

@@ -30,6 +30,8 @@ pub(crate) struct Picker {
     variants: Option<(String, Option<Vec<ModelEntry>>)>,
     /// Unset until a key moves it.
     chosen: Option<usize>,
+    /// Models that could not be had, and are no longer recommended.
+    refused: Vec<String>,
 }
 
 pub(crate) enum Choice {
@@ -76,6 +78,11 @@ impl Picker {
         }
     }
 
+    /// Unless a key has chosen another, the next best model is then offered.
+    pub fn pass_over(&mut self, name: &str) {
+        self.refused.push(name.to_owned());
+    }
+
     pub fn filter_changed(&mut self) {
         (self.chosen, self.variants) = (None, None);
     }
@@ -119,10 +126,16 @@ impl Picker {
     fn index(&self, items: &[Item]) -> usize {
         let typed = self.filter.text().trim();
         let is_default = |item: &Item| match item {
-            Item::Model(entry) if typed.is_empty() => entry.recommended && !self.has_models(),
+            Item::Model(entry) if typed.is_empty() => self.recommends(entry) && !self.has_models(),
             item => item.name() == typed,
         };
         self.chosen.or_else(|| items.iter().position(is_default)).unwrap_or(0).min(items.len().saturating_sub(1))
+    }
+
+    fn recommends(&self, entry: &ModelEntry) -> bool {
+        let candidates =
+            self.models.iter().flatten().filter(|it| it.rank.is_some() && !self.refused.contains(&it.name));
+        candidates.max_by_key(|it| it.rank).is_some_and(|best| best.name == entry.name)
     }
 
     fn has_models(&self) -> bool {
@@ -136,7 +149,7 @@ impl Picker {
         let mut details = Sheet::new(width);
         match (&self.problem, items.get(chosen)) {
             (Some(problem), _) => cards::diagnostic(&mut details, theme, problem, 0),
-            (None, Some(Item::Model(entry))) => describe(&mut details, theme, entry),
+            (None, Some(Item::Model(entry))) => describe(&mut details, theme, entry, self.recommends(entry)),
             (None, Some(Item::Typed(_))) => {
                 let text = "A folder, a .gguf file, or a Hub id: owner/name, or owner/name:Q4_K_M for one GGUF. \
                             A download shows its size and asks first.";
@@ -261,9 +274,9 @@ pub(crate) fn verdict_span(theme: &Theme, verdict: Option<Verdict>) -> Span {
     Span::new(text, theme.style(role))
 }
 
-fn describe(sheet: &mut Sheet, theme: &Theme, entry: &ModelEntry) {
+fn describe(sheet: &mut Sheet, theme: &Theme, entry: &ModelEntry, recommended: bool) {
     let muted = theme.style(Role::Muted);
-    let mut facts = vec![if entry.recommended { "recommended for this machine" } else { "" }.to_owned()];
+    let mut facts = vec![if recommended { "recommended for this machine" } else { "" }.to_owned()];
     if let Some(report) = &entry.report {
         let reasons = if report.reasons { "reasons" } else { "" }.to_owned();
         facts = vec![cards::shape(report), reasons, format!("context up to {}", count(report.context_limit))];

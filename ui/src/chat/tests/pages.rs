@@ -12,7 +12,7 @@ fn entry(name: &str, place: Place) -> ModelEntry {
         format,
         bytes,
         verdict,
-        recommended: name == "best",
+        rank: ["good", "best"].iter().position(|&it| it == name).map(|place| place as u32),
         ..ModelEntry::default()
     }
 }
@@ -39,7 +39,16 @@ fn the_first_run_recommends_asks_and_shows_progress() {
     }
     rig.shows("600 MB of 2.5 GB · 50 MB/s · 38 s left");
     rig.event(Event::Diagnostic(Diagnostic::new(Code::DownloadFailed, "best", "The server hung up.", "Try again.")));
-    rig.event(Event::Finished(Outcome::Failed)).shows("Models").shows("The server hung up.");
+    rig.event(Event::Finished(Outcome::Failed)).shows("Models").shows("The server hung up.").shows("› best");
+}
+
+#[test]
+fn a_refused_download_says_why_and_offers_the_next_model() {
+    let mut rig = picker(["least", "best", "good"].map(|name| entry(name, Place::Download)).into());
+    rig.press(KeyCode::Enter).did(load("best", false));
+    rig.event(Event::Diagnostic(Diagnostic::new(Code::DownloadFailed, "best", "The Hub answered 403.", "Sign in.")));
+    rig.event(Event::Finished(Outcome::Failed)).shows("The Hub answered 403.").shows("› good");
+    rig.press(KeyCode::Enter).did(load("good", false));
 }
 
 #[test]

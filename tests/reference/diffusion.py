@@ -25,7 +25,7 @@ PRINTABLE = 94  # The first ids are the visible ASCII characters.
 
 
 def llada2_moe(rng: Random) -> Checkpoint:
-    """Its head is sharp, so that some steps settle several tokens, and writes only ASCII, so that text shows the ids."""
+    """Its head is sharp, so some steps settle several tokens. It writes only ASCII, so text shows the ids."""
     config = body(rng, "bailing_moe", "LLaDA2MoeModelLM") | grouped(rng, "num_experts", "num_shared_experts")
     config |= {"score_function": "sigmoid", "moe_router_enable_expert_bias": True, "use_qk_norm": True}
     model = randomised(rng, config | {"partial_rotary_factor": 0.5, "torch_dtype": "float32"}, {"lm_head": 3})

@@ -143,7 +143,7 @@ impl<B: Backend> History<B> {
             return;
         }
         self.held_from = needed_from;
-        let kept = self.held(self.snapshots.iter().map(|snapshot| snapshot.length));
+        let kept = self.held();
         for layer in &mut self.layers {
             let LayerState::Cached(Cached { attention, window: Some(_), .. }) = layer else { continue };
             let ends = [0].into_iter().chain(kept.iter().map(|range| range.end));
@@ -153,9 +153,9 @@ impl<B: Backend> History<B> {
         }
     }
 
-    /// The positions that sliding layers hold for snapshots at `lengths`, then for the present, in order.
-    fn held(&self, lengths: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
-        let windows = lengths.map(|length| self.window_start(length)..length.min(self.held_from));
+    /// The positions that sliding layers hold for the snapshots, then for the present, in order.
+    fn held(&self) -> Vec<Range<usize>> {
+        let windows = self.snapshots.iter().map(|it| self.window_start(it.length)..it.length.min(self.held_from));
         windows.filter(|range| !range.is_empty()).chain(std::iter::once(self.held_from..self.length)).collect()
     }
 
@@ -218,17 +218,17 @@ impl<B: Backend> History<B> {
         Ok(())
     }
 
-    /// Writes `held_from` and the last snapshot's length (zero for none) as `u64`, the recurrent state now and in that
-    /// snapshot, then what each cache holds for both.
+    /// Writes `held_from` and each snapshot's length (zero for none) as `u64`, the recurrent state now and in each
+    /// snapshot, then what each cache holds for all of them.
     pub fn export(&self, backend: &B, out: &mut dyn Write) -> Result<()> {
-        let last = self.snapshots.back();
-        for number in [self.held_from, last.map_or(0, |snapshot| snapshot.length)] {
+        let lengths = (0..SNAPSHOTS).map(|place| self.snapshots.get(place).map_or(0, |snapshot| snapshot.length));
+        for number in [self.held_from].into_iter().chain(lengths) {
             out.write_all(&(number as u64).to_le_bytes())?;
         }
-        for values in self.values(backend)?.iter().chain(last.into_iter().flat_map(|snapshot| &snapshot.values)) {
+        for values in self.values(backend)?.iter().chain(self.snapshots.iter().flat_map(|snapshot| &snapshot.values)) {
             out.write_all(bytemuck::cast_slice(values))?;
         }
-        let sliding = self.held(last.map(|snapshot| snapshot.length).into_iter());
+        let sliding = self.held();
         for layer in &self.layers {
             let LayerState::Cached(cached) = layer else { continue };
             for range in cached.ranges(&sliding, self.length) {
@@ -241,11 +241,12 @@ impl<B: Backend> History<B> {
 
     /// After an error it must be rewound to zero.
     pub fn import(&mut self, backend: &B, length: usize, input: &mut dyn Read) -> Result<()> {
-        let mut numbers = [[0; 8]; 2];
+        let mut numbers = [[0; 8]; 1 + SNAPSHOTS];
         input.read_exact(numbers.as_flattened_mut())?;
-        let [held_from, snapshot] =
+        let [held_from, lengths @ ..] =
             numbers.map(|bytes| usize::try_from(u64::from_le_bytes(bytes)).unwrap_or(usize::MAX));
-        if held_from > self.window_start(length) || snapshot > length {
+        let lengths: Vec<usize> = lengths.into_iter().filter(|&it| it > 0).collect();
+        if held_from > self.window_start(length) || !lengths.iter().chain([&length]).is_sorted() {
             return Err(std::io::Error::other("it is damaged").into());
         }
         (self.length, self.held_from, self.progress) = (length, held_from, Progress::Current);
@@ -254,10 +255,10 @@ impl<B: Backend> History<B> {
         };
         self.set_values(backend, &read_values(self.zeros())?)?;
         self.snapshots.clear();
-        if snapshot > 0 {
-            self.snapshots.push_back(Snapshot { length: snapshot, values: read_values(self.zeros())? });
+        for length in lengths {
+            self.snapshots.push_back(Snapshot { length, values: read_values(self.zeros())? });
         }
-        let sliding = self.held([snapshot].into_iter());
+        let sliding = self.held();
         for layer in &mut self.layers {
             let LayerState::Cached(cached) = layer else { continue };
             for range in cached.ranges(&sliding, length) {

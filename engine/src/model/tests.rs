@@ -352,3 +352,21 @@ fn a_diffusion_blocks_logits_are_those_of_mlx_vlm() {
         }
     }
 }
+
+#[test]
+fn every_snapshot_survives_a_saved_cache() {
+    for case in ["mistral", "qwen3_5"] {
+        let (fresh, tokens) = (with_long_context(case), (0..1500).map(|it| it % 251).collect::<Vec<u32>>());
+        let (mut model, mut restored, mut saved) = (fresh(), fresh(), Vec::new());
+        for turn in tokens.chunks(500) {
+            model.feed(turn, &|| false).unwrap();
+            model.snapshot().unwrap();
+        }
+        model.export_cache(&mut saved).unwrap();
+        restored.import_cache(&tokens, &mut &saved[..]).unwrap();
+        restored.rewind(600);
+        assert_eq!(restored.tokens().len(), 500, "{case}");
+        let (found, cold) = (read(&mut restored, &tokens[..503], 512), read(&mut fresh(), &tokens[..503], 512));
+        assert!(found.iter().zip(cold).all(|(a, b)| (a - b).abs() < 0.03), "{case}");
+    }
+}

@@ -96,6 +96,8 @@ impl History {
     pub fn delete(&mut self, conversation: Id) -> Result<(), Diagnostic> {
         self.unsaved.remove(&conversation);
         self.write("DELETE FROM turns WHERE conversation = ?1", [conversation])?;
+        // The search index only marks what is deleted, until it is merged.
+        self.write("INSERT INTO search (search) VALUES ('optimize')", [])?;
         caches::remove(conversation)
     }
 

@@ -75,6 +75,8 @@ fn try_open(path: &Path) -> Result<Connection, Failure> {
     }
     // A commit survives a killed process without waiting for the disk, which would hold up the keyboard.
     database.pragma_update(None, "synchronous", "normal")?;
+    // Deleted text must not stay behind in free pages.
+    database.pragma_update(None, "secure_delete", true)?;
     Ok(database)
 }
 

@@ -94,6 +94,21 @@ fn search_takes_any_text_and_follows_changes() {
 }
 
 #[test]
+fn deleted_text_is_gone_from_the_files() {
+    let folder = TempDir::new().unwrap();
+    let mut history = open(&folder);
+    history.save(&header(1, "Kept"), Some(&question(1, "A window"))).unwrap();
+    history.save(&header(2, "qzxjw"), Some(&question(2, &"The code is qzxjw. ".repeat(500)))).unwrap();
+    history.delete(2).unwrap();
+    assert_eq!(found(&history, "window"), [1]);
+    drop(history);
+    for file in fs::read_dir(folder.path()).unwrap() {
+        let bytes = fs::read(file.unwrap().path()).unwrap();
+        assert!(!bytes.windows(3).any(|it| it == b"qzx" || it == b"zxj"));
+    }
+}
+
+#[test]
 fn a_full_disk_is_reported_and_the_next_save_catches_up() {
     let folder = TempDir::new().unwrap();
     let mut history = open(&folder);

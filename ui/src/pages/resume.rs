@@ -52,7 +52,7 @@ impl Resume {
             body.push(list_row(theme, spans, index == self.chosen, width));
         }
         if let Some(summary) = self.found.get(self.chosen) {
-            let facts = dotted([plural(summary.turns, "turn"), summary.model.clone().unwrap_or_default()]);
+            let facts = dotted([plural(summary.turns, "saved message"), summary.model.clone().unwrap_or_default()]);
             details.label(&[Span::new(facts, muted)], &[]);
             let excerpt = summary.excerpt.split_whitespace().collect::<Vec<_>>().join(" ");
             details.label(&[Span::new(excerpt, Style::new())], &[]);

@@ -7,6 +7,7 @@ use sconce_protocol::{BenchPlan, BenchRates, Code, Diagnostic, Outcome, Sampling
 
 use super::sampler::Sampler;
 use super::{Job, Loaded, Stop, invalid, logits};
+use crate::kernels::choice::{log_sum_exp, top};
 use crate::model::Model;
 use crate::text::unencodable;
 
@@ -43,7 +44,7 @@ pub fn score(loaded: &mut Loaded, input: ScoreInput, chunk: Option<usize>, job: 
         for first in (0..step.len()).step_by(ROWS) {
             for row in logits::finite(model, first..step.len().min(first + ROWS))?.chunks(vocabulary) {
                 let next = tokens[logprobs.len() + 1] as usize;
-                logprobs.push(f64::from(row[next]) - logits::log_sum_exp(row, logits::top(row, 1)[0].score));
+                logprobs.push(f64::from(row[next]) - log_sum_exp(row, top(row, 1)[0].score));
             }
         }
     }
@@ -126,7 +127,7 @@ impl Bench<'_, '_> {
         let start = Instant::now();
         for run in tokens.chunks(if chunk == 1 { 1 } else { count }) {
             self.job.read(self.model, run, 1)?;
-            black_box(greedy.sample(&logits::finite(self.model, 0..1)?));
+            black_box(logits::choose(self.model, &greedy.draw())?);
         }
         Ok(count as f64 / start.elapsed().as_secs_f64())
     }

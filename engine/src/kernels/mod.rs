@@ -4,6 +4,7 @@
 // Where no instruction set is tuned, the integer kernels are compiled to nothing.
 #![cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused))]
 
+pub mod choice;
 mod cpu;
 mod formats;
 // Without a driver, only tests run it.
@@ -25,6 +26,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 
 pub use candle_core::Result;
+use choice::{Draw, Drawn};
 pub use cpu::Cpu;
 pub use formats::{Bits, BlockType, FP8_BLOCK, FloatType, Format, GroupSize};
 pub use matrix::{Bytes, Matrix};
@@ -92,6 +94,11 @@ pub trait Backend: Send + 'static {
         cache: &Self::Cache,
         position: usize,
     ) -> Result<Vec<f32>>;
+
+    /// Chooses a token from one row of `logits`, as [`Draw::choose`] does. `None` leaves that to the host.
+    fn choose(&self, _logits: &Self::Rows, _row: usize, _draw: &Draw) -> Result<Option<Drawn>> {
+        Ok(None)
+    }
 
     fn cache_bytes(shape: CacheShape, positions: usize) -> u64;
     fn cache(&self, shape: CacheShape, positions: usize) -> Result<Self::Cache>;

@@ -5,9 +5,11 @@ use std::ops::Range;
 
 use super::attention::Step;
 use super::history::{History, LayerState, Recurrent};
+use super::output::Output;
 use super::streaming::{Certainty, Fetcher};
 use super::weights::{Delta, Joining, Layer, LayerInputs, Mixer, OwnInput, Weights};
 use crate::family::{RopeSpec, Spec};
+use crate::kernels::choice::{Draw, Drawn};
 use crate::kernels::{Backend, Experts, Gating, Norm, Pointwise, Result};
 
 /// A decoder on any back end.
@@ -17,6 +19,8 @@ pub trait Decode: Send {
     fn feed(&mut self, tokens: &[u32], outputs: usize, cancelled: &dyn Fn() -> bool) -> Result<bool>;
     /// For some of the last step's outputs.
     fn logits(&self, tokens: Range<usize>) -> Result<Vec<f32>>;
+    /// A token from the logits of one of them.
+    fn choose(&mut self, row: usize, draw: &Draw) -> Result<Drawn>;
     /// Goes back to at most `length` tokens, and returns how many it holds.
     fn rewind(&mut self, length: usize) -> usize;
     /// Makes sure that it can be rewound to where it is.
@@ -35,20 +39,19 @@ pub struct Decoder<B: Backend> {
     weights: Weights,
     history: History<B>,
     fetcher: Option<Fetcher>,
-    /// What the last layer made of the last step's outputs.
-    hidden: Option<B::Rows>,
+    output: Option<Output<B>>,
 }
 
 impl<B: Backend> Decoder<B> {
     pub fn new(backend: B, spec: Spec, weights: Weights, context: usize) -> Result<Self> {
         let history = History::new(&backend, &weights.layers, context)?;
-        Ok(Self { backend, spec, weights, history, fetcher: None, hidden: None })
+        Ok(Self { backend, spec, weights, history, fetcher: None, output: None })
     }
 }
 
 impl<B: Backend> Decode for Decoder<B> {
     fn feed(&mut self, tokens: &[u32], outputs: usize, cancelled: &dyn Fn() -> bool) -> Result<bool> {
-        self.hidden = None;
+        self.output = None;
         let Self { backend, spec, weights, history, fetcher, .. } = self;
         let positions = history.length()..history.length() + tokens.len();
         let angles = spec.ropes.iter().map(|rope| angles(backend, rope, positions.clone())).collect::<Result<_>>()?;
@@ -74,20 +77,18 @@ impl<B: Backend> Decode for Decoder<B> {
             step.layer(&mut x, layer, &mut states[..=index], inputs.as_ref())?;
         }
         history.end_step(backend, tokens.len());
-        self.hidden = (outputs > 0).then_some(x);
+        self.output = (outputs > 0).then(|| Output::new(x));
         Ok(true)
     }
 
     fn logits(&self, tokens: Range<usize>) -> Result<Vec<f32>> {
-        let Self { backend, weights, hidden: Some(hidden), .. } = self else {
-            candle_core::bail!("there is no output")
-        };
-        let normed = backend.norm(&backend.tokens(hidden, tokens)?, &weights.final_norm)?;
-        let [mut logits] = backend.project(&normed, [&weights.head])?;
-        if let Some(cap) = self.spec.logit_cap {
-            backend.map(&mut logits, Pointwise::SoftCap(cap))?;
-        }
-        backend.download(&logits)
+        let Some(output) = &self.output else { candle_core::bail!("there is no output") };
+        output.logits(&self.backend, &self.spec, &self.weights, tokens)
+    }
+
+    fn choose(&mut self, row: usize, draw: &Draw) -> Result<Drawn> {
+        let Some(output) = &mut self.output else { candle_core::bail!("there is no output") };
+        output.choose(&self.backend, &self.spec, &self.weights, row, draw)
     }
 
     fn rewind(&mut self, length: usize) -> usize {

@@ -8,6 +8,7 @@ mod history;
 mod instructions;
 mod load;
 mod memory;
+mod output;
 mod plan;
 mod streaming;
 #[cfg(test)]
@@ -23,6 +24,7 @@ pub use plan::Plan;
 use sconce_protocol::{Code, Diagnostic};
 
 use crate::family::Diffusion;
+use crate::kernels::choice::{Draw, Drawn};
 
 /// Why work ended early.
 #[derive(Debug)]
@@ -148,6 +150,11 @@ impl Model {
     /// A row of logits for each of `rows`, which count within the last step's outputs.
     pub fn logits(&self, rows: Range<usize>) -> Result<Vec<f32>, Halt> {
         Ok(self.decoder.logits(rows)?)
+    }
+
+    /// A token from the logits of one of the last step's outputs. Logits that are not finite may be found in another.
+    pub fn choose(&mut self, row: usize, draw: &Draw) -> Result<Drawn, Halt> {
+        Ok(self.decoder.choose(row, draw)?)
     }
 
     /// Writes the cache's entries for [`Self::tokens`], in the layout of the kernels in use.

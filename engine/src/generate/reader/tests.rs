@@ -1,9 +1,11 @@
 use std::fs;
 
 use fastrand::Rng;
+use sconce_protocol::Sampling;
 
 use super::*;
 use crate::Control;
+use crate::generate::sampler::Sampler;
 use crate::model::tests::{copy_of, load_with_context, with_long_context};
 
 /// A passage, and copies of it with a few tokens changed.
@@ -21,6 +23,17 @@ fn edited_copies(random: &mut Rng) -> Vec<u32> {
 fn assert_close(found: &[f32], expected: &[f32], what: &str) {
     assert_eq!(found.len(), expected.len());
     assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.03), "{what}");
+}
+
+/// Reads `tokens`, and holds all that the choice tells of its logits to `expected`.
+#[track_caller]
+fn assert_reads(reader: &mut Reader, model: &mut Model, job: &Job<'_>, tokens: &[u32], expected: &[f32], what: &str) {
+    let (mut sampler, forced) = (Sampler::new(&Sampling::default()), reader.length() % expected.len());
+    let draw = Draw { forced: Some(forced as u32), wants_odds: true, ..sampler.draw() };
+    let odds = reader.read(model, job, tokens, usize::MAX, &draw).ok().unwrap().odds.unwrap();
+    let log_total = expected.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+    assert_close(&[odds.logit, odds.log_total as f32], &[expected[forced], log_total], what);
+    odds.best.iter().for_each(|best| assert_close(&[best.score], &[expected[best.id as usize]], what));
 }
 
 fn with_job(work: impl FnOnce(&Job<'_>)) {
@@ -41,8 +54,8 @@ fn every_token_gets_the_logits_of_a_cold_run_whatever_becomes_of_its_draft() {
             while reader.length() < 490 {
                 // Several at once are the marker that closes reasoning.
                 let next = reader.length()..reader.length() + if random.u8(..30) == 0 { 3 } else { 1 };
-                let found = reader.read(&mut model, job, &text[next.clone()], usize::MAX).ok().unwrap();
-                assert_close(found, &expected(next.end), &format!("{case} at {next:?}"));
+                let what = format!("{case} at {next:?}");
+                assert_reads(&mut reader, &mut model, job, &text[next.clone()], &expected(next.end), &what);
             }
             assert!(reader.accepted > 100 && reader.drafted > reader.accepted + 20, "{case}");
 
@@ -76,9 +89,8 @@ fn a_draft_that_gives_nan_does_not_end_the_reply() {
         assert!(job.read(&mut model, &text[..80], 1).is_ok());
         let mut reader = Reader::new(&model, Speculation::Repeatable);
         reader.lookup = Lookup::new(&[&text[..40], &[POISONED], &text[41..80]].concat());
-        let found = reader.read(&mut model, job, &text[80..], 9).ok().unwrap();
-        assert_close(found, &plain.logits(80..81).unwrap(), "after the draft");
+        assert_reads(&mut reader, &mut model, job, &text[80..], &plain.logits(80..81).unwrap(), "after the draft");
         assert!(reader.drafted > 0 && model.tokens() == text);
-        assert!(reader.read(&mut model, job, &[POISONED], 9).is_err());
+        assert!(reader.read(&mut model, job, &[POISONED], 9, &Sampler::new(&Sampling::default()).draw()).is_err());
     });
 }

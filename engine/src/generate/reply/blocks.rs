@@ -7,6 +7,7 @@ use sconce_protocol::{Event, FinishReason, TokenChoice};
 use super::Reply;
 use crate::family::Diffusion;
 use crate::generate::{Stop, logits};
+use crate::kernels::choice::{Odds, log_sum_exp, top};
 use crate::text::Part;
 
 /// A step settles every token that is likelier than this, or else the likeliest.
@@ -61,8 +62,8 @@ impl Reply<'_, '_> {
             let width = self.model.vocabulary();
             let row = |place: usize| &all[(place - first) * width..][..width];
             let mut guess = |&place: &usize| {
-                let (row, token) = (row(place), self.sampler.sample(row(place)));
-                let total = logits::log_sum_exp(row, logits::top(row, 1)[0].score);
+                let (row, token) = (row(place), self.sampler.draw().choose(row(place)).token);
+                let total = log_sum_exp(row, top(row, 1)[0].score);
                 (place, token, (f64::from(row[token as usize]) - total).exp())
             };
             let mut guesses: Vec<_> = open.iter().map(&mut guess).collect();
@@ -70,7 +71,8 @@ impl Reply<'_, '_> {
             guesses.truncate(guesses.partition_point(|&(_, _, probability)| probability > SURE).max(1));
             for (place, token, _) in guesses {
                 block[place] = token;
-                choices[place] = self.options.token_probabilities.then(|| self.describe(token, row(place)));
+                choices[place] =
+                    self.options.token_probabilities.then(|| self.describe(token, &Odds::of(token, row(place))));
                 open.retain(|&other| other != place);
             }
         }

@@ -11,11 +11,12 @@ use sconce_protocol::{
 use super::reader::{Reader, Speculation};
 use super::sampler::Sampler;
 use super::window::Conversation;
-use super::{Job, Loaded, Stop, invalid, logits};
+use super::{Job, Loaded, Stop, invalid};
+use crate::kernels::choice::{Choice, Draw, LIKELIEST, Odds};
 use crate::model::Model;
 use crate::text::{ChatFormat, Decoder, Part, Splitter, unencodable};
 
-const ALTERNATIVES: usize = 5;
+const ALTERNATIVES: usize = LIKELIEST - 1;
 /// How far before a prompt's end its snapshot is taken. The next turn's prompt may part from this one in its last few
 /// tokens, where a template opens the reasoning that it later drops.
 const SNAPSHOT_MARGIN: usize = 8;
@@ -151,8 +152,13 @@ impl Reply<'_, '_> {
                 self.cut_reasoning();
             }
             self.sampler.observe(&unread);
-            let logits = reader.read(self.model, self.job, &unread, room.min(self.tokens_left() - 1))?;
-            let token = self.choose(logits);
+            let (room, wants_odds) = (room.min(self.tokens_left() - 1), self.options.token_probabilities);
+            let draw = Draw { forced: self.opening.next(), wants_odds, ..self.sampler.draw() };
+            let Choice { token, odds, host_time } = reader.read(self.model, self.job, &unread, room, &draw)?;
+            self.usage.sampling_time += host_time;
+            if let Some(odds) = odds {
+                self.job.send(Event::Token(self.describe(token, &odds)));
+            }
             if self.take(token) {
                 return Ok(FinishReason::Stop);
             }
@@ -193,27 +199,12 @@ impl Reply<'_, '_> {
         self.chat.tokenizer.encode_following(&self.splitter.format().closing()).map_err(unencodable)
     }
 
-    fn choose(&mut self, logits: &[f32]) -> u32 {
-        let start = Instant::now();
-        let sampled = self.sampler.sample(logits);
-        let token = self.opening.next().unwrap_or(sampled);
-        if self.options.token_probabilities {
-            self.job.send(Event::Token(self.describe(token, logits)));
-        }
-        self.usage.sampling_time += start.elapsed();
-        token
-    }
-
-    fn describe(&self, token: u32, logits: &[f32]) -> TokenChoice {
-        let best = logits::top(logits, ALTERNATIVES + 1);
-        let total = logits::log_sum_exp(logits, best[0].score);
-        let candidate = |id: u32| {
-            Candidate::new(self.chat.tokenizer.label(id), (f64::from(logits[id as usize]) - total).exp() as f32)
-        };
+    fn describe(&self, token: u32, odds: &Odds) -> TokenChoice {
+        let candidate = |id, logit| Candidate::new(self.chat.tokenizer.label(id), odds.probability(logit) as f32);
+        let others = odds.best.iter().filter(|other| other.id != token).take(ALTERNATIVES);
         let mut choice = TokenChoice::default();
-        choice.chosen = candidate(token);
-        choice.alternatives =
-            best.iter().map(|other| other.id).filter(|&id| id != token).take(ALTERNATIVES).map(candidate).collect();
+        choice.chosen = candidate(token, odds.logit);
+        choice.alternatives = others.map(|other| candidate(other.id, other.score)).collect();
         choice
     }
 

@@ -1,14 +1,20 @@
+use super::host::total;
 use super::*;
 
 fn sampling(set: impl FnOnce(&mut Sampling)) -> Sampling {
     let mut sampling = Sampling::default();
-    (sampling.temperature, sampling.top_k, sampling.seed) = (Some(1.0), Some(0), Some(7));
+    (sampling.temperature, sampling.top_k) = (Some(1.0), Some(0));
     set(&mut sampling);
     sampling
 }
 
+fn draw<'a>(sampling: &Sampling, seen: &'a [u32]) -> Draw<'a> {
+    let exclude_top = sampling.xtc_probability == Some(1.0);
+    Draw { rules: Rules::new(sampling), exclude_top, point: 0.7, seen, forced: None, wants_odds: false }
+}
+
 fn distribution(sampling: &Sampling, logits: &[f32]) -> Vec<f64> {
-    let candidates = Sampler::new(sampling).candidates(logits, sampling.xtc_probability == Some(1.0));
+    let candidates = draw(sampling, &[]).candidates(logits);
     let mut probabilities = vec![0.0; logits.len()];
     for candidate in &candidates {
         probabilities[candidate.id as usize] = f64::from(candidate.score) / total(&candidates);
@@ -80,10 +86,9 @@ fn the_nucleus_equals_that_of_a_full_sort() {
 }
 
 #[test]
-fn the_repeat_penalty_lowers_seen_tokens_once_whatever_their_sign() {
-    let mut sampler = Sampler::new(&sampling(|s| s.repeat_penalty = Some(2.0)));
-    sampler.observe(&[0, 0, 1, 99]);
-    assert_eq!(sampler.penalized(&[3.0, -1.0, 2.0]), Some(vec![1.5, -2.0, 2.0]));
+fn the_repeat_penalty_lowers_seen_tokens_whatever_their_sign() {
+    let draw = draw(&sampling(|s| s.repeat_penalty = Some(2.0)), &[0, 1, 99]);
+    assert_eq!(draw.penalized(&[3.0, -1.0, 2.0]), Some(vec![1.5, -2.0, 2.0]));
 }
 
 #[test]
@@ -100,25 +105,9 @@ fn a_token_survives_any_mix_of_edge_values() {
         });
         let logits: Vec<_> = (0..5).filter_map(|_| pick(&[f32::MIN, -1.0, -0.0, 0.0, 80.0, f32::MAX])).collect();
         settings.top_k = Some(random.u64(0..7));
-        let mut sampler = Sampler::new(&settings);
-        sampler.observe(&[1, 2]);
-        assert!(sampler.sample(&logits) < 5);
-        let candidates = sampler.candidates(&logits, true);
+        let draw = draw(&settings, &[1, 2]);
+        assert!(draw.choose(&logits).token < 5);
+        let candidates = Draw { exclude_top: true, ..draw }.candidates(&logits);
         assert!(total(&candidates).is_normal(), "{settings:?} on {logits:?}");
     }
-}
-
-#[test]
-fn draws_follow_the_distribution_and_a_seed_repeats_them() {
-    let logits = [0.5f32, 0.3, 0.2].map(f32::ln);
-    let draws = |seed| {
-        let mut sampler = Sampler::new(&sampling(|s| s.seed = Some(seed)));
-        (0..20_000).map(|_| sampler.sample(&logits)).collect::<Vec<_>>()
-    };
-    for (id, expected) in [(0, 0.5), (1, 0.3), (2, 0.2)] {
-        let share = draws(1).iter().filter(|&&drawn| drawn == id).count() as f64 / 20_000.0;
-        assert!((share - expected).abs() < 0.015, "token {id} has a share of {share}");
-    }
-    assert_eq!(draws(1), draws(1));
-    assert_ne!(draws(1), draws(2));
 }

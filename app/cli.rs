@@ -33,6 +33,8 @@ Examples:
 fn version() -> &'static str {
     if cfg!(target_os = "macos") {
         concat!(env!("CARGO_PKG_VERSION"), " (back ends: cpu, metal)")
+    } else if cfg!(feature = "cuda") {
+        concat!(env!("CARGO_PKG_VERSION"), " (back ends: cpu, cuda)")
     } else {
         concat!(env!("CARGO_PKG_VERSION"), " (back ends: cpu)")
     }

@@ -9,9 +9,10 @@ use clap_mangen::roff::{Roff, bold, roman};
 
 use crate::cli::Cli;
 
-const ENVIRONMENT: [(&str, &str); 7] = [
+const ENVIRONMENT: [(&str, &str); 8] = [
     ("SCONCE_HOME", "One folder for all the files below."),
     ("SCONCE_NO_GPU", "If not empty, the device auto is the CPU."),
+    ("SCONCE_KERNEL_CACHE", "Another folder for compiled CUDA kernels."),
     ("HF_HUB_CACHE, HF_HOME", "Where models are downloaded to; by default ~/.cache/huggingface/hub."),
     ("HF_ENDPOINT, HF_TOKEN", "A mirror of the Hub; the token for gated and private models."),
     ("HF_HUB_OFFLINE", "If 1, no request is made of the Hub."),
@@ -22,7 +23,7 @@ const ENVIRONMENT: [(&str, &str); 7] = [
 const FILES: [(&str, &str); 3] = [
     ("~/.config/sconce/", "config.toml, models.toml and themes/."),
     ("~/.local/share/sconce/", "The conversations, in history.sqlite."),
-    ("~/.cache/sconce/", "What models have read of them, which makes resuming quick."),
+    ("~/.cache/sconce/", "What models have read of them, which makes resuming quick, and compiled CUDA kernels."),
 ];
 
 pub fn completions(shell: Shell) -> io::Result<String> {

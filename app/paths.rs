@@ -25,6 +25,10 @@ pub fn caches_dir() -> PathBuf {
     own(ProjectDirs::cache_dir).join("kv")
 }
 
+pub fn kernels_dir() -> PathBuf {
+    from_env("SCONCE_KERNEL_CACHE").unwrap_or_else(|| own(ProjectDirs::cache_dir).join("kernels"))
+}
+
 fn own(place: fn(&ProjectDirs) -> &Path) -> PathBuf {
     let usual = || ProjectDirs::from("", "", "sconce").map(|dirs| place(&dirs).to_owned());
     from_env("SCONCE_HOME").or_else(usual).unwrap_or_else(|| ".sconce".into())

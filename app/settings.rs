@@ -5,7 +5,7 @@ use sconce_ui::toml_file::Table;
 use sconce_ui::{MOST_THREADS, MOST_TOKENS, Settings};
 use serde::de::DeserializeOwned;
 
-use crate::memory;
+use crate::{memory, paths};
 
 /// The most that the engine gives a model unasked.
 pub const USUAL_CONTEXT: usize = 8192;
@@ -20,6 +20,7 @@ pub fn load_options(settings: &Settings, kernels: Kernels) -> LoadOptions {
     options.threads = settings.threads;
     options.context = settings.context;
     options.memory_free = memory::free();
+    options.kernel_cache = Some(paths::kernels_dir());
     options
 }
 

@@ -180,7 +180,7 @@ impl Work {
         let options = load_options(settings, self.kernels);
         spawn_blocking(move || {
             let stored = catalogue.stored();
-            let entries = catalogue.list(&stored);
+            let entries = catalogue.list(&stored, &models::Room::new(&options));
             post.input(Input::Models { entries: entries.clone(), free_bytes: memory::free() });
             for (stored, mut entry) in stored.into_iter().zip(entries).take_while(|_| !listing.is_cancelled()) {
                 models::examine(&catalogue, stored, &mut entry, options.clone());
@@ -273,7 +273,7 @@ fn fetch(
         bytes: Some(total),
         place: Place::Download,
         about: if is_resumed { format!("{} left", sconce_ui::format::bytes(missing)) } else { String::new() },
-        verdict: Some(models::verdict_for_download(total, &options)),
+        verdict: Some(models::Room::new(&options).verdict(total)),
         ..ModelEntry::default()
     }))))
 }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use sconce_protocol::{Diagnostic, Progress, Stage};
@@ -17,6 +18,7 @@ pub const INTERRUPTED: u8 = 130;
 const DOWNLOAD_BAR: &str =
     "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes} · {decimal_bytes_per_sec} · {eta}";
 const COUNT_BAR: &str = "{msg} {wide_bar} {human_pos}/{human_len}";
+const CLOCK: &str = "{msg} {spinner} {elapsed}";
 
 #[derive(Default)]
 pub struct Console {
@@ -94,6 +96,7 @@ impl Console {
                 Stage::Downloading => ("Downloading", DOWNLOAD_BAR),
                 Stage::Loading => ("Loading", COUNT_BAR),
                 Stage::ReadingPrompt => ("Reading", COUNT_BAR),
+                Stage::PreparingGpu => ("Preparing the GPU (a first load compiles its kernels)", CLOCK),
                 _ => ("Measuring", COUNT_BAR),
             };
             let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
@@ -101,6 +104,9 @@ impl Console {
             let bar = bar.with_position(done);
             // What a resumed download starts from is not part of its rate.
             bar.reset_eta();
+            if template == CLOCK {
+                bar.enable_steady_tick(Duration::from_millis(120));
+            }
             self.bar = Some((stage, bar));
         }
         if let Some((_, bar)) = &self.bar {

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::Halt;
 use super::session::Session;
 use crate::hub::{self, HubId, cache};
-use crate::models::Source;
+use crate::models::{Room, Source};
 
 pub async fn pull(session: &mut Session<'_>, text: &str) -> Result<(), Halt> {
     let id = hub_id(session, text, "Only a Hub model can be downloaded; this one is ready to use.")?;
@@ -54,7 +54,7 @@ pub fn list(session: &mut Session, all: bool) -> Result<(), Halt> {
     let mut models = Vec::new();
     let mut table = vec![["NAME", "FORMAT", "SIZE", "WHERE"].map(str::to_owned)];
     let stored = session.catalogue.stored();
-    let catalogue = if all { session.catalogue.list(&stored) } else { Vec::new() };
+    let catalogue = if all { session.catalogue.list(&stored, &Room::default()) } else { Vec::new() };
     for model in stored {
         let id = (model.store == cache::STORE).then(|| source(&model.name)).flatten();
         let path = model.path.display().to_string();

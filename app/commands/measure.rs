@@ -38,12 +38,17 @@ fn describe(model: &Model, report: &LoadReport) -> String {
         (true, false) => "with --think on",
     };
     let [weights, cache, working] = [memory.weights_bytes, memory.cache_bytes, memory.working_bytes].map(format::bytes);
-    let running = if *device == Device::Cpu { format!("{threads} threads") } else { "shaders checked".into() };
+    let running = match device {
+        Device::Metal => "shaders checked".into(),
+        Device::Cuda if report.division.is_none_or(|it| it.on_cpu().is_none()) => "kernels checked".into(),
+        _ => format!("{threads} threads"),
+    };
+    let placed = format::division(report).map(|division| format!("\n  placed     {division}")).unwrap_or_default();
     let lines = [
         format!("Loaded {} in {} ms", model.label(), report.load_ms),
         format!("  model      {architecture}, {layers} layers · {}", report.format),
-        format!("  device     {device}, {running} · {instruction_set}"),
-        format!("  memory     weights {weights} + cache {cache} + working {working}"),
+        format!("  device     {}, {running} · {instruction_set}", format::device(report)),
+        format!("  memory     weights {weights} + cache {cache} + working {working}{placed}"),
         format!("  context    {} of {}", format::count(report.context), format::count(report.context_limit)),
         format!("  reasoning  {reasoning}"),
     ];
@@ -88,7 +93,8 @@ pub async fn bench(session: &mut Session<'_>, arguments: &Bench) -> Result<(), H
         settings.context.or((needed > model.settings.context.unwrap_or(USUAL_CONTEXT)).then_some(needed));
 
     session.files_of(&model, "a benchmark").await?;
-    let LoadReport { device, threads, load_ms, .. } = session.load(&model, &settings, arguments.load.kernels()).await?;
+    let report = session.load(&model, &settings, arguments.load.kernels()).await?;
+    let LoadReport { device, threads, load_ms, .. } = report;
     let ticket = session.worker.send(Request::Bench(plan));
     let rates = match session.outcome(&ticket).await? {
         Outcome::Benched(rates) => rates,
@@ -101,7 +107,7 @@ pub async fn bench(session: &mut Session<'_>, arguments: &Bench) -> Result<(), H
     }));
 
     let lines = [
-        Some(format!("{} · {device}, {threads} threads · loaded in {load_ms} ms\n", model.label())),
+        Some(format!("{} · {}, {threads} threads · loaded in {load_ms} ms\n", model.label(), format::device(&report))),
         rates.prefill_tps.map(|rate| format!("  prefill      {rate:.1} tok/s over {} tokens\n", arguments.prompt)),
         rates.decode_tps.map(|rate| format!("  decode       {rate:.1} tok/s over {} tokens\n", arguments.generate)),
         peak.map(|bytes| format!("  peak memory  {}\n", format::bytes(bytes))),

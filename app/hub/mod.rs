@@ -25,7 +25,7 @@ use crate::{Stopped, models};
 pub fn quantizations(id: &HubId, options: &LoadOptions, control: &Control) -> Result<Vec<ModelEntry>, Stopped> {
     let hub = api::Hub::new(id, control)?;
     let listing = hub.listing()?;
-    let mut entries = Vec::new();
+    let (mut entries, room) = (Vec::new(), models::Room::new(options));
     for variant in layout::quantizations(&listing.names()) {
         let id = id.with_tag(&variant.format);
         let size = |name: &String| listing.size(name).map_or_else(|| hub.describe(name).map(|file| file.size), Ok);
@@ -38,7 +38,7 @@ pub fn quantizations(id: &HubId, options: &LoadOptions, control: &Control) -> Re
             bytes: Some(bytes),
             place: if cached { Place::Local } else { Place::Download },
             origin: if cached { cache::STORE.to_owned() } else { listing.licence().to_owned() },
-            verdict: Some(models::verdict_for_download(bytes, options)),
+            verdict: Some(room.verdict(bytes)),
             ..ModelEntry::default()
         });
     }

@@ -10,6 +10,7 @@ use crate::settings::USUAL_CONTEXT;
 /// A model that takes more of the free memory than this leaves little for other programs.
 const COMFORTABLE_SHARE: f64 = 0.85;
 const USUAL_WORKING_BYTES: u64 = 100_000_000;
+const USUAL_GPU_WORKING_BYTES: u64 = 1_000_000_000;
 
 /// Reads the headers of a model on this machine, and fills in what they say. It never waits for the chat's engine.
 pub fn examine(catalogue: &Catalogue, stored: Stored, entry: &mut ModelEntry, mut options: LoadOptions) {
@@ -28,7 +29,9 @@ pub fn examine(catalogue: &Catalogue, stored: Stored, entry: &mut ModelEntry, mu
         return;
     };
     let falls_back = diagnostics.iter().any(|diagnostic| diagnostic.code == Code::DeviceFallback);
-    entry.verdict = Some(match verdict_for_headers(report.memory, free) {
+    let on_host = report.division.map_or(report.memory, |division| division.host_memory);
+    entry.verdict = Some(match verdict_for_headers(on_host, free) {
+        Verdict::Fits | Verdict::Tight if falls_back && report.division.is_some() => Verdict::PartlyOnCpu,
         Verdict::Fits | Verdict::Tight if falls_back => Verdict::CpuOnly,
         verdict => verdict,
     });
@@ -44,11 +47,37 @@ fn verdict_for_headers(memory: Memory, free: Option<u64>) -> Verdict {
     }
 }
 
-/// Before a download only the size of the weights is known, so the cache is that of a typical model of this size.
-pub fn verdict_for_download(weights_bytes: u64, options: &LoadOptions) -> Verdict {
-    let usual_cache = (weights_bytes / 4).clamp(200_000_000, 1_200_000_000);
-    let cache = (usual_cache / USUAL_CONTEXT as u64).saturating_mul(options.context.unwrap_or(USUAL_CONTEXT) as u64);
-    verdict(weights_bytes.saturating_add(cache).saturating_add(USUAL_WORKING_BYTES), options.memory_free)
+/// The memory that a download could have.
+#[derive(Default)]
+pub struct Room {
+    pub host: Option<u64>,
+    /// Of a GPU that has its own.
+    pub gpu: Option<u64>,
+    pub context: Option<usize>,
+}
+
+impl Room {
+    /// It may have to start the GPU's driver.
+    pub fn new(options: &LoadOptions) -> Self {
+        Self { host: options.memory_free, gpu: sconce_engine::gpu_memory_free(options), context: options.context }
+    }
+
+    /// Only the size of the weights is known, so the cache is that of a typical model of this size.
+    pub fn verdict(&self, weights_bytes: u64) -> Verdict {
+        let usual_cache = (weights_bytes / 4).clamp(200_000_000, 1_200_000_000);
+        let cache = (usual_cache / USUAL_CONTEXT as u64).saturating_mul(self.context.unwrap_or(USUAL_CONTEXT) as u64);
+        let needed = weights_bytes.saturating_add(cache).saturating_add(USUAL_WORKING_BYTES);
+        let Some(gpu) = self.gpu.and_then(|gpu| gpu.checked_sub(USUAL_GPU_WORKING_BYTES)) else {
+            return verdict(needed, self.host);
+        };
+        match verdict(needed, Some(gpu)) {
+            Verdict::TooBig { by_bytes } => match verdict(by_bytes, self.host) {
+                too_big @ Verdict::TooBig { .. } => too_big,
+                _ => Verdict::PartlyOnCpu,
+            },
+            whole => whole,
+        }
+    }
 }
 
 fn verdict(needed: u64, free: Option<u64>) -> Verdict {
@@ -70,6 +99,15 @@ mod tests {
         let verdicts = [2000, 1000, 999, 200, 150].map(|free| verdict_for_headers(memory, Some(free)));
         let too_big = Verdict::TooBig { by_bytes: 50 };
         assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::FromDisk, Verdict::FromDisk, too_big]);
+    }
+
+    #[test]
+    fn a_download_has_the_gpus_memory_and_then_the_hosts() {
+        const GB: u64 = 1_000_000_000;
+        let room = Room { host: Some(8 * GB), gpu: Some(24 * GB), context: None };
+        let verdicts = [16, 21, 26].map(|weights| room.verdict(weights * GB));
+        assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::PartlyOnCpu]);
+        assert!(matches!(room.verdict(32 * GB), Verdict::TooBig { by_bytes } if by_bytes / GB == 2));
     }
 
     #[test]

@@ -2,31 +2,27 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sconce_protocol::LoadOptions;
 use sconce_ui::{ModelEntry, Place, Verdict};
 
 use super::catalogue::Entry;
 use super::stores::{self, Stored};
-use super::{Catalogue, Source, verdict_for_download};
+use super::{Catalogue, Room, Source};
 use crate::hub::cache;
-use crate::memory;
 
 impl Catalogue {
     /// The rows of `stored`, then the catalogue's other entries. Reads no model's headers, so a model on this machine
     /// has no verdict until it is [`examine`](super::examine)d.
-    pub fn list(&self, stored: &[Stored]) -> Vec<ModelEntry> {
-        let mut options = LoadOptions::default();
-        options.memory_free = memory::free();
+    pub fn list(&self, stored: &[Stored], room: &Room) -> Vec<ModelEntry> {
         let mut rows: Vec<_> = stored.iter().map(|model| self.local_row(model)).collect();
         let local: HashSet<_> = rows.iter().map(|row| row.name.clone()).collect();
         let others = self.entries.iter().filter(|(name, _)| !local.contains(*name));
-        let mut others: Vec<_> = others.map(|(name, entry)| distant_row(name, entry, &options)).collect();
+        let mut others: Vec<_> = others.map(|(name, entry)| distant_row(name, entry, room)).collect();
         others.sort_by_key(|row| (row.place, row.bytes));
         rows.extend(others);
 
         let candidates = self.entries.iter().filter(|(_, entry)| entry.recommend.is_some());
         let candidates = candidates.filter_map(|(name, entry)| Some((name, entry.bytes?))).collect();
-        let fitting = recommend(candidates, &options);
+        let fitting = recommend(candidates, room);
         for row in rows.iter_mut().filter(|row| fitting.contains(&&row.name)) {
             row.rank = self.entries[&row.name].recommend;
         }
@@ -72,7 +68,7 @@ impl Catalogue {
     }
 }
 
-fn distant_row(name: &str, entry: &Entry, options: &LoadOptions) -> ModelEntry {
+fn distant_row(name: &str, entry: &Entry, room: &Room) -> ModelEntry {
     let (name, about, format) = (name.to_owned(), entry.about.clone(), entry.format.clone());
     let row = ModelEntry { name, about, format, ..ModelEntry::default() };
     match entry.source() {
@@ -82,7 +78,7 @@ fn distant_row(name: &str, entry: &Entry, options: &LoadOptions) -> ModelEntry {
             bytes: entry.bytes,
             place: Place::Download,
             origin: entry.licence.clone(),
-            verdict: entry.bytes.map(|bytes| verdict_for_download(bytes, options)),
+            verdict: entry.bytes.map(|bytes| room.verdict(bytes)),
             ..row
         },
         _ => ModelEntry {
@@ -95,9 +91,9 @@ fn distant_row(name: &str, entry: &Entry, options: &LoadOptions) -> ModelEntry {
 }
 
 /// Those that fit with room to spare, else the smallest.
-fn recommend<T>(mut candidates: Vec<(T, u64)>, options: &LoadOptions) -> Vec<T> {
+fn recommend<T>(mut candidates: Vec<(T, u64)>, room: &Room) -> Vec<T> {
     candidates.sort_by_key(|(_, bytes)| *bytes);
-    let fitting = candidates.partition_point(|(_, bytes)| verdict_for_download(*bytes, options) == Verdict::Fits);
+    let fitting = candidates.partition_point(|(_, bytes)| room.verdict(*bytes) == Verdict::Fits);
     candidates.into_iter().take(fitting.max(1)).map(|(name, _)| name).collect()
 }
 
@@ -108,10 +104,9 @@ mod tests {
     #[test]
     fn the_recommendation_follows_the_free_memory() {
         for (free, expected) in [(100e6, 1), (2e9, 1), (7e9, 2), (16e9, 3)] {
-            let mut options = LoadOptions::default();
-            options.memory_free = Some(free as u64);
+            let room = Room { host: Some(free as u64), ..Room::default() };
             let candidates = vec![("large", 6_200_000_000), ("small", 270_000_000), ("medium", 2_700_000_000)];
-            assert_eq!(recommend(candidates, &options), ["small", "medium", "large"][..expected]);
+            assert_eq!(recommend(candidates, &room), ["small", "medium", "large"][..expected]);
         }
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use sconce_ui::Settings;
 
 pub use catalogue::{Catalogue, save_settings};
-pub use fit::{examine, verdict_for_download};
+pub use fit::{Room, examine};
 pub use stores::Stored;
 
 use crate::files;

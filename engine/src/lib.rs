@@ -26,6 +26,7 @@ mod model;
 mod text;
 
 pub use generate::{Control, Engine};
+pub use model::gpu_memory_free;
 pub use sconce_protocol as protocol;
 #[cfg(fuzzing)]
 pub use text::{check_reasoning, check_tokenizer};

@@ -23,6 +23,7 @@ fn the_version_names_the_back_ends() {
     let version = Sandbox::new().run(&["--version"]).expect(0).stdout;
     assert!(version.starts_with(concat!("sconce ", env!("CARGO_PKG_VERSION"), " (back ends: cpu")), "{version}");
     assert_eq!(version.contains("metal"), cfg!(target_os = "macos"));
+    assert_eq!(version.contains("cuda"), cfg!(all(feature = "cuda", not(target_os = "macos"))));
 }
 
 #[test]

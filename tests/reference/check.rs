@@ -81,7 +81,7 @@ struct Found {
     hint: Option<String>,
 }
 
-/// Runs `inspect`, then `score` with both kernels at each chunk size. On a Mac the fast ones are Metal's.
+/// Runs `inspect`, then `score` with both kernels at each chunk size. The fast ones are a GPU's, if there is one.
 pub fn check(case: &str, expected: &Expected) -> Verdict {
     let sconce = Sconce::new(case);
     check_inspect(&sconce, expected).map_err(|fault| format!("inspect: {fault}"))?;
@@ -186,19 +186,20 @@ struct Sconce {
 }
 
 /// Only a GPU that is absent or unfit lets the CPU stand in. One that fails its check fails the cases.
-static HAS_METAL: LazyLock<bool> = LazyLock::new(|| {
-    if !cfg!(target_os = "macos") {
-        return false;
-    }
-    let report = Sconce::new("llama").run_on("metal", "inspect", &[], None).unwrap();
-    let Some(refusal) = report.diagnostics.iter().find(|it| it.message.starts_with("Metal cannot be used")) else {
-        return true;
+static FAST_DEVICE: LazyLock<&str> = LazyLock::new(|| {
+    let (device, name) = match () {
+        () if cfg!(target_os = "macos") => ("metal", "Metal"),
+        () if cfg!(feature = "cuda") => ("cuda", "CUDA"),
+        () => return "cpu",
     };
+    let report = Sconce::new("llama").run_on(device, "inspect", &[], None).unwrap();
+    let absent = format!("{name} cannot be used");
+    let Some(refusal) = report.diagnostics.iter().find(|it| it.message.starts_with(&absent)) else { return device };
     let required = std::env::var_os("SCONCE_REQUIRE_GPU").is_some_and(|value| !value.is_empty());
     assert!(!required, "SCONCE_REQUIRE_GPU is set. {}", refusal.message);
     // Unlike `eprintln!`, this is not captured.
-    let _ = writeln!(std::io::stderr(), "NOT RUN ON METAL: the reference cases. {}", refusal.message);
-    false
+    let _ = writeln!(std::io::stderr(), "NOT RUN ON {}: the reference cases. {}", name.to_uppercase(), refusal.message);
+    "cpu"
 });
 
 impl Sconce {
@@ -208,18 +209,20 @@ impl Sconce {
     }
 
     fn run(&self, command: &str, flags: &[&str], succeeds: bool) -> Verdict<Report> {
-        let device = if !flags.contains(&"reference") && *HAS_METAL { "metal" } else { "cpu" };
+        let device = if flags.contains(&"reference") { "cpu" } else { *FAST_DEVICE };
         self.run_on(device, command, flags, Some(succeeds))
     }
 
     fn run_on(&self, device: &str, command: &str, flags: &[&str], succeeds: Option<bool>) -> Verdict<Report> {
         let [stdout, stderr, home] = ["stdout", "stderr", "home"].map(|name| self.scratch.path().join(name));
+        let shared_kernels = Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels");
         let mut child = Command::new(env!("CARGO_BIN_EXE_sconce"))
             .arg(command)
             .arg(&self.model)
             .args(flags)
             .args(["--device", device, "--json"])
             .env("SCONCE_HOME", home)
+            .env("SCONCE_KERNEL_CACHE", std::env::var_os("SCONCE_KERNEL_CACHE").unwrap_or(shared_kernels.into()))
             .env("HF_HUB_OFFLINE", "1")
             .stdin(Stdio::null())
             .stdout(File::create(&stdout).unwrap())

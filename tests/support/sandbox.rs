@@ -23,10 +23,8 @@ impl Sandbox {
             sandbox.set(name, sandbox.path(place));
         }
         sandbox.set("HF_HUB_OFFLINE", "1");
-        // A Mac's GPU, or the warning that it has none, would change what these tests see.
-        if cfg!(target_os = "macos") {
-            sandbox.set("SCONCE_NO_GPU", "1");
-        }
+        // A GPU, or the warning that there is none, would change what these tests see.
+        sandbox.set("SCONCE_NO_GPU", "1");
         sandbox.set("PATH", std::env::var_os("PATH").unwrap_or_default());
         sandbox
     }

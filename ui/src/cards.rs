@@ -19,14 +19,14 @@ pub(crate) struct Loaded {
 impl Loaded {
     /// The device, or the server's address.
     pub fn place(&self) -> String {
-        self.info.server.clone().unwrap_or_else(|| self.report.device.to_string())
+        self.info.server.clone().unwrap_or_else(|| format::device(&self.report))
     }
 
     /// As `cpu, 8 threads`.
     pub fn hardware(&self) -> String {
         match self.report.threads {
             0 => self.place(),
-            _ if self.report.device == Device::Metal => self.place(),
+            _ if self.report.device != Device::Cpu && format::on_cpu(&self.report).is_none() => self.place(),
             threads => format!("{}, {}", self.place(), plural(threads, "thread")),
         }
     }

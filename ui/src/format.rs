@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use sconce_protocol::Usage;
 pub use sconce_protocol::format_bytes as bytes;
+use sconce_protocol::{LoadReport, Usage};
 
 /// As `8,192`.
 pub fn count(number: usize) -> String {
@@ -21,6 +21,23 @@ pub fn count(number: usize) -> String {
 /// As `1 warning` or `2 warnings`.
 pub fn plural(number: usize, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// As `cuda`, or `cuda + cpu` if each runs a part of the model.
+pub fn device(report: &LoadReport) -> String {
+    format!("{}{}", report.device, if on_cpu(report).is_some() { " + cpu" } else { "" })
+}
+
+pub(crate) fn on_cpu(report: &LoadReport) -> Option<String> {
+    report.division?.on_cpu()
+}
+
+/// What is where, on a GPU with memory of its own.
+pub fn division(report: &LoadReport) -> Option<String> {
+    let division = report.division?;
+    let [gpu, host] = [division.gpu_memory, division.host_memory].map(|memory| bytes(memory.total_bytes()));
+    let on_cpu = division.on_cpu().map(|parts| format!(", whose CPU runs {parts}")).unwrap_or_default();
+    Some(format!("{gpu} on the GPU and {host} on the host{on_cpu}"))
 }
 
 pub(crate) fn duration(duration: Duration) -> String {

@@ -50,6 +50,8 @@ pub enum Verdict {
     Fits,
     Tight,
     CpuOnly,
+    /// The GPU has room for only a part.
+    PartlyOnCpu,
     /// It runs, with some of its experts on disk.
     FromDisk,
     TooBig {

@@ -29,6 +29,7 @@ pub enum Code {
     DeviceUnavailable,
     ExpertsOnDisk,
     FileCorrupt,
+    GpuUnused,
     GroupMaskSkipped,
     GroupSizeMissing,
     IndexerAbsent,
@@ -51,6 +52,7 @@ pub enum Code {
     CacheStale,
     ContextExceeded,
     ContextTrimmed,
+    DeviceFailed,
     InputInvalid,
     InternalError,
     NonFiniteLogits,
@@ -77,6 +79,7 @@ impl Code {
         match self {
             Self::CacheNotSaved
             | Self::CacheStale
+            | Self::GpuUnused
             | Self::IndexerAbsent
             | Self::MtpLayersIgnored
             | Self::TokenizerMissing

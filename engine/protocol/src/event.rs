@@ -63,6 +63,8 @@ pub enum Stage {
     ReadingPrompt,
     /// In runs of a benchmark.
     Measuring,
+    /// Its kernels are compiled and checked, and it takes the weights. There is no count.
+    PreparingGpu,
 }
 
 /// How a request ended.
@@ -115,7 +117,7 @@ pub struct LoadReport {
     /// Never `Auto`.
     pub device: Device,
     pub kernels: Kernels,
-    /// The instruction set of the CPU kernels, as `avx2`.
+    /// The instruction set of the CPU kernels, as `avx2`, or the GPU's name.
     pub instruction_set: String,
     pub threads: usize,
     /// In tokens.
@@ -123,6 +125,8 @@ pub struct LoadReport {
     /// The longest context that the model declares.
     pub context_limit: usize,
     pub memory: Memory,
+    /// Set on a GPU that has memory of its own.
+    pub division: Option<Division>,
     /// The model is larger than the free memory, so its experts are read from disk as they are chosen.
     pub experts_on_disk: bool,
     /// Whether the model is known to reason before it answers.
@@ -156,6 +160,41 @@ impl Memory {
     /// With less than this the model does not run at all.
     pub fn least_bytes(&self) -> u64 {
         self.total_bytes().saturating_sub(self.streamable_bytes)
+    }
+}
+
+/// How a model is divided between a GPU and the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Division {
+    pub gpu_memory: Memory,
+    pub host_memory: Memory,
+    /// The last so many layers run on the CPU.
+    pub cpu_layers: usize,
+    /// So do the routed experts of so many layers before those.
+    pub cpu_expert_layers: usize,
+    /// Whether the output matrix does.
+    pub cpu_output: bool,
+}
+
+impl Division {
+    /// What the CPU runs, as `the experts of 12 layers`. `None` if the GPU runs it all.
+    pub fn on_cpu(&self) -> Option<String> {
+        let mut parts = Vec::new();
+        match self.cpu_expert_layers {
+            0 => {}
+            1 => parts.push("the experts of 1 layer".to_owned()),
+            count => parts.push(format!("the experts of {count} layers")),
+        }
+        match self.cpu_layers {
+            0 => {}
+            1 => parts.push("the last layer".to_owned()),
+            count => parts.push(format!("the last {count} layers")),
+        }
+        parts.extend(self.cpu_output.then(|| "the output matrix".to_owned()));
+        let last = parts.pop()?;
+        Some(if parts.is_empty() { last } else { format!("{} and {last}", parts.join(", ")) })
     }
 }
 

@@ -10,7 +10,8 @@ mod request;
 
 pub use diagnostic::{Code, Diagnostic, Severity};
 pub use event::{
-    BenchRates, Candidate, Event, FinishReason, LoadReport, Memory, Outcome, Progress, Stage, TokenChoice, Usage,
+    BenchRates, Candidate, Division, Event, FinishReason, LoadReport, Memory, Outcome, Progress, Stage, TokenChoice,
+    Usage,
 };
 pub use message::{Message, Role};
 pub use request::{BenchPlan, Device, Kernels, LoadOptions, ReplyOptions, Request, Sampling, ScoreInput};

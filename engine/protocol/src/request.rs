@@ -67,8 +67,10 @@ pub struct LoadOptions {
     pub threads: Option<usize>,
     /// In tokens. If unset, the model's own limit or 8,192, whichever is less.
     pub context: Option<usize>,
-    /// Bytes that the model may take, counting those that the loaded one gives back. Unchecked if unset.
+    /// Bytes of the host's memory that the model may take, with those that the loaded one gives back. Unchecked if unset.
     pub memory_free: Option<u64>,
+    /// A folder in which compiled GPU kernels are kept. If unset, each load compiles them again.
+    pub kernel_cache: Option<PathBuf>,
 }
 
 /// Sampler settings. One that is unset takes the model's own default.

@@ -43,11 +43,15 @@ impl Identity {
             let modified = metadata.modified().ok()?.duration_since(UNIX_EPOCH).unwrap_or_default();
             Some((path.canonicalize().ok()?.display().to_string(), metadata.len(), modified.as_nanos()))
         };
+        // Each layer's entries have the layout of the device that runs it.
+        let device = match report.division.map_or(0, |it| it.cpu_layers) {
+            0 => report.device.to_string(),
+            layers => format!("{} and {layers} of the layers on the cpu", report.device),
+        };
         Self {
             engine: env!("CARGO_PKG_VERSION").to_owned(),
             files: paths.iter().filter_map(|path| stamp(path)).collect(),
-            settings: format!("{}, {:?} kernels, context {}", report.device, report.kernels, report.context)
-                .to_lowercase(),
+            settings: format!("{device}, {:?} kernels, context {}", report.kernels, report.context).to_lowercase(),
         }
     }
 
@@ -195,5 +199,28 @@ impl<T: Write> Write for Summed<'_, T> {
 
     fn flush(&mut self) -> io::Result<()> {
         self.inner.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sconce_protocol::{Device, Division};
+
+    use super::*;
+
+    #[test]
+    fn an_identity_tells_apart_the_layers_that_each_device_caches() {
+        let settings = |report: &LoadReport| Identity::new(Path::new("absent"), report).settings;
+        // As it was written before a model could be divided.
+        let mut report: LoadReport = serde_json::from_str(r#"{"device": "cpu", "context": 64}"#).unwrap();
+        assert_eq!(settings(&report), "cpu, fast kernels, context 64");
+
+        report.device = Device::Cuda;
+        let [whole, experts, one, two] = [(0, 0), (3, 0), (3, 1), (3, 2)].map(|(expert_layers, layers)| {
+            let division = report.division.insert(Division::default());
+            (division.cpu_expert_layers, division.cpu_layers) = (expert_layers, layers);
+            settings(&report)
+        });
+        assert!(whole == experts && experts != one && one != two);
     }
 }

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::time::Instant;
 
-use sconce_protocol::{Code, Diagnostic, Event, LoadOptions, LoadReport, Message, Outcome, ReplyOptions, Stage};
+use sconce_protocol::{
+    Code, Device, Diagnostic, Event, LoadOptions, LoadReport, Message, Outcome, ReplyOptions, Stage,
+};
 
 use super::cache_file::Identity;
 use super::window::Conversation;
@@ -71,6 +73,10 @@ pub fn load(slot: &mut Option<Loaded>, path: &Path, options: &LoadOptions, job: 
 
 /// The report then has the device that really runs, and so has the identity of a saved cache.
 fn check_device(plan: &mut Plan, report: &mut LoadReport, job: &mut Job<'_>) -> Result<(), Stop> {
+    if report.device == Device::Cpu {
+        return job.unless_cancelled();
+    }
+    job.progress(Stage::PreparingGpu, 0, 0);
     let mut found = Vec::new();
     let usable = plan.check_device(&|| job.control.is_cancelled(), &mut found);
     if job.control.is_cancelled() {
@@ -82,6 +88,7 @@ fn check_device(plan: &mut Plan, report: &mut LoadReport, job: &mut Job<'_>) -> 
     found.into_iter().for_each(|diagnostic| job.report(diagnostic));
     let settled = plan.report();
     (report.device, report.instruction_set, report.memory) = (settled.device, settled.instruction_set, settled.memory);
+    (report.division, report.experts_on_disk) = (settled.division, settled.experts_on_disk);
     Ok(())
 }
 

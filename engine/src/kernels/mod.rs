@@ -18,6 +18,7 @@ mod reference;
 mod routing;
 mod scores;
 mod simd;
+mod split;
 #[cfg(test)]
 mod tests;
 mod vector;
@@ -39,7 +40,15 @@ pub use reference::Reference;
 pub use routing::{GroupFault, GroupScore, Routing, Scoring, plan_group_mask};
 pub use scores::exponentiate;
 pub use simd::InstructionSet;
+pub use split::{Boundary, Split};
 pub use vector::Vector;
+
+/// A part of a model. The first layer counts as at work from the embedding on.
+#[derive(Clone, Copy)]
+pub enum Part {
+    Layer(usize),
+    Output,
+}
 
 /// One body for each operation. Where `heads` is given, a row is that many equal runs of values.
 pub trait Backend: Send + 'static {
@@ -47,6 +56,9 @@ pub trait Backend: Send + 'static {
     type Rows: Send;
     /// One layer's keys and values.
     type Cache: Send;
+
+    /// Tells which part the next operations and caches belong to.
+    fn enter(&self, _part: Part) {}
 
     fn upload(&self, values: &[f32], width: usize) -> Result<Self::Rows>;
     fn download(&self, x: &Self::Rows) -> Result<Vec<f32>>;

@@ -10,7 +10,7 @@ use super::streaming::{Certainty, Fetcher};
 use super::weights::{Delta, Joining, Layer, LayerInputs, Mixer, OwnInput, Weights};
 use crate::family::{RopeSpec, Spec};
 use crate::kernels::choice::{Draw, Drawn};
-use crate::kernels::{Backend, Experts, Gating, Norm, Pointwise, Result};
+use crate::kernels::{Backend, Experts, Gating, Norm, Part, Pointwise, Result};
 
 /// A decoder on any back end.
 pub trait Decode: Send {
@@ -54,8 +54,9 @@ impl<B: Backend> Decode for Decoder<B> {
         self.output = None;
         let Self { backend, spec, weights, history, fetcher, .. } = self;
         let positions = history.length()..history.length() + tokens.len();
+        backend.enter(Part::Layer(0));
         let angles = spec.ropes.iter().map(|rope| angles(backend, rope, positions.clone())).collect::<Result<_>>()?;
-        let mut step = Step { backend: &*backend, spec, positions, angles, selection: None, fetcher: fetcher.as_ref() };
+        let mut step = Step { backend: &*backend, spec, positions, angles, selection: None, fetcher: None };
 
         let mut x = backend.embed(&weights.embedding, tokens, spec.embedding_scale)?;
         let mut inputs = weights.layer_inputs.as_ref().map(|it| step.layer_inputs(it, tokens, &x)).transpose()?;
@@ -67,6 +68,8 @@ impl<B: Backend> Decode for Decoder<B> {
             if tokens.len() > 1 && cancelled() {
                 return Ok(false);
             }
+            backend.enter(Part::Layer(index));
+            step.fetcher = fetcher.as_ref().filter(|it| it.serves(index));
             if last_to_remember == Some(index) {
                 step.remember_all_but(outputs, &x, layer, &mut states[index])?;
                 if outputs == 0 {

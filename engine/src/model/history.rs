@@ -9,7 +9,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 
 use super::weights::{Delta, Layer, Mixer};
-use crate::kernels::{Backend, Result};
+use crate::kernels::{Backend, Part, Result};
 
 /// Enough for a retry, and for an edit of either of the last two messages.
 const SNAPSHOTS: usize = 3;
@@ -79,12 +79,20 @@ pub fn needs_snapshots(layers: &[Layer]) -> bool {
     layers.iter().any(|layer| layer.attention().is_none_or(|attention| attention.spec.window.is_some()))
 }
 
+fn state_bytes(delta: &Delta) -> u64 {
+    recurrent_sizes(delta).iter().map(|(rows, width)| 4 * (rows * width) as u64).sum()
+}
+
+/// The part of [`bytes`] that the host holds, wherever the layers run.
+pub fn snapshot_bytes(layers: &[Layer]) -> u64 {
+    let state = |layer: &Layer| if let Mixer::Delta(delta) = &layer.mixer { state_bytes(delta) } else { 0 };
+    SNAPSHOTS as u64 * layers.iter().map(state).sum::<u64>()
+}
+
 /// The most that a history can take, when its steps take `chunk` tokens.
 pub fn bytes<B: Backend>(layers: &[Layer], context: usize, chunk: usize) -> u64 {
     let layer_bytes = |layer: &Layer| match &layer.mixer {
-        Mixer::Delta(delta) => {
-            recurrent_sizes(delta).map(|(rows, width)| 4 * (SNAPSHOTS + 2) * rows * width).iter().sum::<usize>() as u64
-        }
+        Mixer::Delta(delta) => (SNAPSHOTS as u64 + 2) * state_bytes(delta),
         Mixer::Attention(attention) if attention.cache_of().is_some() => 0,
         Mixer::Attention(attention) => {
             let held =
@@ -98,7 +106,8 @@ pub fn bytes<B: Backend>(layers: &[Layer], context: usize, chunk: usize) -> u64 
 
 impl<B: Backend> History<B> {
     pub fn new(backend: &B, layers: &[Layer], context: usize) -> Result<Self> {
-        let state = |layer: &Layer| -> Result<_> {
+        let state = |(index, layer): (usize, &Layer)| -> Result<_> {
+            backend.enter(Part::Layer(index));
             Ok(match &layer.mixer {
                 Mixer::Delta(delta) => {
                     let sizes = recurrent_sizes(delta);
@@ -114,7 +123,7 @@ impl<B: Backend> History<B> {
             })
         };
         Ok(Self {
-            layers: layers.iter().map(state).collect::<Result<_>>()?,
+            layers: layers.iter().enumerate().map(state).collect::<Result<_>>()?,
             length: 0,
             window: layers.iter().filter_map(|layer| layer.attention()?.spec.window).max(),
             held_from: 0,

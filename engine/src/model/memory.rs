@@ -2,45 +2,58 @@
 
 use sconce_protocol::{Code, Diagnostic, Kernels, Memory, format_bytes};
 
-use super::weights::{Layer, Mixer, Weights};
+use super::weights::{ExpertBytes, Layer, Mixer, Weights, stored_bytes};
 use super::{WIDEST_DRAFT_STEP, history};
 use crate::family::Spec;
-use crate::kernels::{Cpu, Reference};
+use crate::kernels::{Boundary, Cpu, Reference};
 
 /// The program itself, with a large tokenizer.
 const BASE_BYTES: u64 = 20 << 20;
 
+/// Of the host's memory.
+#[derive(Clone, Copy)]
 pub struct Needs<'a> {
     pub spec: &'a Spec,
     pub weights: &'a Weights,
     pub stored_bytes: u64,
     pub kernels: Kernels,
     pub chunk: usize,
+    /// What a GPU holds in memory of its own.
+    pub beside: Option<Boundary>,
 }
 
 impl Needs<'_> {
     pub fn at(&self, context: usize) -> Memory {
         let cache =
             if self.kernels == Kernels::Reference { history::bytes::<Reference> } else { history::bytes::<Cpu> };
-        let layers = &self.weights.layers;
-        let widest = layers.iter().map(|layer| self.floats_for_a_token(layer)).max().unwrap_or(0);
+        let (on_gpu, on_cpu) = self.weights.layers.split_at(self.beside.map_or(0, |it| it.layers));
+        let experts = ExpertBytes::of(self.with_work_for_the_cpu());
         let mut memory = Memory::default();
-        memory.weights_bytes = self.stored_bytes.saturating_sub(self.lookup_bytes());
-        memory.cache_bytes = cache(layers, context, self.chunk);
-        let logits = 2 * WIDEST_DRAFT_STEP * self.spec.vocabulary;
-        memory.working_bytes = BASE_BYTES + 4 * (self.chunk.min(context) * widest + logits) as u64;
+        memory.weights_bytes = match self.beside {
+            // Most of a table never leaves the disk.
+            None => self.stored_bytes.saturating_sub(self.weights.lookup_bytes()),
+            Some(boundary) => {
+                let head = (!boundary.output).then_some(&self.weights.head);
+                stored_bytes(on_cpu.iter().flat_map(Layer::always_read).chain(head)) + experts.all
+            }
+        };
+        memory.cache_bytes = cache(on_cpu, context, self.chunk).saturating_add(history::snapshot_bytes(on_gpu));
+        memory.working_bytes =
+            BASE_BYTES + self.activation_bytes(self.with_work_for_the_cpu(), self.chunk.min(context));
         // The experts of the layer at work need room.
-        let experts = self.weights.expert_bytes();
         memory.streamable_bytes = experts.all.saturating_sub(experts.layer).min(memory.weights_bytes);
         memory
     }
 
-    /// Tables of which a token reads only its own row, so that most of them never leaves the disk.
-    fn lookup_bytes(&self) -> u64 {
-        let Weights { embedding, layer_inputs, head, .. } = self.weights;
-        let is_head = embedding.planes()[0].as_ptr() == head.matrix.planes()[0].as_ptr();
-        let tables = layer_inputs.iter().map(|it| &it.table).chain((!is_head).then_some(embedding));
-        tables.flat_map(|table| table.planes()).map(|plane| plane.len() as u64).sum()
+    /// The layers of which the CPU runs at least the routed experts, if there are any.
+    fn with_work_for_the_cpu(&self) -> &[Layer] {
+        &self.weights.layers[self.beside.map_or(0, |it| it.expert_layers)..]
+    }
+
+    /// For a step of so many `tokens` through these layers, and for logits.
+    pub fn activation_bytes(&self, layers: &[Layer], tokens: usize) -> u64 {
+        let widest = layers.iter().map(|layer| self.floats_for_a_token(layer)).max().unwrap_or(0);
+        4 * (tokens * widest + 2 * WIDEST_DRAFT_STEP * self.spec.vocabulary) as u64
     }
 
     /// The activations that are alive at once in a layer.
@@ -65,7 +78,8 @@ impl Needs<'_> {
             return None;
         }
         let need = format!(
-            "The model needs {} (weights {}, cache {} for {context} tokens, working memory {}), and {} is free.",
+            "{} needs {} (weights {}, cache {} for {context} tokens, working memory {}), and {} is free.",
+            if self.beside.is_some() { "In the host's memory, what the GPU does not hold" } else { "The model" },
             format_bytes(memory.total_bytes()),
             format_bytes(memory.weights_bytes),
             format_bytes(memory.cache_bytes),
@@ -77,9 +91,12 @@ impl Needs<'_> {
             Some(format!("A context of {fits} tokens would {outcome}: use --context {fits}, or /set context {fits}."))
         };
         let hint = shorter(Memory::total_bytes, "fit");
+        let on_gpu = self.beside.map_or(0, |_| {
+            Self { beside: None, ..*self }.at(context).weights_bytes.saturating_sub(memory.weights_bytes)
+        });
         let smaller_model = format!(
             "Free some memory, or choose a model or a quantization whose weights are under {}.",
-            format_bytes(free.saturating_sub(memory.cache_bytes + memory.working_bytes).max(free / 2)),
+            format_bytes(on_gpu + free.saturating_sub(memory.cache_bytes + memory.working_bytes).max(free / 2)),
         );
         if memory.least_bytes() <= free {
             let message = format!("{need} {}", self.disk_forecast(memory.total_bytes() - free));
@@ -95,7 +112,7 @@ impl Needs<'_> {
 
     /// If all experts are chosen equally often. Real models have favourites, which stay in memory.
     fn disk_forecast(&self, missing: u64) -> String {
-        let experts = self.weights.expert_bytes();
+        let experts = ExpertBytes::of(self.with_work_for_the_cpu());
         let for_a_token = experts.chosen as f64 * missing as f64 / experts.all as f64;
         format!(
             "So {} of its {} of experts stay on disk, and are read as they are chosen. Expect about {} of reading \

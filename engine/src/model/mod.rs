@@ -20,8 +20,9 @@ use std::ops::Range;
 
 pub use costs::{StepCosts, WIDEST_DRAFT_STEP};
 use decoder::Decode;
+pub use device::gpu_memory_free;
 pub use plan::Plan;
-use sconce_protocol::{Code, Diagnostic};
+use sconce_protocol::{Code, Device, Diagnostic};
 
 use crate::family::Diffusion;
 use crate::kernels::choice::{Draw, Drawn};
@@ -33,15 +34,9 @@ pub enum Halt {
     Failed(Diagnostic),
 }
 
-impl From<candle_core::Error> for Halt {
-    fn from(error: candle_core::Error) -> Self {
-        let hint = "This is a fault in sconce. Please report it, with the model's name.";
-        Self::Failed(Diagnostic::new(Code::InternalError, "decoder", error.to_string(), hint))
-    }
-}
-
 pub struct Model {
     decoder: Box<dyn Decode>,
+    device: Device,
     tokens: Vec<u32>,
     vocabulary: usize,
     context: usize,
@@ -97,12 +92,12 @@ impl Model {
 
     /// Keeps the way back to the present length open. The oldest snapshot may give way.
     pub fn snapshot(&mut self) -> Result<(), Halt> {
-        if self.needs_snapshots { Ok(self.decoder.snapshot()?) } else { Ok(()) }
+        if self.needs_snapshots { self.decoder.snapshot().map_err(|error| self.halt(error)) } else { Ok(()) }
     }
 
     /// Makes sure that rewinding into the next step, of up to [`WIDEST_DRAFT_STEP`], keeps all that came before it.
     pub fn mark(&mut self) -> Result<(), Halt> {
-        Ok(self.decoder.mark()?)
+        self.decoder.mark().map_err(|error| self.halt(error))
     }
 
     /// A step in which every token is an output.
@@ -118,10 +113,14 @@ impl Model {
         let finished = if tokens.is_empty() { Ok(true) } else { self.decoder.feed(tokens, outputs, cancelled) };
         if !matches!(finished, Ok(true)) {
             self.rewind(self.tokens.len());
-            return Err(finished.map_or_else(Halt::from, |_| Halt::Cancelled));
+            return Err(finished.map_or_else(|error| self.halt(error), |_| Halt::Cancelled));
         }
         self.tokens.extend(tokens);
         Ok(())
+    }
+
+    fn halt(&self, error: candle_core::Error) -> Halt {
+        Halt::Failed(device::failure(self.device, &error))
     }
 
     fn check(&self, position: usize, tokens: &[u32]) -> Result<(), Diagnostic> {
@@ -149,12 +148,12 @@ impl Model {
 
     /// A row of logits for each of `rows`, which count within the last step's outputs.
     pub fn logits(&self, rows: Range<usize>) -> Result<Vec<f32>, Halt> {
-        Ok(self.decoder.logits(rows)?)
+        self.decoder.logits(rows).map_err(|error| self.halt(error))
     }
 
     /// A token from the logits of one of the last step's outputs. Logits that are not finite may be found in another.
     pub fn choose(&mut self, row: usize, draw: &Draw) -> Result<Drawn, Halt> {
-        Ok(self.decoder.choose(row, draw)?)
+        self.decoder.choose(row, draw).map_err(|error| self.halt(error))
     }
 
     /// Writes the cache's entries for [`Self::tokens`], in the layout of the kernels in use.

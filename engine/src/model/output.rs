@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::weights::Weights;
 use crate::family::Spec;
 use crate::kernels::choice::{Draw, Drawn, count_not_finite};
-use crate::kernels::{Backend, Pointwise, Result};
+use crate::kernels::{Backend, Part, Pointwise, Result};
 
 pub struct Output<B: Backend> {
     /// What the last layer made of the step's outputs.
@@ -43,6 +43,7 @@ impl<B: Backend> Output<B> {
 }
 
 fn head<B: Backend>(backend: &B, spec: &Spec, weights: &Weights, hidden: &B::Rows) -> Result<B::Rows> {
+    backend.enter(Part::Output);
     let [mut logits] = backend.project(&backend.norm(hidden, &weights.final_norm)?, [&weights.head])?;
     if let Some(cap) = spec.logit_cap {
         backend.map(&mut logits, Pointwise::SoftCap(cap))?;

@@ -2,11 +2,11 @@
 
 use sconce_protocol::{Code, Device, Diagnostic, Kernels, LoadOptions, LoadReport, Progress, Stage};
 
-use super::decoder::{Decode, Decoder};
-use super::device::{self, Candidate, Opener};
+use super::decoder::Decode;
+use super::device::{self, Api, Blueprint, Candidate, Opened};
 use super::memory::Needs;
 use super::streaming::{self, Fetcher};
-use super::weights::Weights;
+use super::weights::{Weights, stored_bytes};
 use super::{Halt, Model, StepCosts, history, instructions, load};
 use crate::checkpoint::{Checkpoint, Findings, Store};
 use crate::family::{self, Spec};
@@ -24,6 +24,8 @@ pub struct Plan {
     spec: Spec,
     weights: Weights,
     set: InstructionSet,
+    stored_bytes: u64,
+    memory_free: Option<u64>,
     /// For the CPU, which stands by.
     report: LoadReport,
     gpu: Option<Candidate>,
@@ -32,20 +34,24 @@ pub struct Plan {
 impl Plan {
     /// `None` if any of the `diagnostics` that it adds is an error.
     pub fn new(checkpoint: &Checkpoint, options: &LoadOptions, diagnostics: &mut Vec<Diagnostic>) -> Option<Self> {
-        Self::with_metal(checkpoint, options, device::METAL, diagnostics)
+        Self::with_gpu(checkpoint, options, device::BUILT_IN, diagnostics)
     }
 
-    pub(super) fn with_metal(
+    pub(super) fn with_gpu(
         checkpoint: &Checkpoint,
         options: &LoadOptions,
-        metal: Option<Opener>,
+        api: Option<Api>,
         diagnostics: &mut Vec<Diagnostic>,
     ) -> Option<Self> {
         let findings = Findings::default();
         let mut plan = Self::check(checkpoint, options, &findings);
-        let gpu = Candidate::open(options, metal, &findings);
-        if let Some((plan, gpu)) = plan.as_mut().zip(gpu) {
-            plan.gpu = gpu.if_it_fits(&plan.report, &plan.weights, options.memory_free, &findings);
+        let opened = Opened::new(options, api, &findings);
+        if let Some(plan) = &mut plan {
+            plan.gpu =
+                opened.and_then(|it| it.if_it_fits(&plan.needs(), plan.report.context, plan.memory_free, &findings));
+            if plan.gpu.is_none() {
+                plan.fit_the_cpu(&findings);
+            }
         }
         let plan = plan.filter(|_| !findings.has_errors());
         diagnostics.extend(findings.into_diagnostics());
@@ -61,10 +67,6 @@ impl Plan {
         }
 
         let (kernels, context) = (options.kernels, context(options.context, spec.context_limit, findings));
-        let needs = Needs { spec: &spec, weights: &weights, stored_bytes: store.taken_bytes(), kernels, chunk: CHUNK };
-        let shortage = options.memory_free.and_then(|free| needs.shortage(context, free));
-        let experts_on_disk = shortage.is_some();
-        shortage.into_iter().for_each(|shortage| findings.add(shortage));
         let set = instructions::choose(kernels, findings);
 
         let mut report = LoadReport::default();
@@ -73,35 +75,57 @@ impl Plan {
         report.format = store.format_name();
         (report.device, report.kernels, report.instruction_set) = (Device::Cpu, kernels, set.name().into());
         report.threads = options.threads.unwrap_or_else(usable_cores).clamp(1, THREAD_LIMIT);
-        report.experts_on_disk = experts_on_disk;
-        (report.context, report.context_limit, report.memory) = (context, spec.context_limit, needs.at(context));
-        Some(Self { spec, weights, set, report, gpu: None })
+        (report.context, report.context_limit) = (context, spec.context_limit);
+        let (stored_bytes, memory_free) = (store.taken_bytes(), options.memory_free);
+        let mut plan = Self { spec, weights, set, stored_bytes, memory_free, report, gpu: None };
+        plan.report.memory = plan.needs().at(context);
+        Some(plan)
+    }
+
+    fn needs(&self) -> Needs<'_> {
+        let Self { spec, weights, stored_bytes, report, .. } = self;
+        Needs { spec, weights, stored_bytes: *stored_bytes, kernels: report.kernels, chunk: CHUNK, beside: None }
+    }
+
+    /// Holds the whole model to the host's memory, unless the CPU was refused the job.
+    fn fit_the_cpu(&mut self, findings: &Findings) {
+        let free = self.memory_free.filter(|_| !findings.has_errors());
+        if let Some(shortage) = free.and_then(|free| self.needs().shortage(self.report.context, free)) {
+            self.report.experts_on_disk = true;
+            findings.add(shortage);
+        }
     }
 
     pub fn report(&self) -> LoadReport {
         let mut report = self.report.clone();
-        if let Some(gpu) = &self.gpu {
-            (report.device, report.instruction_set, report.memory) = (Device::Metal, gpu.name().into(), gpu.memory);
-        }
+        self.gpu.iter().for_each(|gpu| gpu.describe(&mut report));
         report
     }
 
     /// Reads in the weights that every token needs. Embeddings are read when a token first asks for them, and so are
-    /// experts on the CPU. A GPU would read all that is missing at its first launch, which cannot be cancelled.
+    /// experts on the CPU. A GPU would read all that it lacks at once, with no progress to show.
     pub fn read_in(&self, keep_going: &mut dyn FnMut(Progress) -> bool) -> Result<(), Halt> {
-        let Self { weights, report, gpu, .. } = self;
-        let parts = weights.layers.iter().map(|layer| {
-            let experts = layer.experts.iter().filter(|_| gpu.is_some()).flat_map(|(experts, _)| &experts.mlps);
-            layer.always_read().into_iter().chain(experts.flat_map(Mlp::linears)).collect()
+        let (weights, report) = (&self.weights, self.report());
+        let boundary = self.gpu.as_ref().map(|gpu| gpu.placement.boundary);
+        let layers = weights.layers.iter().enumerate().map(|(index, layer)| {
+            let experts = layer.experts.iter().filter(|_| boundary.is_some_and(|it| index < it.expert_layers));
+            let experts = experts.flat_map(|(experts, _)| &experts.mlps).flat_map(Mlp::linears);
+            (boundary.is_some_and(|it| index < it.layers), layer.always_read().into_iter().chain(experts).collect())
         });
-        for (done, linears) in (0..).zip(parts.chain([vec![&weights.head]])) {
+        let parts: Vec<_> = layers.chain([(boundary.is_some_and(|it| it.output), vec![&weights.head])]).collect();
+        // What the host cannot keep until the GPU takes it would be read twice.
+        let bytes = stored_bytes(parts.iter().flat_map(|(_, linears)| linears).copied());
+        let has_room = self.memory_free.is_none_or(|free| bytes <= free);
+        for (done, (on_gpu, linears)) in (0..).zip(parts) {
             if !keep_going(Progress { stage: Stage::Loading, done, total: report.layers as u64 }) {
                 return Err(Halt::Cancelled);
             }
-            if report.experts_on_disk {
+            if report.experts_on_disk && !on_gpu {
                 linears.iter().copied().for_each(streaming::keep_resident);
             }
-            linears.into_iter().for_each(page_in);
+            if has_room || !on_gpu {
+                linears.into_iter().for_each(page_in);
+            }
         }
         Ok(())
     }
@@ -110,15 +134,21 @@ impl Plan {
     /// of the `diagnostics` that it adds is an error.
     pub fn check_device(&mut self, cancelled: &dyn Fn() -> bool, diagnostics: &mut Vec<Diagnostic>) -> bool {
         let findings = Findings::default();
-        self.gpu =
-            self.gpu.take().and_then(|gpu| gpu.if_it_works(&self.weights, self.report.context, cancelled, &findings));
+        if let Some(gpu) = self.gpu.take() {
+            self.gpu = gpu.if_it_works(&self.weights, self.report.context, cancelled, &findings);
+            if self.gpu.is_none() {
+                self.fit_the_cpu(&findings);
+            }
+        }
         let usable = !findings.has_errors();
         diagnostics.extend(findings.into_diagnostics());
         usable
     }
 
-    pub fn start(self) -> Result<Model, Halt> {
-        let Self { mut spec, mut weights, set, report, gpu } = self;
+    pub fn start(mut self) -> Result<Model, Halt> {
+        self.gpu.take_if(|gpu| !gpu.checked);
+        let report = self.report();
+        let Self { mut spec, mut weights, set, gpu, .. } = self;
         fold_divisors(&spec, &mut weights, set);
         // Changing frequencies in mid-conversation would void the cache, so the context decides once.
         for rope in &mut spec.ropes {
@@ -130,21 +160,26 @@ impl Plan {
         let (vocabulary, context, needs_snapshots) =
             (spec.vocabulary, report.context, history::needs_snapshots(&weights.layers));
         let diffusion = spec.diffusion;
-        let step_costs = StepCosts::new(&weights, TOKEN_COST, report.experts_on_disk);
+        let (device, chunk) = (report.device, gpu.as_ref().map_or(CHUNK, |gpu| gpu.placement.chunk));
+        let split = gpu.as_ref().and_then(|gpu| gpu.placement.split(&weights));
+        let step_costs = match (device, split) {
+            (Device::Cuda, None) => StepCosts::on_cuda(&weights),
+            _ => StepCosts::new(&weights, TOKEN_COST, report.experts_on_disk),
+        };
         let (besides, hint) = match gpu {
-            Some(_) => ("Metal's buffers".into(), "Use a shorter --context, or --device cpu."),
+            Some(_) => ("the GPU's buffers".into(), "Use a shorter --context, or --device cpu."),
             None => (format!("{} threads", report.threads), "Use a shorter --context or fewer --threads."),
         };
         let decoder = || -> crate::kernels::Result<Box<dyn Decode>> {
-            if let Some(gpu) = gpu.and_then(Candidate::into_checked) {
-                return gpu.decoder(spec, weights, context);
-            }
-            let mut decoder: Box<dyn Decode> = match report.kernels {
-                Kernels::Reference => Box::new(Decoder::new(Reference, spec, weights, context)?),
-                _ => Box::new(Decoder::new(Cpu::new(set, report.threads)?, spec, weights, context)?),
+            let (blueprint, cpu) = (Blueprint { spec, weights, context }, || Cpu::new(set, report.threads));
+            let mut decoder = match (gpu, split) {
+                (Some(it), Some(boundary)) => it.opened.gpu.decoder(blueprint, Some((cpu()?, boundary)))?,
+                (Some(it), None) => it.opened.gpu.decoder(blueprint, None)?,
+                (None, _) if report.kernels == Kernels::Reference => blueprint.on(Reference)?,
+                (None, _) => blueprint.on(cpu()?)?,
             };
             if report.experts_on_disk {
-                decoder.fetch_experts(Fetcher::new()?);
+                decoder.fetch_experts(Fetcher::new(split.map_or(0, |it| it.expert_layers))?);
             }
             Ok(decoder)
         };
@@ -152,16 +187,8 @@ impl Plan {
             let message = format!("The system refused {besides} and a cache of {context} tokens: {error}.");
             Halt::Failed(Diagnostic::new(Code::MemoryShort, "memory", message, hint))
         })?;
-        Ok(Model {
-            decoder,
-            tokens: Vec::new(),
-            vocabulary,
-            context,
-            chunk: CHUNK,
-            needs_snapshots,
-            diffusion,
-            step_costs,
-        })
+        let tokens = Vec::new();
+        Ok(Model { decoder, device, tokens, vocabulary, context, chunk, needs_snapshots, diffusion, step_costs })
     }
 }
 

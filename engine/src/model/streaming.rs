@@ -23,14 +23,20 @@ pub enum Certainty {
 pub struct Fetcher {
     requests: Option<mpsc::Sender<Vec<Bytes>>>,
     thread: Option<JoinHandle<()>>,
+    /// The experts of the layers before this are on a GPU.
+    first_layer: usize,
 }
 
 impl Fetcher {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(first_layer: usize) -> io::Result<Self> {
         let (requests, queue) = mpsc::channel::<Vec<Bytes>>();
         let work = move || queue.into_iter().flatten().for_each(|bytes| bytes.read_ahead());
         let thread = thread::Builder::new().name("sconce-fetch".into()).spawn(work)?;
-        Ok(Self { requests: Some(requests), thread: Some(thread) })
+        Ok(Self { requests: Some(requests), thread: Some(thread), first_layer })
+    }
+
+    pub fn serves(&self, layer: usize) -> bool {
+        layer >= self.first_layer
     }
 
     /// Starts to read the experts that the rows of `routed_by` lead to.

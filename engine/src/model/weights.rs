@@ -120,7 +120,20 @@ pub struct ExpertBytes {
     pub layer: u64,
 }
 
-fn stored_bytes<'a>(linears: impl Iterator<Item = &'a Linear>) -> u64 {
+impl ExpertBytes {
+    pub fn of(layers: &[Layer]) -> Self {
+        let mut bytes = Self::default();
+        for (experts, _) in layers.iter().filter_map(|layer| layer.experts.as_ref()) {
+            let layer = stored_bytes(experts.mlps.iter().flat_map(Mlp::linears));
+            bytes.all += layer;
+            bytes.chosen += layer / experts.mlps.len() as u64 * experts.routing.chosen as u64;
+            bytes.layer = bytes.layer.max(layer);
+        }
+        bytes
+    }
+}
+
+pub fn stored_bytes<'a>(linears: impl Iterator<Item = &'a Linear>) -> u64 {
     linears.flat_map(|linear| linear.matrix.planes()).map(|plane| plane.len() as u64).sum()
 }
 
@@ -129,15 +142,18 @@ impl Weights {
         stored_bytes(self.layers.iter().flat_map(Layer::always_read).chain([&self.head]))
     }
 
-    pub fn expert_bytes(&self) -> ExpertBytes {
-        let mut bytes = ExpertBytes::default();
-        for (experts, _) in self.layers.iter().filter_map(|layer| layer.experts.as_ref()) {
-            let layer = stored_bytes(experts.mlps.iter().flat_map(Mlp::linears));
-            bytes.all += layer;
-            bytes.chosen += layer / experts.mlps.len() as u64 * experts.routing.chosen as u64;
-            bytes.layer = bytes.layer.max(layer);
-        }
-        bytes
+    /// Whether the embedding is the output matrix too.
+    pub fn is_tied(&self) -> bool {
+        self.embedding.planes()[0].as_ptr() == self.head.matrix.planes()[0].as_ptr()
+    }
+
+    /// Tables of which a token reads only its own row.
+    pub fn lookups(&self) -> impl Iterator<Item = &Matrix> {
+        self.layer_inputs.iter().map(|it| &it.table).chain((!self.is_tied()).then_some(&self.embedding))
+    }
+
+    pub fn lookup_bytes(&self) -> u64 {
+        self.lookups().flat_map(Matrix::planes).map(|plane| plane.len() as u64).sum()
     }
 }
 

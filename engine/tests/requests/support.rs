@@ -94,7 +94,7 @@ impl Session {
 
     /// Calls `react` at each event, from inside the request.
     pub fn steer(&mut self, mut request: Request, mut react: impl FnMut(&Event, &Control)) -> Run {
-        // A Mac's GPU, or the warning that it has none, would change what these tests see.
+        // A GPU, or the warning that there is none, would change what these tests see.
         if let Request::Load { options, .. } | Request::Check { options, .. } = &mut request {
             options.device = Device::Cpu;
         }

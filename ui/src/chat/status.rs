@@ -42,6 +42,9 @@ impl Chat {
     }
 
     fn loading(&self, load: &Load) -> Activity {
+        if load.progress.is_some_and(|progress| progress.stage == Stage::PreparingGpu) {
+            return Activity("preparing the GPU".to_owned(), None, "a first load compiles its kernels".to_owned());
+        }
         let Some(progress @ Progress { stage: Stage::Downloading, done, total }) = load.progress else {
             return Activity(format!("loading {}", load.info.label), load.progress, String::new());
         };

@@ -100,6 +100,11 @@ impl LastReply {
                     "The model is larger than the free memory, so experts are read from disk. One that fits is far faster.",
                 );
                 add(
+                    crate::format::on_cpu(report).is_some(),
+                    "The model is larger than the GPU's free memory, so the CPU runs a part. A smaller quantization or \
+                     a lower /set context may fit, and be far faster.",
+                );
+                add(
                     self.page_faults.is_some_and(|faults| faults > MANY_FAULTS),
                     "Weights were read from disk. That is normal right after a load; if it goes on, memory is short: \
                      close other programs, lower /set context, or choose a smaller model.",

@@ -142,6 +142,7 @@ fn details(model: &Loaded) -> Vec<(&'static str, String)> {
             ("context", format!("{} of the model's {}", count(report.context), count(report.context_limit))),
             ("reasoning", reasoning.to_owned()),
         ]);
+        details.extend(crate::format::division(report).map(|division| ("placed", division)));
     }
     details
 }

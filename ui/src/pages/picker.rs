@@ -271,6 +271,7 @@ pub(crate) fn verdict_span(theme: &Theme, verdict: Option<Verdict>) -> Span {
         Some(Verdict::Fits) => ("fits".to_owned(), Role::Success),
         Some(Verdict::Tight) => ("tight".to_owned(), Role::Warning),
         Some(Verdict::CpuOnly) => ("CPU only".to_owned(), Role::Warning),
+        Some(Verdict::PartlyOnCpu) => ("partly on CPU".to_owned(), Role::Warning),
         Some(Verdict::FromDisk) => ("slow, from disk".to_owned(), Role::Warning),
         Some(Verdict::TooBig { by_bytes }) => (format!("too big by {}", bytes(by_bytes)), Role::Error),
         Some(Verdict::Unsupported) => ("unsupported".to_owned(), Role::Muted),

@@ -1,136 +1,167 @@
-//! Whether a model runs on the GPU. Headers decide first, and the check at load has the last word.
+//! Whether a model runs on the GPU, and how much of it. Headers decide first, and the check at load has the last word.
 
-#[cfg(all(test, any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64"))))]
+mod accelerator;
+mod placement;
+#[cfg(all(test, any(feature = "cuda", target_os = "macos", all(target_os = "linux", target_arch = "x86_64"))))]
 mod tests;
+mod words;
 
-use sconce_protocol::{Code, Device, Diagnostic, Kernels, LoadOptions, LoadReport, Memory, format_bytes};
+use accelerator::Accelerator;
+pub use accelerator::{Api, BUILT_IN, Blueprint};
+pub use placement::Placement;
+use placement::WORKING_MEMORY_FACTOR;
+use sconce_protocol::{Code, Device, Diagnostic, Division, Kernels, LoadOptions, LoadReport, Memory, format_bytes};
+pub use words::failure;
+use words::{REPORT_IT, is_out_of_memory, name, take_less};
 
-use super::decoder::{Decode, Decoder};
-use super::history;
-use super::weights::{Joining, Layer, Mixer, Weights};
+use super::memory::Needs;
+use super::weights::Weights;
 use crate::checkpoint::Findings;
-use crate::family::Spec;
-use crate::kernels::gpu::{Driver, Facts, Failure, Gpu, Heads, Workload};
-use crate::kernels::{CacheShape, Linear, Mlp, Result};
+use crate::kernels::gpu::Failure;
 
-/// The pool rounds each buffer up, and keeps it for the next layer.
-const WORKING_MEMORY_FACTOR: u64 = 3;
-
-const REPORT_IT: &str = "Please report this, with all of the message and the model's name.";
-const TAKE_LESS: &str = "A shorter --context or a smaller model may fit.";
-
-/// A [`Gpu`] with any driver.
-pub trait Accelerator {
-    fn facts(&self) -> &Facts;
-    fn history_bytes(&self, layers: &[Layer], context: usize) -> u64;
-    fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Failure>>;
-    fn settle(&self, caches: &[CacheShape], context: usize) -> Result<()>;
-    fn decoder(self: Box<Self>, spec: Spec, weights: Weights, context: usize) -> Result<Box<dyn Decode>>;
+/// The bytes of a GPU's own memory that a model loaded with these options could take, counting those that the loaded
+/// one gives back. `None` if it would not run on such a GPU.
+pub fn gpu_memory_free(options: &LoadOptions) -> Option<u64> {
+    let opened = Opened::new(options, BUILT_IN.filter(|api| api.device == Device::Cuda), &Findings::default())?;
+    Some(opened.gpu.working_set())
 }
 
-impl<D: Driver> Accelerator for Gpu<D> {
-    fn facts(&self) -> &Facts {
-        Gpu::facts(self)
-    }
-
-    /// Sliding layers keep every position, as they would if one step took the whole context.
-    fn history_bytes(&self, layers: &[Layer], context: usize) -> u64 {
-        history::bytes::<Self>(layers, context, context)
-    }
-
-    fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Failure>> {
-        Gpu::prepare(self, workload, cancelled)
-    }
-
-    fn settle(&self, caches: &[CacheShape], context: usize) -> Result<()> {
-        Gpu::settle(self, caches, context)
-    }
-
-    fn decoder(self: Box<Self>, spec: Spec, weights: Weights, context: usize) -> Result<Box<dyn Decode>> {
-        Ok(Box::new(Decoder::new(*self, spec, weights, context)?))
-    }
-}
-
-pub type Opener<'a> = &'a dyn Fn() -> Result<Box<dyn Accelerator>>;
-
-/// Opens Metal, in a build that has it.
-#[cfg(target_os = "macos")]
-pub const METAL: Option<Opener> = Some(&|| Ok(Box::new(Gpu::new(crate::kernels::Metal::open()?)?)));
-#[cfg(not(target_os = "macos"))]
-pub const METAL: Option<Opener> = None;
-
-/// A GPU that a model may run on.
-pub struct Candidate {
-    gpu: Box<dyn Accelerator>,
-    /// What the model needs there.
-    pub memory: Memory,
-    checked: bool,
+pub struct Opened {
+    pub gpu: Box<dyn Accelerator>,
+    pub device: Device,
     /// Whether the user named it, so that the CPU may not stand in.
     named: bool,
 }
 
-impl Candidate {
+/// A GPU that has room for a model, or for a part of it.
+pub struct Candidate {
+    pub opened: Opened,
+    pub placement: Placement,
+    /// On the GPU and on the host together.
+    memory: Memory,
+    division: Option<Division>,
+    pub experts_on_disk: bool,
+    pub checked: bool,
+}
+
+impl Opened {
     /// `None` means the CPU, or an error among the `findings`.
-    pub fn open(options: &LoadOptions, metal: Option<Opener>, findings: &Findings) -> Option<Self> {
-        let (device, named) = (options.device, options.device != Device::Auto);
-        let open = match (device, metal) {
-            (Device::Auto | Device::Metal, Some(open)) => open,
-            (Device::Auto | Device::Cpu, _) => return None,
-            _ => {
-                let (message, hint) =
-                    (format!("This build of sconce has no {device} back end."), "Use --device cpu or auto.");
-                findings.add(Diagnostic::new(Code::DeviceUnavailable, device.to_string(), message, hint));
-                return None;
-            }
+    pub fn new(options: &LoadOptions, api: Option<Api>, findings: &Findings) -> Option<Self> {
+        let (named, fast) = (options.device != Device::Auto, options.kernels != Kernels::Reference);
+        let Some(Api { device, open }) = api.filter(|api| !named || api.device == options.device) else {
+            let absence = words::not_built_in(options.device, !named && fast && words::has_nvidia_driver());
+            absence.into_iter().for_each(|absence| findings.add(absence));
+            return None;
         };
-        if options.kernels == Kernels::Reference {
+        if !fast {
             if named {
                 let message = "The reference kernels exist only for the CPU, so the model runs there.";
-                findings.add(Diagnostic::new(Code::DeviceFallback, "metal", message, "For Metal, use --kernels fast."));
+                let hint = format!("For {}, use --kernels fast.", name(device));
+                findings.add(Diagnostic::new(Code::DeviceFallback, device.to_string(), message, hint));
             }
             return None;
         }
-        let opened = open().map_err(|error| {
-            let reason = format!("Metal cannot be used: {error}.");
-            findings.add(give_up(
-                named,
-                Code::DeviceUnavailable,
-                reason,
-                "sconce needs a Mac with Apple silicon for it, and not a virtual one.",
-            ));
+        let gpu = open(options).map_err(|error| {
+            let (refusal, hint) = match is_out_of_memory(&error) {
+                true => (Code::MemoryShort, take_less(device)),
+                false => (Code::DeviceUnavailable, words::what_it_needs(device)),
+            };
+            findings.add(give_up(device, named, refusal, format!("{} cannot be used: {error}.", name(device)), hint));
         });
-        Some(Self { gpu: opened.ok()?, memory: Memory::default(), checked: false, named })
+        Some(Self { gpu: gpu.ok()?, device, named })
     }
 
-    /// `on_cpu` is the report for the same model there.
+    /// `needs` are the CPU's, and `free` is the host's memory.
     pub fn if_it_fits(
         self,
-        on_cpu: &LoadReport,
-        weights: &Weights,
+        needs: &Needs,
+        context: usize,
         free: Option<u64>,
         findings: &Findings,
-    ) -> Option<Self> {
-        let (mut memory, context) = (Memory::default(), on_cpu.context);
-        memory.weights_bytes = on_cpu.memory.weights_bytes;
-        // With too little free, the model would run on the CPU, which can leave these on disk.
-        memory.streamable_bytes = on_cpu.memory.streamable_bytes;
-        memory.cache_bytes = self.gpu.history_bytes(&weights.layers, context);
-        memory.working_bytes = WORKING_MEMORY_FACTOR * on_cpu.memory.working_bytes;
-        let (working_set, free) = (self.gpu.facts().working_set, free.unwrap_or(u64::MAX));
+    ) -> Option<Candidate> {
+        match self.device {
+            Device::Cuda => self.in_its_own_memory(needs, context, free, findings),
+            _ => self.in_the_hosts_memory(needs, context, free.unwrap_or(u64::MAX), findings),
+        }
+    }
+
+    fn in_the_hosts_memory(self, needs: &Needs, context: usize, free: u64, findings: &Findings) -> Option<Candidate> {
+        // It keeps the streamable bytes: with too little free, the model would run on the CPU, which can leave them.
+        let mut memory = needs.at(context);
+        memory.cache_bytes = self.gpu.history_bytes(&needs.weights.layers, context);
+        memory.working_bytes *= WORKING_MEMORY_FACTOR;
+        let working_set = self.gpu.working_set();
         if memory.total_bytes() <= working_set.min(free) {
-            return Some(Self { memory, ..self });
+            let placement = Placement::whole(needs.weights, false, needs.chunk);
+            let (division, experts_on_disk) = (None, false);
+            return Some(Candidate { opened: self, placement, memory, division, experts_on_disk, checked: false });
         }
         let limit = match free < working_set {
             true => format!("{} is free", format_bytes(free)),
             false => format!("its recommended working set is {}", format_bytes(working_set)),
         };
-        let (needed, cache) = (format_bytes(memory.total_bytes()), format_bytes(memory.cache_bytes));
-        let reason = format!("On Metal the model needs {needed}, with {cache} for {context} tokens, and {limit}.");
-        findings.add(give_up(self.named, Code::MemoryShort, reason, TAKE_LESS));
+        let reason = format!("{}, and {limit}.", self.need(memory, context));
+        findings.add(self.give_up(Code::MemoryShort, reason, take_less(self.device)));
         None
     }
 
-    /// Compiles the shaders, holds them to the reference, and takes the model's memory.
+    /// The fastest placement that fits. The host needs memory only for what stays with it.
+    fn in_its_own_memory(
+        self,
+        needs: &Needs,
+        context: usize,
+        host_free: Option<u64>,
+        findings: &Findings,
+    ) -> Option<Candidate> {
+        let (free, placements) = (self.gpu.working_set(), Placement::all(needs.weights));
+        let on_gpu = |placement: &Placement, context| placement.memory(&*self.gpu, needs, context);
+        let leanest_whole = placements.iter().rfind(|it| it.split(needs.weights).is_none()).expect("there is one");
+        let whole = on_gpu(leanest_whole, context);
+        let shortage = format!("{}, and the GPU has {} free.", self.need(whole, context), format_bytes(free));
+        let Some(&placement) = placements.iter().find(|it| on_gpu(it, context).total_bytes() <= free) else {
+            let least = format_bytes(on_gpu(&placements[placements.len() - 1], context).total_bytes());
+            let reason = format!("{shortage} Its first layer alone needs {least}.");
+            findings.add(self.give_up(Code::MemoryShort, reason, take_less(self.device)));
+            return None;
+        };
+
+        let beside = Needs { beside: Some(placement.boundary), ..*needs };
+        let host_shortage = host_free.and_then(|free| beside.shortage(context, free));
+        let experts_on_disk = host_shortage.is_some();
+        let division = divide(placement, needs.weights, on_gpu(&placement, context), beside.at(context));
+        if let Some(on_cpu) = division.on_cpu() {
+            let message = format!("{shortage} So the CPU runs {on_cpu}, and the GPU the rest.");
+            let mut shorter = (8..=context.ilog2()).rev().map(|power| 1 << power);
+            let hint = match shorter.find(|&context| on_gpu(leanest_whole, context).total_bytes() <= free) {
+                Some(fits) => format!("All of it would fit with --context {fits}, or /set context {fits}."),
+                None => format!(
+                    "It is much faster if all of it fits: free {} on the GPU, or choose a smaller quantization.",
+                    format_bytes(whole.total_bytes() - free)
+                ),
+            };
+            findings.add(Diagnostic::new(Code::DeviceFallback, self.device.to_string(), message, hint));
+        }
+        host_shortage.into_iter().for_each(|shortage| findings.add(shortage));
+
+        let (mut memory, gpu) = (division.host_memory, division.gpu_memory);
+        memory.weights_bytes += gpu.weights_bytes;
+        memory.cache_bytes = memory.cache_bytes.saturating_add(gpu.cache_bytes);
+        memory.working_bytes += gpu.working_bytes;
+        Some(Candidate { opened: self, placement, memory, division: Some(division), experts_on_disk, checked: false })
+    }
+
+    fn need(&self, memory: Memory, context: usize) -> String {
+        let (needed, cache) = (format_bytes(memory.total_bytes()), format_bytes(memory.cache_bytes));
+        format!("On {} the model needs {needed}, with {cache} for {context} tokens", name(self.device))
+    }
+
+    fn give_up(&self, refusal: Code, reason: String, hint: &str) -> Diagnostic {
+        give_up(self.device, self.named, refusal, reason, hint)
+    }
+}
+
+impl Candidate {
+    /// Compiles the kernels, holds them to the reference, and takes the model's memory.
     pub fn if_it_works(
         self,
         weights: &Weights,
@@ -138,76 +169,50 @@ impl Candidate {
         cancelled: &dyn Fn() -> bool,
         findings: &Findings,
     ) -> Option<Self> {
-        let machine = format!("{}, sconce {}", self.gpu.facts().name, env!("CARGO_PKG_VERSION"));
-        let workload = workload(weights);
-        let failures = self
-            .gpu
-            .prepare(&workload, cancelled)
-            .map_err(|error| {
-                let reason = format!("Metal failed its check: {error} ({machine}).");
-                findings.add(give_up(self.named, Code::DeviceUnavailable, reason, REPORT_IT));
-            })
-            .ok()?;
-        if let Err(error) = self.gpu.settle(&workload.caches, context) {
+        let Opened { gpu, device, .. } = &self.opened;
+        let (api, workload) = (name(*device), self.placement.workload(weights));
+        let machine = format!("{}, sconce {}", gpu.name(), env!("CARGO_PKG_VERSION"));
+        let no_room = |error| {
             let reason =
-                format!("Metal could not hold the weights and a cache of {context} tokens: {error} ({machine}).");
-            findings.add(give_up(self.named, Code::MemoryShort, reason, TAKE_LESS));
-            return None;
-        }
-        for Failure { kernel, reason } in failures {
-            let message = format!("Metal's {kernel} failed its check, so a plainer path runs: {reason} ({machine}).");
+                format!("{api} could not hold the weights and a cache of {context} tokens: {error} ({machine}).");
+            self.opened.give_up(Code::MemoryShort, reason, take_less(*device))
+        };
+        let unfit = |error| {
+            let reason = format!("{api} failed its check: {error} ({machine}).");
+            self.opened.give_up(Code::DeviceUnavailable, reason, REPORT_IT)
+        };
+        let prepared = gpu.prepare(&workload, cancelled);
+        let prepared = prepared.map_err(|error| if is_out_of_memory(&error) { no_room(error) } else { unfit(error) });
+        let settled = prepared.and_then(|it| gpu.settle(&workload.caches, context).map(|()| it).map_err(no_room));
+        for Failure { kernel, reason } in settled.map_err(|diagnostic| findings.add(diagnostic)).ok()? {
+            let message = format!("{api}'s {kernel} failed its check, so a plainer path runs: {reason} ({machine}).");
             let hint = format!("The answers are the same, but may be slower. {REPORT_IT}");
-            findings.add(Diagnostic::new(Code::KernelFallback, "metal", message, hint));
+            findings.add(Diagnostic::new(Code::KernelFallback, device.to_string(), message, hint));
         }
         Some(Self { checked: true, ..self })
     }
 
-    pub fn name(&self) -> &str {
-        &self.gpu.facts().name
-    }
-
-    pub fn into_checked(self) -> Option<Box<dyn Accelerator>> {
-        self.checked.then_some(self.gpu)
+    /// Turns the report for the CPU into that for this GPU.
+    pub fn describe(&self, report: &mut LoadReport) {
+        (report.device, report.instruction_set) = (self.opened.device, self.opened.gpu.name().into());
+        (report.memory, report.division, report.experts_on_disk) = (self.memory, self.division, self.experts_on_disk);
     }
 }
 
-/// A refusal if Metal was named, and otherwise the warning that the CPU stands in.
-fn give_up(named: bool, refusal: Code, reason: String, hint: &str) -> Diagnostic {
+fn divide(placement: Placement, weights: &Weights, on_gpu: Memory, on_host: Memory) -> Division {
+    let (mut division, boundary) = (Division::default(), placement.boundary);
+    (division.gpu_memory, division.host_memory) = (on_gpu, on_host);
+    let without_experts = &weights.layers[boundary.expert_layers..boundary.layers];
+    division.cpu_expert_layers = without_experts.iter().filter(|layer| layer.experts.is_some()).count();
+    (division.cpu_layers, division.cpu_output) = (weights.layers.len() - boundary.layers, !boundary.output);
+    division
+}
+
+/// A refusal if the device was named, and otherwise the warning that the CPU stands in.
+fn give_up(device: Device, named: bool, refusal: Code, reason: String, hint: &str) -> Diagnostic {
     if named {
-        return Diagnostic::new(refusal, "metal", reason, format!("{hint} Or use --device cpu or auto."));
+        return Diagnostic::new(refusal, device.to_string(), reason, format!("{hint} Or use --device cpu or auto."));
     }
-    let hint = format!("{hint} With --device cpu, Metal is not tried.");
-    Diagnostic::new(Code::DeviceFallback, "metal", format!("{reason} The model runs on the CPU."), hint)
-}
-
-/// Tables of embeddings are not in it, since the host reads those.
-fn workload(weights: &Weights) -> Workload<'_> {
-    let mut workload = Workload::default();
-    let mut linears: Vec<&Linear> = weights.layer_inputs.iter().map(|it| &it.projection).collect();
-    for layer in &weights.layers {
-        linears.extend(layer.always_read());
-        linears.extend(layer.own_input.iter().flat_map(|it| [&it.gate, &it.projection]));
-        workload.mlps.extend(&layer.mlp);
-        if let Some((experts, joining)) = &layer.experts {
-            linears.extend(experts.mlps.iter().flat_map(Mlp::linears));
-            linears.extend(if let Joining::Gated(gate) = joining { Some(gate) } else { None });
-            workload.mlps.extend(&experts.mlps);
-            workload.experts.push(experts);
-        }
-        match &layer.mixer {
-            Mixer::Delta(delta) => workload.rules.push(&delta.rule),
-            Mixer::Attention(it) => {
-                workload.attention.push(Heads { queries: it.spec.heads, cache: it.cache, sinks: it.sinks.is_some() });
-                if it.cache_of().is_none() {
-                    workload.caches.extend([it.cache].into_iter().chain(it.indexer().map(|indexer| indexer.cache)));
-                }
-                if let Some(indexer) = it.indexer() {
-                    linears.extend([&indexer.query, &indexer.key, &indexer.head_weights]);
-                    workload.indexers.push(indexer.cache);
-                }
-            }
-        }
-    }
-    linears.push(&weights.head);
-    Workload { linears, ..workload }
+    let hint = format!("{hint} With --device cpu, {} is not tried.", name(device));
+    Diagnostic::new(Code::DeviceFallback, device.to_string(), format!("{reason} The model runs on the CPU."), hint)
 }

@@ -61,6 +61,19 @@ fn a_load_that_is_stopped_halfway_leaves_no_model() {
 }
 
 #[test]
+fn a_model_that_is_split_says_what_runs_where() {
+    let mut rig = Rig::new();
+    rig.send("/model other").event(progress(Stage::PreparingGpu, 0, 0)).shows("preparing the GPU").shows("Esc stop");
+    let (mut report, mut division) = (LoadReport::default(), sconce_protocol::Division::default());
+    (division.gpu_memory.weights_bytes, division.host_memory.weights_bytes) = (7_000_000_000, 2_000_000_000);
+    division.cpu_expert_layers = 9;
+    (report.device, report.threads, report.division) = (Device::Cuda, 8, Some(division));
+    rig.event(Event::Finished(Outcome::Loaded(Box::new(report)))).shows("cuda + cpu, 8 threads");
+    rig.size = (120, 30);
+    rig.send("/diagnostics").shows("7.0 GB on the GPU and 2.0 GB on the host, whose CPU runs the experts of 9 layers");
+}
+
+#[test]
 fn warnings_are_counted_and_notes_fold() {
     let mut rig = Rig::open(Opening::Model("tiny".into()));
     rig.event(diagnostic(Code::GroupMaskSkipped)).event(diagnostic(Code::MtpLayersIgnored)).finish_load();

@@ -1,54 +1,17 @@
 //! Whole models on the GPU's back end: on Metal on a Mac, and elsewhere on the emulator.
 
-#[path = "../../../../tests/reference/assemble.rs"]
-mod assemble;
+use sconce_protocol::{Code, Device, Kernels, LoadOptions};
 
-use sconce_protocol::{Code, Device, Diagnostic, Kernels, LoadOptions, LoadReport};
-use tempfile::TempDir;
-
-use super::Accelerator;
-use crate::checkpoint::Checkpoint;
-use crate::kernels::Result;
+use super::{Loaded, Opener, assert_scores_as_expected, cases_with_numbers, load_on, options};
 use crate::kernels::gpu::tests::{Fault, Watch, has_driver};
 use crate::kernels::gpu::{Facts, Gpu, fault};
-use crate::model::{Model, Plan};
+use crate::model::Halt;
 
 /// On the mean error of a log-probability. candle's kernels round more than ours, and run only on a Mac.
 const BOUND: f64 = if cfg!(target_os = "macos") { 0.03 } else { 0.005 };
 
-struct Loaded {
-    model: Option<(Model, LoadReport)>,
-    diagnostics: Vec<Diagnostic>,
-}
-
-impl Loaded {
-    fn codes(&self) -> Vec<Code> {
-        self.diagnostics.iter().map(|it| it.code).collect()
-    }
-
-    #[track_caller]
-    fn on(self, device: Device) -> Model {
-        let (model, report) = self.model.unwrap_or_else(|| panic!("{:?}", self.diagnostics));
-        assert_eq!(report.device, device, "{:?}", self.diagnostics);
-        model
-    }
-}
-
-fn options(device: Device) -> LoadOptions {
-    let mut options = LoadOptions::default();
-    (options.device, options.threads, options.context) = (device, Some(1), Some(128));
-    options
-}
-
-fn load_with(case: &str, options: &LoadOptions, metal: &dyn Fn() -> Result<Box<dyn Accelerator>>) -> Loaded {
-    let (folder, mut diagnostics) = (TempDir::new().unwrap(), Vec::new());
-    let checkpoint = Checkpoint::open(&assemble::assemble(case, folder.path())).unwrap();
-    let model = Plan::with_metal(&checkpoint, options, Some(metal), &mut diagnostics).and_then(|mut plan| {
-        let report = plan.check_device(&|| false, &mut diagnostics).then(|| plan.report())?;
-        Some((plan.start().unwrap(), report))
-    });
-    diagnostics.retain(|it| it.subject == "metal");
-    Loaded { model, diagnostics }
+fn load_with(case: &str, options: &LoadOptions, metal: Opener) -> Loaded {
+    load_on(case, options, Device::Metal, metal)
 }
 
 fn load_limited(case: &str, options: &LoadOptions, watch: &Watch, limit: impl Fn(&mut Facts)) -> Loaded {
@@ -63,36 +26,11 @@ fn load(case: &str, device: Device, watch: &Watch) -> Loaded {
     load_limited(case, &options(device), watch, |_| {})
 }
 
-/// All but the last tokens in one step, then two together, then one at a time.
-#[track_caller]
-fn assert_scores_as_expected(case: &str, model: &mut Model, bound: f64) {
-    let expected = assemble::expected(case);
-    let tokens: Vec<u32> = serde_json::from_value(expected["tokens"].clone()).unwrap();
-    let wanted: Vec<f64> = serde_json::from_value(expected["logprobs"].clone()).unwrap();
-    let (fed, mut logits) = (wanted.len(), Vec::new());
-    for step in [0..fed - 4, fed - 4..fed - 2, fed - 2..fed - 1, fed - 1..fed] {
-        model.feed(&tokens[step.clone()], &|| false).unwrap();
-        logits.extend(model.logits(0..step.len()).unwrap().into_iter().map(f64::from));
-    }
-    let error = |((row, &next), wanted): ((&[f64], &u32), f64)| {
-        (row[next as usize] - row.iter().map(|logit| logit.exp()).sum::<f64>().ln() - wanted).abs()
-    };
-    let mean = logits.chunks(model.vocabulary()).zip(&tokens[1..]).zip(wanted).map(error).sum::<f64>() / fed as f64;
-    assert!(mean <= bound, "{case} has a mean error of {mean}");
-}
-
 fn assert_cases_hold(groups: &[&str]) {
     if !has_driver() {
         return;
     }
-    let folders = assemble::files(&assemble::cases(), "*").into_iter().filter(|path| path.is_dir());
-    let mut cases: Vec<_> = folders.map(|path| path.file_name().unwrap().to_str().unwrap().to_owned()).collect();
-    cases.retain(|case| {
-        let expected = assemble::expected(case);
-        groups.iter().any(|&group| expected["group"] == group) && expected["logprobs"].is_array()
-    });
-    assert!(!cases.is_empty());
-    for case in cases {
+    for case in cases_with_numbers(groups) {
         let loaded = load(&case, Device::Metal, &Watch::default());
         assert_eq!(loaded.diagnostics, [], "{case}");
         assert_scores_as_expected(&case, &mut loaded.on(Device::Metal), BOUND);
@@ -279,7 +217,8 @@ fn after_a_failure_on_the_device_nothing_more_is_computed() {
     watch.log().fault = Some(("store_entries", Fault::FailsOnTheDevice));
     model.feed(&[3], &|| false).unwrap();
     watch.log().fault = None;
-    assert!(format!("{:?}", model.logits(0..1)).contains("page fault"));
+    let Err(Halt::Failed(failure)) = model.logits(0..1) else { panic!("it went unnoticed") };
+    assert!(failure.code == Code::DeviceFailed && failure.message.contains("page fault"), "{failure}");
     assert!(format!("{:?}", model.feed(&[4], &|| false)).contains("Load the model again"));
 }
 

@@ -1,0 +1,109 @@
+//! What of a model goes to a GPU, and how much of the GPU's own memory that takes.
+
+use sconce_protocol::Memory;
+
+use super::accelerator::Accelerator;
+use crate::kernels::gpu::{Heads, Workload};
+use crate::kernels::{Boundary, Linear, Mlp};
+use crate::model::memory::Needs;
+use crate::model::weights::{Joining, Mixer, Weights, stored_bytes};
+
+/// The pool rounds each buffer up, and keeps it for the next layer.
+pub const WORKING_MEMORY_FACTOR: u64 = 3;
+/// Tokens in a step of prefill, the fastest first.
+const CHUNKS: [usize; 4] = [4096, 2048, 1024, 512];
+/// A prompt multiplies a 16-bit copy of each matrix, in pieces of at most this size.
+const LARGEST_COPY: u64 = 256 << 20;
+/// For cuBLAS, the kernels' code, and graphs.
+const RESERVE: u64 = 300_000_000;
+/// The driver rounds each buffer of weights up to whole pages, which takes up to about one byte in so many.
+const ROUNDING: u64 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub boundary: Boundary,
+    /// Whether the GPU has the tables of embeddings. Otherwise the host looks tokens up.
+    pub tables: bool,
+    pub chunk: usize,
+}
+
+impl Placement {
+    /// Every layer and the output matrix.
+    pub fn whole(weights: &Weights, tables: bool, chunk: usize) -> Self {
+        let layers = weights.layers.len();
+        Self { boundary: Boundary { layers, expert_layers: layers, output: true }, tables, chunk }
+    }
+
+    /// The fastest first. Experts go to the CPU before all else, since a token reads few of them. Then the output
+    /// matrix goes, which a prompt hardly uses, and the layers before it one by one.
+    pub fn all(weights: &Weights) -> Vec<Self> {
+        let whole = |tables| CHUNKS.map(|chunk| Self::whole(weights, tables, chunk));
+        let mut all: Vec<_> = [true, false].into_iter().flat_map(whole).collect();
+        let (layers, smallest) = (weights.layers.len(), all[all.len() - 1]);
+        let with_experts = (0..layers).rev().filter(|&layer| weights.layers[layer].experts.is_some());
+        let fewer_experts = with_experts.map(|expert_layers| Boundary { layers, expert_layers, output: true });
+        let fewer_layers = (1..=layers).rev().map(|layers| Boundary { layers, expert_layers: 0, output: false });
+        all.extend(fewer_experts.chain(fewer_layers).map(|boundary| Self { boundary, ..smallest }));
+        all
+    }
+
+    /// `None` if the GPU runs the whole model.
+    pub fn split(&self, weights: &Weights) -> Option<Boundary> {
+        Some(self.boundary).filter(|it| !it.output || it.expert_layers < weights.layers.len())
+    }
+
+    pub fn memory(&self, gpu: &dyn Accelerator, needs: &Needs, context: usize) -> Memory {
+        let (Needs { weights, .. }, chunk) = (needs, self.chunk.min(context));
+        let (workload, layers) = (self.workload(weights), &weights.layers[..self.boundary.layers]);
+        let over_linears = |bytes: fn(&Linear) -> usize| workload.linears.iter().map(move |it| bytes(it) as u64);
+        let biases: u64 = over_linears(|it| if it.bias.is_some() { 4 * it.outputs() } else { 0 }).sum();
+        let copy = over_linears(|it| 2 * it.inputs() * it.outputs()).max().unwrap_or(0).min(LARGEST_COPY);
+        let scores = if workload.indexers.is_empty() { 0 } else { 4 * chunk as u64 * context as u64 };
+
+        let mut memory = Memory::default();
+        memory.weights_bytes = stored_bytes(workload.linears.iter().copied()) + biases;
+        memory.weights_bytes += if self.tables { weights.lookup_bytes() } else { 0 };
+        memory.cache_bytes = gpu.history_bytes(layers, context);
+        let pooled = WORKING_MEMORY_FACTOR * (needs.activation_bytes(layers, chunk) + scores);
+        memory.working_bytes = pooled + copy + memory.weights_bytes / ROUNDING + RESERVE;
+        memory
+    }
+
+    pub fn workload<'a>(&self, weights: &'a Weights) -> Workload<'a> {
+        let (mut workload, boundary) = (Workload::default(), self.boundary);
+        let mut linears: Vec<&Linear> = weights.layer_inputs.iter().map(|it| &it.projection).collect();
+        for (index, layer) in weights.layers[..boundary.layers].iter().enumerate() {
+            linears.extend(layer.always_read());
+            linears.extend(layer.own_input.iter().flat_map(|it| [&it.gate, &it.projection]));
+            workload.mlps.extend(&layer.mlp);
+            if let Some((experts, joining)) = &layer.experts {
+                if index < boundary.expert_layers {
+                    linears.extend(experts.mlps.iter().flat_map(Mlp::linears));
+                    workload.mlps.extend(&experts.mlps);
+                    workload.experts.push(experts);
+                }
+                linears.extend(if let Joining::Gated(gate) = joining { Some(gate) } else { None });
+            }
+            match &layer.mixer {
+                Mixer::Delta(delta) => workload.rules.push(&delta.rule),
+                Mixer::Attention(it) => {
+                    if it.cache_of().is_none() {
+                        workload.caches.extend([it.cache].into_iter().chain(it.indexer().map(|indexer| indexer.cache)));
+                    }
+                    if let Some(indexer) = it.indexer() {
+                        linears.extend([&indexer.query, &indexer.key, &indexer.head_weights]);
+                        workload.indexers.push(indexer.cache);
+                    }
+                }
+            }
+        }
+        // Attention runs where its cache is, also for a layer of the CPU's that reads an earlier one's.
+        for (index, layer) in weights.layers.iter().enumerate() {
+            let on_gpu = layer.attention().filter(|it| it.cache_of().unwrap_or(index) < boundary.layers);
+            let heads = on_gpu.map(|it| Heads { queries: it.spec.heads, cache: it.cache, sinks: it.sinks.is_some() });
+            workload.attention.extend(heads);
+        }
+        linears.extend(boundary.output.then_some(&weights.head));
+        Workload { linears, ..workload }
+    }
+}

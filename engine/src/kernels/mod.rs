@@ -69,6 +69,10 @@ pub trait Backend: Send + 'static {
     fn join(&self, a: &Self::Rows, b: &Self::Rows, heads: usize) -> Result<Self::Rows>;
 
     fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32) -> Result<Self::Rows>;
+    /// A row of `angles` for each position, as [`Self::rotate`] takes them, times `magnitude`.
+    fn angles(&self, frequencies: &[f32], magnitude: f32, positions: Range<usize>) -> Result<Self::Rows> {
+        self.upload(&rotary_angles(frequencies, magnitude, positions), 2 * frequencies.len())
+    }
     /// `x += scale · y`
     fn add(&self, x: &mut Self::Rows, y: &Self::Rows, scale: f32) -> Result<()>;
     fn map(&self, x: &mut Self::Rows, function: Pointwise) -> Result<()>;
@@ -127,4 +131,18 @@ pub trait Backend: Send + 'static {
     fn export(&self, cache: &Self::Cache, positions: Range<usize>, out: &mut dyn Write) -> Result<()>;
     /// Ranges are imported in the order in which they were exported, which is that of their starts.
     fn import(&self, cache: &mut Self::Cache, positions: Range<usize>, input: &mut dyn Read) -> Result<()>;
+}
+
+fn embeddings(table: &Matrix, tokens: &[u32], scale: f32) -> Vec<f32> {
+    let rows = tokens.iter().flat_map(|&token| table.slice(token as usize..token as usize + 1).to_floats());
+    rows.map(|value| value * scale).collect()
+}
+
+fn rotary_angles(frequencies: &[f32], magnitude: f32, positions: Range<usize>) -> Vec<f32> {
+    let mut values = Vec::with_capacity(2 * positions.len() * frequencies.len());
+    for position in positions {
+        let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
+        values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|it| it * magnitude));
+    }
+    values
 }

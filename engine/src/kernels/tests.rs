@@ -31,6 +31,10 @@ macro_rules! compare {
         {
             assert_close(&$body, &expected, $tolerance, &format!("{} on {path}", $what));
         }
+        #[cfg(feature = "cuda")]
+        if let Some($backend) = &gpu::cuda::tests::open() {
+            assert_close(&$body, &expected, $tolerance, &format!("{} on CUDA's plain path", $what));
+        }
     }};
 }
 

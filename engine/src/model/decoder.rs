@@ -8,7 +8,7 @@ use super::history::{History, LayerState, Recurrent};
 use super::output::Output;
 use super::streaming::{Certainty, Fetcher};
 use super::weights::{Delta, Joining, Layer, LayerInputs, Mixer, OwnInput, Weights};
-use crate::family::{RopeSpec, Spec};
+use crate::family::Spec;
 use crate::kernels::choice::{Draw, Drawn};
 use crate::kernels::{Backend, Experts, Gating, Norm, Part, Pointwise, Result};
 
@@ -55,7 +55,8 @@ impl<B: Backend> Decode for Decoder<B> {
         let Self { backend, spec, weights, history, fetcher, .. } = self;
         let positions = history.length()..history.length() + tokens.len();
         backend.enter(Part::Layer(0));
-        let angles = spec.ropes.iter().map(|rope| angles(backend, rope, positions.clone())).collect::<Result<_>>()?;
+        let angles = spec.ropes.iter().map(|rope| backend.angles(&rope.frequencies, rope.magnitude, positions.clone()));
+        let angles = angles.collect::<Result<_>>()?;
         let mut step = Step { backend: &*backend, spec, positions, angles, selection: None, fetcher: None };
 
         let mut x = backend.embed(&weights.embedding, tokens, spec.embedding_scale)?;
@@ -119,16 +120,6 @@ impl<B: Backend> Decode for Decoder<B> {
     }
 }
 
-/// For each position, the cosines and then the sines of its rotary angles.
-fn angles<B: Backend>(backend: &B, rope: &RopeSpec, positions: Range<usize>) -> Result<B::Rows> {
-    let mut values = Vec::with_capacity(2 * positions.len() * rope.frequencies.len());
-    for position in positions {
-        let angles = rope.frequencies.iter().map(|frequency| position as f32 * frequency);
-        values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|it| it * rope.magnitude));
-    }
-    backend.upload(&values, 2 * rope.frequencies.len())
-}
-
 impl<B: Backend> Step<'_, B> {
     /// The last of `states` is this layer's.
     fn layer(
@@ -146,6 +137,8 @@ impl<B: Backend> Step<'_, B> {
             (Mixer::Delta(delta), LayerState::Recurrent(state)) => self.delta(&normed, delta, state)?,
             (Mixer::Delta(_), _) => unreachable!("each state was made for its layer"),
         };
+        // A back end that has put the norm off would have to keep a copy of `x` for it.
+        drop(normed);
         self.add_branch(x, mixed, layer.post_norms[0].as_ref())?;
 
         let fed = self.feed_forward(x, layer)?;

@@ -162,6 +162,26 @@ impl Attention {
         if let Projections::Latent(latent) = &self.projections { latent.indexer.as_ref() } else { None }
     }
 
+    /// Also as they are taken when only the cache is filled.
+    fn projections(&self) -> Vec<Vec<&Linear>> {
+        let mut sets = vec![vec![&self.output]];
+        match &self.projections {
+            Projections::Grouped(it) => {
+                let stored: Vec<_> = it.key_and_value.iter().flatten().map(|it| &it.linear).collect();
+                sets.push([&[&it.query.linear], &stored[..]].concat());
+                sets.extend((!stored.is_empty()).then_some(stored));
+            }
+            Projections::Latent(it) => {
+                sets.extend([vec![&it.query, &it.down], vec![&it.down]]);
+                sets.extend(it.query_up.as_ref().map(|(_, up)| vec![up]));
+                if let Some(Indexer { query, key, head_weights, .. }) = &it.indexer {
+                    sets.extend([vec![query], vec![key], vec![key, head_weights]]);
+                }
+            }
+        }
+        sets
+    }
+
     /// The layer whose cache it reads, if it has none of its own.
     pub fn cache_of(&self) -> Option<usize> {
         if let Projections::Grouped(grouped) = &self.projections { grouped.sizes.cache_of } else { None }
@@ -176,6 +196,19 @@ impl Layer {
     /// Whether it keeps anything of a token for later ones.
     pub fn remembers(&self) -> bool {
         self.attention().is_none_or(|attention| attention.cache_of().is_none())
+    }
+
+    /// The linears that the decoder projects together or alone, but for those of MLPs, experts and heads.
+    pub fn projections(&self) -> Vec<Vec<&Linear>> {
+        let mut sets = match &self.mixer {
+            Mixer::Delta(delta) => vec![delta.inputs.iter().collect(), vec![&delta.output]],
+            Mixer::Attention(attention) => attention.projections(),
+        };
+        sets.extend(self.own_input.iter().flat_map(|it| [vec![&it.gate], vec![&it.projection]]));
+        if let Some((_, Joining::Gated(gate))) = &self.experts {
+            sets.push(vec![gate]);
+        }
+        sets
     }
 
     /// The large matrices that every token reads.

@@ -2,7 +2,7 @@
 //! shaders from this, so that the two cannot differ. Every field takes four bytes.
 
 use super::fault;
-use crate::kernels::{Gating, Result};
+use crate::kernels::{Gating, Pairing, Result};
 
 pub trait Word {
     const C_TYPE: &str = "uint";
@@ -207,6 +207,13 @@ impl Gate {
             Gating::Shifted { alpha, limit } => (GATE_SHIFTED, alpha, limit),
         };
         Self { kind, alpha, limit, stride }
+    }
+}
+
+impl Rotation {
+    /// For rows and angles of these widths.
+    pub fn new(heads: usize, width: usize, angles: usize, pairing: Pairing) -> Self {
+        Self { heads, head_width: width / heads, pairs: angles / 2, adjacent: pairing == Pairing::Adjacent }
     }
 }
 

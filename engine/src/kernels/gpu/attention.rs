@@ -19,15 +19,15 @@ const MOST_PARTS: usize = 32;
 
 /// Keys and values in f16, each `[head][position][dimension]`. It takes all its memory at once.
 pub struct Cache<D: Driver> {
-    shape: CacheShape,
-    capacity: usize,
-    keys: Memory<D>,
+    pub(super) shape: CacheShape,
+    pub(super) capacity: usize,
+    pub(super) keys: Memory<D>,
     /// The keys again, if it has none of its own.
-    values: Memory<D>,
+    pub(super) values: Memory<D>,
 }
 
 impl<D: Driver> Cache<D> {
-    fn entries(&self) -> Entries {
+    pub(super) fn entries(&self) -> Entries {
         let CacheShape { heads, key_width, .. } = self.shape;
         let value_stride = if self.values.is(&self.keys) { key_width } else { self.shape.value_width() };
         Entries { heads, capacity: self.capacity, key_width, value_stride }

@@ -12,11 +12,8 @@ use super::product::Slots;
 use super::rows::Change;
 use crate::kernels::{
     Attend, Backend, CacheShape, DeltaRule, Experts, Gating, Linear, Matrix, Mlp, Norm, Pairing, Pointwise, Result,
-    Vector,
+    Vector, embeddings,
 };
-
-/// A step of this many tokens is part of a prompt.
-const LONG_STEP: usize = 32;
 
 impl<D: Driver> Backend for Gpu<D> {
     type Rows = Rows<D>;
@@ -29,7 +26,7 @@ impl<D: Driver> Backend for Gpu<D> {
     fn download(&self, x: &Rows<D>) -> Result<Vec<f32>> {
         self.wait()?;
         let mut values = vec![0.0; x.count()];
-        self.driver.read(&x.memory.buffer, 0, bytemuck::cast_slice_mut(&mut values));
+        self.driver.read(&x.memory.buffer, 0, bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }
 
@@ -59,13 +56,8 @@ impl<D: Driver> Backend for Gpu<D> {
 
     /// On the host, so that only the rows in use ever leave the disk.
     fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32) -> Result<Rows<D>> {
-        self.in_prompt.set(tokens.len() >= LONG_STEP);
-        // Nothing is downloaded during a prompt, so a failure would go unnoticed until its end.
-        if self.in_prompt.get() {
-            self.wait()?;
-        }
-        let rows = tokens.iter().flat_map(|&token| table.slice(token as usize..token as usize + 1).to_floats());
-        self.upload(&rows.map(|value| value * scale).collect::<Vec<_>>(), table.columns())
+        self.begin_step(tokens.len())?;
+        self.upload(&embeddings(table, tokens, scale), table.columns())
     }
 
     fn add(&self, x: &mut Rows<D>, y: &Rows<D>, scale: f32) -> Result<()> {
@@ -81,7 +73,7 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn norm(&self, x: &Rows<D>, norm: &Norm) -> Result<Rows<D>> {
-        self.normalize(x, norm)
+        self.normalize(x, &self.hold_norm(norm)?)
     }
 
     fn project<const N: usize>(&self, x: &Rows<D>, linears: [&Linear; N]) -> Result<[Rows<D>; N]> {
@@ -110,9 +102,7 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn rotate(&self, x: &mut Rows<D>, heads: usize, angles: &Rows<D>, pairing: Pairing) -> Result<()> {
-        let adjacent = pairing == Pairing::Adjacent;
-        let rotation = Rotation { heads, head_width: x.width / heads, pairs: angles.width / 2, adjacent };
-        self.defer(x, angles, Change::Rotate(rotation))
+        self.defer(x, angles, Change::Rotate(Rotation::new(heads, x.width, angles.width, pairing)))
     }
 
     fn attend(&self, queries: &Rows<D>, cache: &Cache<D>, how: &Attend) -> Result<Rows<D>> {
@@ -142,7 +132,7 @@ impl<D: Driver> Backend for Gpu<D> {
         self.wait()?;
         for (buffer, extent) in cache.extents(positions) {
             let mut bytes = vec![0; extent.len()];
-            self.driver.read(buffer, extent.start, &mut bytes);
+            self.driver.read(buffer, extent.start, &mut bytes)?;
             out.write_all(&bytes)?;
         }
         Ok(())
@@ -153,7 +143,7 @@ impl<D: Driver> Backend for Gpu<D> {
         for (buffer, extent) in cache.extents(positions) {
             let mut bytes = vec![0; extent.len()];
             input.read_exact(&mut bytes)?;
-            self.driver.write(buffer, extent.start, &bytes);
+            self.driver.write(buffer, extent.start, &bytes)?;
         }
         Ok(())
     }

@@ -7,9 +7,11 @@ use std::ops::Range;
 
 use super::Gpu;
 use super::candle::QUERY_BLOCK;
-use super::driver::{Driver, Launch};
+use super::driver::Driver;
 use crate::kernels::Result;
 
+/// A step of this many tokens is part of a prompt.
+const LONG_STEP: usize = 32;
 const MOST_LAUNCHES: usize = 48;
 /// In a prompt. More would delay a cancellation, and fewer would leave the GPU idle.
 const BATCHES_AHEAD: usize = 2;
@@ -24,17 +26,22 @@ pub struct Batch {
 }
 
 impl<D: Driver> Gpu<D> {
-    pub(super) fn add_to_batch(&self, launch: &Launch<D::Buffer>) -> Result<()> {
+    pub(super) fn begin_step(&self, tokens: usize) -> Result<()> {
+        self.in_prompt.set(tokens >= LONG_STEP);
+        // Nothing is downloaded during a prompt, so a failure would go unnoticed until its end.
+        if self.in_prompt.get() { self.wait() } else { Ok(()) }
+    }
+
+    pub(super) fn add_to_batch(&self, more: usize) {
         let Batch { launches, work } = self.batch.get();
-        if launches == MOST_LAUNCHES || launches > 0 && work + launch.work > self.facts().batch_work {
+        if launches == MOST_LAUNCHES || launches > 0 && work + more > self.facts().batch_work {
             self.batch.take();
             self.driver.commit();
             if self.in_prompt.get() {
                 self.driver.catch_up(BATCHES_AHEAD);
             }
         }
-        self.batch.update(|it| Batch { launches: it.launches + 1, work: it.work + launch.work });
-        self.driver.launch(launch)
+        self.batch.update(|it| Batch { launches: it.launches + 1, work: it.work + more });
     }
 
     /// Cuts `count` things, which are `work` together, into ranges that fit a batch or hold one thing. Each range comes

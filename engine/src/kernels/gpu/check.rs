@@ -10,12 +10,12 @@ use super::driver::Driver;
 use super::experts::require_routable;
 use super::shaders::Shader;
 use super::{Gpu, fault, probes};
-use crate::kernels::{CacheShape, DeltaRule, Experts, Linear, Mlp, Result};
+use crate::kernels::{CacheShape, DeltaRule, Experts, Linear, Matrix, Mlp, Result};
 
 /// Of the largest expected value. The cache is f16.
-const TOLERANCE: f32 = 5e-3;
-/// candle's kernels also round weights, their scales and queries to f16.
-const CANDLE_TOLERANCE: f32 = 3e-2;
+pub const TOLERANCE: f32 = 5e-3;
+/// For kernels that also round weights, their scales or activations.
+pub const ROUNDED_TOLERANCE: f32 = 3e-2;
 /// A GPU may flush subnormal numbers to zero.
 const NEGLIGIBLE: f32 = 1e-30;
 
@@ -67,6 +67,14 @@ pub struct Heads {
 pub struct Workload<'a> {
     /// All of them, those of MLPs and experts too.
     pub linears: Vec<&'a Linear>,
+    /// Embeddings for the device to hold, if it can look them up. Others are read on the host.
+    pub tables: Vec<&'a Matrix>,
+    /// Those that the decoder projects together, or alone.
+    pub projections: Vec<Vec<&'a Linear>>,
+    /// Those that project a head each.
+    pub heads: Vec<&'a [Linear]>,
+    /// The MLPs that are not routed.
+    pub dense: Vec<&'a Mlp>,
     /// The experts' too.
     pub mlps: Vec<&'a Mlp>,
     pub experts: Vec<&'a Experts>,
@@ -82,6 +90,8 @@ pub struct Workload<'a> {
 pub struct Failure {
     pub kernel: String,
     pub reason: String,
+    /// It cannot take these weights, and so was never run on them.
+    pub declined: bool,
 }
 
 pub struct Checker<'a, D: Driver> {
@@ -124,12 +134,12 @@ impl<D: Driver> Checker<'_, D> {
         let found = probe(self.gpu);
         self.gpu.start_afresh();
         let by_candle = matches!(shortcut, Some(Shortcut::Candle(_)));
-        require_close(&found?, expected, if by_candle { CANDLE_TOLERANCE } else { TOLERANCE })
+        require_close(&found?, expected, if by_candle { ROUNDED_TOLERANCE } else { TOLERANCE })
     }
 }
 
 /// What is not finite in the reference, as from a damaged weight, must not be finite on the GPU either.
-fn require_close(found: &[f32], expected: &[f32], tolerance: f32) -> Result<()> {
+pub fn require_close(found: &[f32], expected: &[f32], tolerance: f32) -> Result<()> {
     let bound = tolerance * expected.iter().filter(|it| it.is_finite()).fold(0.0, |peak, it| it.abs().max(peak));
     let agree = |a: f32, b: f32| (a - b).abs() <= bound.max(NEGLIGIBLE) || !(a.is_finite() || b.is_finite());
     assert_eq!(found.len(), expected.len(), "a probe has one size on every back end");
@@ -147,16 +157,24 @@ fn require_close(found: &[f32], expected: &[f32], tolerance: f32) -> Result<()> 
 impl<D: Driver> Gpu<D> {
     /// Makes the weights readable where they are mapped, and checks the kernels. After an error, use another device.
     pub fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Failure>> {
-        workload.experts.iter().copied().try_for_each(require_routable)?;
         self.wrap(&workload.linears)?;
+        self.check(workload, cancelled)
+    }
+
+    pub(super) fn check(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Failure>> {
+        workload.experts.iter().copied().try_for_each(require_routable)?;
         let mut checker = Checker { gpu: self, cancelled, passed: HashSet::new(), failed: Vec::new() };
         probes::run(&mut checker, workload)?;
         self.shortcuts.replace(Shortcuts { allowed: checker.passed, missed: Vec::new() });
-        Ok(checker.failed.into_iter().map(|(shortcut, reason)| Failure { kernel: shortcut.name(), reason }).collect())
+        Ok(checker
+            .failed
+            .into_iter()
+            .map(|(shortcut, reason)| Failure { kernel: shortcut.name(), reason, declined: false })
+            .collect())
     }
 
     /// Forgets a probe's failure, and its buffers: a kernel that wrote nothing would pass on the last one's results.
-    fn start_afresh(&self) {
+    pub(super) fn start_afresh(&self) {
         self.deferred.take();
         // Only a probe that has already failed leaves launches behind.
         let _ = self.wait();

@@ -51,6 +51,9 @@ pub struct Launch<'a, B> {
 pub trait Driver: Send + 'static {
     type Buffer: Send + Sync;
 
+    /// Only Metal has the shortcuts. Only it shares its memory with the system, so that idle buffers are given back.
+    const IS_METAL: bool = true;
+
     fn facts(&self) -> &Facts;
     /// `bytes` is not zero.
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;
@@ -60,9 +63,9 @@ pub trait Driver: Send + 'static {
     fn discard(&self, _buffer: &Self::Buffer) {}
 
     /// Only for a buffer from `allocate` that no unfinished launch uses.
-    fn write(&self, buffer: &Self::Buffer, offset: usize, bytes: &[u8]);
+    fn write(&self, buffer: &Self::Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
     /// Only for a buffer from `allocate` that no unfinished launch uses.
-    fn read(&self, buffer: &Self::Buffer, offset: usize, bytes: &mut [u8]);
+    fn read(&self, buffer: &Self::Buffer, offset: usize, bytes: &mut [u8]) -> Result<()>;
 
     /// Compiles the kernel if it is new, and queues it.
     fn launch(&self, launch: &Launch<Self::Buffer>) -> Result<()>;

@@ -17,21 +17,25 @@ pub fn require_routable(experts: &Experts) -> Result<()> {
 
 impl<D: Driver> Gpu<D> {
     pub(super) fn mix_experts(&self, x: &Rows<D>, routed_by: &Rows<D>, experts: &Experts) -> Result<Rows<D>> {
-        let (slots, weights) = self.route(routed_by, experts)?;
+        let router = self.group([&experts.router].into_iter())?;
+        let (slots, weights) =
+            self.route(&self.multiply(routed_by, &router, &Slots::in_turn(x.tokens, 1))?, experts)?;
         let down = self.group(experts.mlps.iter().map(|mlp| &mlp.down))?;
         let outputs = self.multiply(&self.gated(x, &experts.mlps, &slots)?, &down, &slots)?;
+        self.sum_experts(&outputs, &slots, &weights)
+    }
 
-        let out = self.rows(x.tokens, down.first.outputs())?;
+    pub(super) fn sum_experts(&self, outputs: &Rows<D>, slots: &Slots<D>, weights: &Memory<D>) -> Result<Rows<D>> {
+        let out = self.rows(slots.tokens, outputs.width / slots.for_a_token)?;
         let mixture = by_value(Mixture { count: out.count(), width: out.width, chosen: slots.for_a_token })?;
         self.run_items(Shader::Sum, out.count(), vec![mixture, outputs.bind(), weights.bind(), out.bind()])?;
         Ok(out)
     }
 
     /// With each slot's weight.
-    fn route(&self, x: &Rows<D>, experts: &Experts) -> Result<(Slots<D>, Memory<D>)> {
+    pub(super) fn route(&self, logits: &Rows<D>, experts: &Experts) -> Result<(Slots<D>, Memory<D>)> {
         require_routable(experts)?;
-        let (Experts { routing, choice_bias, output_scales, .. }, tokens) = (experts, x.tokens);
-        let logits = self.multiply(x, &*self.group([&experts.router].into_iter())?, &Slots::in_turn(tokens, 1))?;
+        let (Experts { routing, choice_bias, output_scales, .. }, tokens) = (experts, logits.tokens);
         let (group_size, groups_kept, score) = routing.mask.map_or((0, 0, GroupScore::Best), |mask| mask.parts());
         let routes = Routes {
             experts: logits.width,
@@ -53,7 +57,7 @@ impl<D: Driver> Gpu<D> {
         self.run(Shader::Route, [tokens, 1, 1], bindings)?;
 
         let (count, mut members) = (routes.experts, None);
-        if slots >= MANY_SLOTS * count {
+        if D::IS_METAL && slots >= MANY_SLOTS * count {
             let members = members.insert(self.scratch(4 * count * (tokens + 1))?);
             let bindings = vec![by_value(Members { count, tokens, slots })?, chosen.bind(), members.bind()];
             self.run_items(Shader::Members, count, bindings)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::driver::{Binding, Driver};
-use super::{Gpu, fault};
+use super::{Gpu, fault, is_out_of_memory};
 use crate::kernels::Result;
 
 /// The first `bytes` of a buffer. A clone is the same memory.
@@ -39,6 +39,12 @@ pub struct Rows<D: Driver> {
     pub(super) width: usize,
 }
 
+impl<D: Driver> Clone for Rows<D> {
+    fn clone(&self) -> Self {
+        Self { memory: self.memory.clone(), ..*self }
+    }
+}
+
 impl<D: Driver> Rows<D> {
     pub(super) fn count(&self) -> usize {
         self.tokens * self.width
@@ -67,13 +73,20 @@ impl<D: Driver> Gpu<D> {
         if bytes > largest {
             return Err(fault(format!("a buffer of {bytes} bytes is needed, and the GPU's largest has {largest}")));
         }
-        Ok(Memory { buffer: Arc::new(self.driver.allocate(bytes.max(4))?), bytes })
+        let buffer = self.driver.allocate(bytes.max(4)).or_else(|error| {
+            if !is_out_of_memory(&error) {
+                return Err(error);
+            }
+            self.pool.borrow_mut().retain(|it| !it.is_free());
+            self.driver.allocate(bytes.max(4))
+        })?;
+        Ok(Memory { buffer: Arc::new(buffer), bytes })
     }
 
     /// Always a new buffer, so that the host need not wait to write it.
     pub(super) fn filled<T: bytemuck::NoUninit>(&self, values: &[T]) -> Result<Memory<D>> {
         let memory = self.allocate(size_of_val(values))?;
-        self.driver.write(&memory.buffer, 0, bytemuck::cast_slice(values));
+        self.driver.write(&memory.buffer, 0, bytemuck::cast_slice(values))?;
         Ok(memory)
     }
 
@@ -84,14 +97,13 @@ impl<D: Driver> Gpu<D> {
             return Err(fault(format!("a step needs {bytes} bytes in one piece; use a smaller chunk")));
         }
         let size = bytes.next_power_of_two().min(self.driver.facts().largest_buffer).max(bytes);
+        let is_fit = |it: &Pooled<D>| it.memory.bytes == size && it.is_free();
+        if !self.pool.borrow().iter().any(is_fit) {
+            let memory = self.allocate(size)?;
+            self.pool.borrow_mut().push(Pooled { memory, used_since_trim: true });
+        }
         let mut pool = self.pool.borrow_mut();
-        let place = match pool.iter().position(|it| it.memory.bytes == size && it.is_free()) {
-            Some(place) => place,
-            None => {
-                pool.push(Pooled { memory: self.allocate(size)?, used_since_trim: true });
-                pool.len() - 1
-            }
-        };
+        let place = pool.iter().position(is_fit).expect("one was just added");
         pool[place].used_since_trim = true;
         self.driver.discard(&pool[place].memory.buffer);
         Ok(Memory { bytes, ..pool[place].memory.clone() })

@@ -7,6 +7,8 @@ mod backend;
 mod batches;
 mod candle;
 mod check;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod decoders;
 mod driver;
 mod experts;
@@ -29,6 +31,8 @@ use attention::Cache;
 use batches::Batch;
 pub use check::{Failure, Heads, Workload};
 use check::{Shortcut, Shortcuts};
+#[cfg(feature = "cuda")]
+pub use cuda::Cuda;
 use decoders::Decoder;
 use driver::{Binding, Kernel, Launch};
 pub use driver::{Driver, Facts};
@@ -52,6 +56,12 @@ pub mod for_drivers {
 /// An error with no backtrace in its text, which users will see.
 pub fn fault(message: impl Into<String>) -> candle_core::Error {
     candle_core::Error::Msg(message.into())
+}
+
+const OUT_OF_MEMORY: &str = "out of memory";
+
+pub fn is_out_of_memory(error: &candle_core::Error) -> bool {
+    error.to_string().contains(OUT_OF_MEMORY)
 }
 
 pub struct Gpu<D: Driver> {
@@ -97,7 +107,7 @@ impl<D: Driver> Gpu<D> {
     }
 
     fn may_take(&self, shortcut: Shortcut) -> bool {
-        self.shortcuts.borrow_mut().ask(shortcut)
+        D::IS_METAL && self.shortcuts.borrow_mut().ask(shortcut)
     }
 
     fn require_unbroken(&self) -> Result<()> {
@@ -108,13 +118,20 @@ impl<D: Driver> Gpu<D> {
     }
 
     fn launch(&self, launch: Launch<D::Buffer>) -> Result<()> {
-        self.require_unbroken()?;
-        self.launch_deferred()?;
         if launch.groups.contains(&0) {
             return Ok(());
         }
+        self.make_room(launch.work)?;
+        self.driver.launch(&launch)
+    }
+
+    /// Comes before each launch.
+    fn make_room(&self, work: usize) -> Result<()> {
+        self.require_unbroken()?;
+        self.launch_deferred()?;
         self.busy.set(true);
-        self.add_to_batch(&launch)
+        self.add_to_batch(work);
+        Ok(())
     }
 
     fn run(&self, shader: Shader, groups: [usize; 3], bindings: Vec<Binding<D::Buffer>>) -> Result<()> {
@@ -143,7 +160,9 @@ impl<D: Driver> Gpu<D> {
         if self.busy.take() {
             self.batch.take();
             *self.broken.borrow_mut() = self.driver.wait().err().map(|error| error.to_string());
-            self.trim_pool();
+            if D::IS_METAL {
+                self.trim_pool();
+            }
         }
         self.require_unbroken()
     }

@@ -45,16 +45,18 @@ pub fn run<D: Driver>(checker: &mut Checker<D>, workload: &Workload) -> Result<(
 }
 
 /// Linears that are alike in this take the same way through the same kernels.
-fn kind(linear: &Linear) -> (Decoder, [usize; 3], [usize; 2], [bool; 2]) {
+pub type Kind = (Decoder, [usize; 3], [usize; 2], [bool; 2]);
+
+pub fn kind(linear: &Linear) -> Kind {
     let Linear { matrix, transposed, bias } = linear;
     let (format, columns) = (matrix.format(), matrix.columns());
     (Decoder::for_format(format), format.row_bytes(columns), [matrix.rows(), columns], [*transposed, bias.is_some()])
 }
 
-struct Random(Rng);
+pub struct Random(pub Rng);
 
 impl Random {
-    fn values(&mut self, count: usize) -> Vec<f32> {
+    pub fn values(&mut self, count: usize) -> Vec<f32> {
         (0..count).map(|_| 2.0 * self.0.f32() - 1.0).collect()
     }
 
@@ -62,7 +64,7 @@ impl Random {
         Ok(Bytes::holding(bytemuck::cast_slice(&self.values(count)))?)
     }
 
-    fn vector(&mut self, count: usize) -> Result<Vector> {
+    pub fn vector(&mut self, count: usize) -> Result<Vector> {
         Ok(Vector::new(FloatType::F32, self.bytes(count)?).expect("they are whole floats"))
     }
 
@@ -100,7 +102,7 @@ fn activations<D: Driver>(checker: &mut Checker<D>, random: &mut Random) -> Resu
     Ok(())
 }
 
-fn describe(Linear { matrix, .. }: &Linear) -> String {
+pub fn describe(Linear { matrix, .. }: &Linear) -> String {
     format!("{} rows of {} {} weights", matrix.rows(), matrix.columns(), matrix.format())
 }
 
@@ -137,7 +139,7 @@ fn gate_and_up<D: Driver>(checker: &mut Checker<D>, random: &mut Random, mlp: &M
 }
 
 /// A cache of `length` positions, with room to spare. Its keys are turned on their way in.
-fn filled_cache<B: Backend>(backend: &B, shape: CacheShape, length: usize, numbers: &[f32]) -> Result<B::Cache> {
+pub fn filled_cache<B: Backend>(backend: &B, shape: CacheShape, length: usize, numbers: &[f32]) -> Result<B::Cache> {
     let rows = |skip: usize, width: usize| backend.upload(&numbers[skip..][..length * width], width);
     let (mut cache, mut keys) = (backend.cache(shape, length + 5)?, rows(0, shape.heads * shape.key_width)?);
     let values = Some(shape.heads * shape.stored_value_width()).filter(|&width| width > 0);

@@ -16,6 +16,20 @@ pub struct Deferred<D: Driver> {
     pub change: Change,
 }
 
+/// A [`Norm`] whose weights are on the device.
+pub struct HeldNorm<D: Driver> {
+    pub weights: Memory<D>,
+    pub biases: Option<Memory<D>>,
+    pub width: usize,
+    pub epsilon: f32,
+}
+
+impl<D: Driver> Clone for HeldNorm<D> {
+    fn clone(&self) -> Self {
+        Self { weights: self.weights.clone(), biases: self.biases.clone(), ..*self }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Change {
     Add { scale: f32 },
@@ -73,14 +87,25 @@ impl<D: Driver> Gpu<D> {
         Ok(out)
     }
 
-    pub(super) fn normalize(&self, x: &Rows<D>, norm: &Norm) -> Result<Rows<D>> {
-        let (out, width) = (self.rows(x.tokens, x.width)?, norm.weights.values().len());
-        let (weights, biases) = (self.vector(Some(&norm.weights))?, self.vector(norm.bias.as_ref())?);
+    pub(super) fn hold_norm(&self, Norm { weights, bias, epsilon }: &Norm) -> Result<HeldNorm<D>> {
+        let biases = bias.as_ref().map(|bias| self.vector(Some(bias))).transpose()?;
+        Ok(HeldNorm { weights: self.vector(Some(weights))?, biases, width: weights.values().len(), epsilon: *epsilon })
+    }
+
+    pub(super) fn normalize(&self, x: &Rows<D>, norm: &HeldNorm<D>) -> Result<Rows<D>> {
+        let (out, &HeldNorm { ref weights, ref biases, width, epsilon }) = (self.rows(x.tokens, x.width)?, norm);
         let added = self.take_over(x, |change| if let Change::Add { scale } = change { Some(scale) } else { None });
-        let (adds, centred) = (added.is_some(), norm.bias.is_some());
+        let (adds, centred) = (added.is_some(), biases.is_some());
         let (branch_scale, branch) = added.unwrap_or((0.0, self.nothing.clone()));
-        let how = by_value(Normalization { width, epsilon: norm.epsilon, centred, adds, branch_scale })?;
-        let bindings = vec![how, x.bind(), branch.bind(), weights.bind(), biases.bind(), out.bind()];
+        let how = by_value(Normalization { width, epsilon, centred, adds, branch_scale })?;
+        let bindings = vec![
+            how,
+            x.bind(),
+            branch.bind(),
+            weights.bind(),
+            biases.as_ref().unwrap_or(&self.nothing).bind(),
+            out.bind(),
+        ];
         self.run(Shader::Normalize, [x.count() / width, 1, 1], bindings)?;
         Ok(out)
     }

@@ -24,8 +24,7 @@ macro_rules! shaders {
         pub enum Shader { $($($shader),*),* }
 
         impl Shader {
-            /// For the emulator.
-            #[cfg(all(test, not(target_os = "macos")))]
+            #[cfg(any(feature = "cuda", all(test, not(target_os = "macos"))))]
             pub const ALL: &[Self] = &[$($(Self::$shader),*),*];
 
             pub fn name(self) -> &'static str {
@@ -71,6 +70,12 @@ shaders! {
 }
 
 impl Shader {
+    /// Itself too.
+    #[cfg(feature = "cuda")]
+    pub fn of_its_file(self) -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(move |other| other.file().0 == self.file().0)
+    }
+
     /// All that Metal needs to compile this shader's file.
     pub fn source(self, decoder: Option<Decoder>) -> String {
         let weights = decoder.map(|decoder| format!("#define DECODE {}\n{}", decoder.name(), WEIGHTS.concat()));

@@ -1,8 +1,10 @@
 //! Weights as kernels see them: buffers over the mapped files, and tables of where each matrix lies in those.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+
+use foldhash::fast::RandomState;
 
 use super::arguments::{Arguments, Stored, split};
 use super::decoders::{Decoder, codebook, layout};
@@ -10,6 +12,9 @@ use super::driver::{Binding, Driver};
 use super::memory::Memory;
 use super::{Gpu, fault};
 use crate::kernels::{Bytes, Linear, Result, Vector};
+
+/// These are searched several times for each layer and token.
+type HashMap<K, V> = std::collections::HashMap<K, V, RandomState>;
 
 /// Matrices of one shape, of which a launch can pick any: one projection, a layer's heads, or its experts.
 pub struct Group<D: Driver> {
@@ -25,9 +30,12 @@ pub struct Group<D: Driver> {
 pub struct Stack<D: Driver> {
     pub decoder: Decoder,
     /// A [`Stored`] for each matrix of the group.
-    table: Memory<D>,
-    planes: [Memory<D>; 3],
-    codebook: Memory<D>,
+    pub table: Memory<D>,
+    /// The host's copy of the table.
+    #[cfg(feature = "cuda")]
+    pub layouts: Vec<Stored>,
+    pub planes: [Memory<D>; 3],
+    pub codebook: Memory<D>,
 }
 
 impl<D: Driver> Group<D> {
@@ -46,9 +54,18 @@ fn identity(linear: &Linear) -> Identity {
     (linear.matrix.planes()[0].as_ptr().addr(), bias, linear.matrix.rows(), linear.transposed)
 }
 
+/// The same codes with other scales, or in other groups, are another matrix.
+fn is_stored_alike(a: &Linear, b: &Linear) -> bool {
+    let facts = |Linear { matrix, .. }: &Linear| {
+        (matrix.format(), matrix.columns(), matrix.skipped_rows(), matrix.planes().each_ref().map(|it| it.as_ptr()))
+    };
+    facts(a) == facts(b)
+}
+
 /// Each entry holds on to the host's copy, so that its address cannot come to mean something else.
 pub struct Resident<D: Driver> {
-    regions: Vec<(Bytes, Memory<D>)>,
+    /// By where they start on the host. Each lies at an offset in its buffer.
+    regions: BTreeMap<(usize, usize), (Bytes, Memory<D>, usize)>,
     /// By their first linear and their count.
     groups: HashMap<(Identity, usize), Arc<Group<D>>>,
     vectors: HashMap<usize, (Vector, Memory<D>)>,
@@ -57,7 +74,12 @@ pub struct Resident<D: Driver> {
 
 impl<D: Driver> Default for Resident<D> {
     fn default() -> Self {
-        Self { regions: Vec::new(), groups: HashMap::new(), vectors: HashMap::new(), codebooks: HashMap::new() }
+        Self {
+            regions: BTreeMap::new(),
+            groups: HashMap::default(),
+            vectors: HashMap::default(),
+            codebooks: HashMap::default(),
+        }
     }
 }
 
@@ -83,7 +105,7 @@ pub fn regions(mut planes: Vec<Range<usize>>, page: usize, largest: usize) -> Ve
 impl<D: Driver> Gpu<D> {
     /// Lets kernels read these weights where they are mapped.
     pub(super) fn wrap(&self, linears: &[&Linear]) -> Result<()> {
-        let mut files: HashMap<usize, (Bytes, Vec<Range<usize>>)> = HashMap::new();
+        let mut files: HashMap<usize, (Bytes, Vec<Range<usize>>)> = HashMap::default();
         for plane in linears.iter().flat_map(|linear| linear.matrix.planes()).filter(|plane| !plane.is_empty()) {
             let (file, range) = plane.in_file();
             files.entry(file.as_ptr().addr()).or_insert((file, Vec::new())).1.push(range);
@@ -97,14 +119,21 @@ impl<D: Driver> Gpu<D> {
                 }
                 let pages = file.part(range).expect("a region ends where a plane does");
                 let memory = Memory { buffer: Arc::new(self.driver.wrap(&pages)?), bytes };
-                self.resident.borrow_mut().regions.push((pages, memory));
+                self.add_region(pages, memory, 0);
             }
         }
         Ok(())
     }
 
+    pub(super) fn add_region(&self, pages: Bytes, memory: Memory<D>, offset: usize) {
+        self.resident.borrow_mut().regions.insert((pages.as_ptr().addr(), pages.len()), (pages, memory, offset));
+    }
+
     pub(super) fn weight_buffers(&self) -> Vec<Memory<D>> {
-        self.resident.borrow().regions.iter().map(|(_, memory)| memory.clone()).collect()
+        let mut buffers: Vec<_> =
+            self.resident.borrow().regions.values().map(|(_, memory, _)| memory.clone()).collect();
+        buffers.dedup_by(|a, b| a.is(b));
+        buffers
     }
 
     /// The buffer that has `plane`, and its offset there. One that was not wrapped, as a check's own, is copied.
@@ -112,15 +141,15 @@ impl<D: Driver> Gpu<D> {
         if plane.is_empty() {
             return Ok((self.nothing.clone(), 0));
         }
-        let mut resident = self.resident.borrow_mut();
-        for (pages, memory) in &resident.regions {
-            let offset = plane.as_ptr().addr().checked_sub(pages.as_ptr().addr());
-            if let Some(offset) = offset.filter(|offset| offset + plane.len() <= pages.len()) {
-                return Ok((memory.clone(), offset));
+        let start = plane.as_ptr().addr();
+        let earlier = ..=(start, usize::MAX);
+        for (&(first, length), (_, memory, offset)) in self.resident.borrow().regions.range(earlier).rev() {
+            if start + plane.len() <= first + length {
+                return Ok((memory.clone(), offset + start - first));
             }
         }
         let copy = self.filled(plane)?;
-        resident.regions.push((plane.clone(), copy.clone()));
+        self.add_region(plane.clone(), copy.clone(), 0);
         Ok((copy, 0))
     }
 
@@ -139,8 +168,9 @@ impl<D: Driver> Gpu<D> {
     pub(super) fn group<'a>(&self, linears: impl ExactSizeIterator<Item = &'a Linear>) -> Result<Arc<Group<D>>> {
         let mut linears = linears.peekable();
         let count = linears.len();
-        let key = (identity(linears.peek().expect("a group has a matrix")), count);
-        if let Some(group) = self.resident.borrow().groups.get(&key) {
+        let first = *linears.peek().expect("a group has a matrix");
+        let key = (identity(first), count);
+        if let Some(group) = self.resident.borrow().groups.get(&key).filter(|it| is_stored_alike(&it.first, first)) {
             return Ok(group.clone());
         }
         let group = Arc::new(self.new_group(&linears.collect::<Vec<_>>())?);
@@ -168,13 +198,28 @@ impl<D: Driver> Gpu<D> {
             let place = stacks.iter().position(|(stack, _)| fits(stack)).unwrap_or(stacks.len());
             if place == stacks.len() {
                 let (table, codebook) = (self.nothing.clone(), self.codebook(decoder, codebook(matrix.format()))?);
-                stacks.push((Stack { decoder, table, planes, codebook }, vec![Stored::default(); linears.len()]));
+                stacks.push((
+                    Stack {
+                        decoder,
+                        table,
+                        #[cfg(feature = "cuda")]
+                        layouts: Vec::new(),
+                        planes,
+                        codebook,
+                    },
+                    vec![Stored::default(); linears.len()],
+                ));
             }
             stacks[place].1[index] = stored;
         }
         let with_table = |(stack, table): (Stack<D>, Vec<Stored>)| {
             let words = table.iter().map(Stored::words).collect::<Result<Vec<_>>>()?;
-            Ok(Stack { table: self.filled(&words.concat())?, ..stack })
+            Ok(Stack {
+                table: self.filled(&words.concat())?,
+                #[cfg(feature = "cuda")]
+                layouts: table,
+                ..stack
+            })
         };
         Ok(Group {
             count: linears.len(),

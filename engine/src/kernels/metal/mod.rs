@@ -95,14 +95,16 @@ impl Driver for Metal {
         buffer.map(Buffer::new).ok_or_else(|| fault(format!("Metal refused to share {length} bytes of a mapped file")))
     }
 
-    fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) {
+    fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: `place` has checked the bounds, and the trait's callers see to it that no launch uses the buffer.
-        unsafe { place(buffer, offset, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+        unsafe { place(buffer, offset, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
     }
 
-    fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) {
+    fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: as in `write`. Metal clears a new buffer, so every byte has a value.
-        unsafe { place(buffer, offset, bytes.len()).copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) }
+        unsafe { place(buffer, offset, bytes.len()).copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
     }
 
     fn launch(&self, launch: &Launch<Buffer>) -> Result<()> {

@@ -184,7 +184,7 @@ impl Candidate {
         let prepared = gpu.prepare(&workload, cancelled);
         let prepared = prepared.map_err(|error| if is_out_of_memory(&error) { no_room(error) } else { unfit(error) });
         let settled = prepared.and_then(|it| gpu.settle(&workload.caches, context).map(|()| it).map_err(no_room));
-        for Failure { kernel, reason } in settled.map_err(|diagnostic| findings.add(diagnostic)).ok()? {
+        for Failure { kernel, reason, .. } in settled.map_err(|diagnostic| findings.add(diagnostic)).ok()? {
             let message = format!("{api}'s {kernel} failed its check, so a plainer path runs: {reason} ({machine}).");
             let hint = format!("The answers are the same, but may be slower. {REPORT_IT}");
             findings.add(Diagnostic::new(Code::KernelFallback, device.to_string(), message, hint));

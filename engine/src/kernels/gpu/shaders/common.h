@@ -3,9 +3,11 @@
 // No argument names its buffer index, so Metal numbers them in order, as the launches do.
 
 // The last arguments of every kernel.
+#ifndef POSITION
 #define POSITION                                                                                \
     uint3 group [[threadgroup_position_in_grid]], uint member [[thread_index_in_threadgroup]],  \
     uint simd_group [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]
+#endif
 
 // In a kernel with one thread for each item.
 #define ITEM (group.x * WIDE + member)

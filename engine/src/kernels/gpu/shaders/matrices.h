@@ -40,6 +40,7 @@ inline uint input_start(constant Product& a, uint slot) {
     return slot / a.slots_to_an_input * a.inputs;
 }
 
+#ifdef DECODE
 // Every lane gets the products of `x` with DOT_ROWS rows, which share its loads.
 inline void dot_rows(thread Row* rows, IN(float) x, uint inputs, uint lane, thread float* sums) {
     for (uint r = 0u; r < DOT_ROWS; r++) {
@@ -58,3 +59,4 @@ inline void dot_rows(thread Row* rows, IN(float) x, uint inputs, uint lane, thre
         sums[r] = simd_sum(sums[r]);
     }
 }
+#endif

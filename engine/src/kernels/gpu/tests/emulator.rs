@@ -130,12 +130,14 @@ impl Driver for Emulator {
         buffer.change(|bytes| bytes.fill(POISON as u8));
     }
 
-    fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) {
+    fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         buffer.change(|all| all[offset..][..bytes.len()].copy_from_slice(bytes));
+        Ok(())
     }
 
-    fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) {
+    fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         buffer.with_bytes(|all| bytes.copy_from_slice(&all[offset..][..bytes.len()]));
+        Ok(())
     }
 
     fn launch(&self, launch: &Launch<Buffer>) -> Result<()> {

@@ -129,13 +129,13 @@ impl Driver for Watched {
         self.inner.discard(&buffer.inner);
     }
 
-    fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) {
+    fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.watch.log().written_bytes += bytes.len();
-        self.inner.write(buffer.idle(), offset, bytes);
+        self.inner.write(buffer.idle(), offset, bytes)
     }
 
-    fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) {
-        self.inner.read(buffer.idle(), offset, bytes);
+    fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.inner.read(buffer.idle(), offset, bytes)
     }
 
     fn launch(&self, launch: &Launch<Buffer>) -> Result<()> {
@@ -173,13 +173,13 @@ impl Driver for Watched {
             Some(Fault::WritesNothing) => Ok(()),
             Some(Fault::WritesZeros) => {
                 let (output, range) = &buffers[buffers.len() - 1];
-                self.inner.wait().map(|()| self.inner.write(output, range.start, &vec![0; range.len()]))
+                self.inner.wait().and_then(|()| self.inner.write(output, range.start, &vec![0; range.len()]))
             }
             Some(Fault::WritesOneWrongValue) => {
                 let in_place = matches!(kernel, Kernel::Own(Shader::Add | Shader::Rotate, _));
                 let output = buffers[if in_place { 0 } else { buffers.len() - 1 }].0;
                 // Large as an f32, and as two f16.
-                run().and_then(|()| self.inner.wait()).map(|()| self.inner.write(output, 0, &[0x70; 4]))
+                run().and_then(|()| self.inner.wait()).and_then(|()| self.inner.write(output, 0, &[0x70; 4]))
             }
         }
     }

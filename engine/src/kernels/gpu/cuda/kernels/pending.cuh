@@ -1,0 +1,6 @@
+// What an `Operand` still has to go through.
+
+// The factor of an RMS norm, given the sum of a run's squares.
+__forceinline__ float norm_factor(const Operand& x, float squares) {
+    return rsqrtf(squares / float(x.norm_width) + x.epsilon);
+}

@@ -1,0 +1,66 @@
+//! These need a driver: a GPU's, or that of `simulator/`. Whole models are tested in `model/device`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use super::check::Permits;
+use super::program::Program;
+use super::{Cuda, stream::Counts};
+
+/// What a test can see and spoil.
+#[derive(Default)]
+pub struct Watch {
+    /// The name of each fast kernel that was launched.
+    pub launched: Vec<&'static str>,
+    /// Programs that were asked for after the check, which had never run them.
+    pub unchecked: Vec<String>,
+    /// A kernel whose launches do nothing.
+    pub idle: Option<&'static str>,
+}
+
+impl Permits {
+    /// Whether it is to run.
+    pub(super) fn note_launch(&mut self, program: &Program) -> bool {
+        self.watch.launched.push(program.kernel.name);
+        self.watch.idle != Some(program.kernel.name)
+    }
+}
+
+impl Cuda {
+    pub fn watch(&self) -> std::cell::RefMut<'_, Watch> {
+        std::cell::RefMut::map(self.permits.borrow_mut(), |permits| &mut permits.watch)
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.stream().counts.get()
+    }
+}
+
+pub fn kernel_cache() -> PathBuf {
+    let beside_the_tests = || std::env::current_exe().unwrap().with_file_name("kernels");
+    std::env::var_os("SCONCE_KERNEL_CACHE").map_or_else(beside_the_tests, PathBuf::from)
+}
+
+/// With only the plain path. Without a driver it says what is left out, or fails if `SCONCE_REQUIRE_GPU` is set.
+pub fn open() -> Option<Cuda> {
+    let refusal = match Cuda::open(Some(&kernel_cache())) {
+        Ok(cuda) => return Some(cuda),
+        Err(refusal) => refusal,
+    };
+    let required = std::env::var_os("SCONCE_REQUIRE_GPU").is_some_and(|value| !value.is_empty());
+    assert!(!required, "SCONCE_REQUIRE_GPU is set, but {refusal}");
+    // Unlike `eprintln!`, this is not captured.
+    let test = std::thread::current();
+    let _ = writeln!(std::io::stderr(), "NOT RUN ON CUDA: {}: {refusal}", test.name().unwrap_or("a test"));
+    None
+}
+
+/// Every fast kernel may run, unchecked, and every new buffer starts as NaN.
+pub fn unchecked() -> Option<Cuda> {
+    let cuda = open()?;
+    cuda.permits.borrow_mut().on_trial = Some(Vec::new());
+    cuda.stream().overlaps.set(cuda.stream().card.can_overlap());
+    cuda.stream().uses_graphs.set(true);
+    cuda.stream().poisons.set(true);
+    Some(cuda)
+}

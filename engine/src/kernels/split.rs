@@ -183,6 +183,11 @@ impl<G: Backend> Backend for Split<G> {
         run!(self, self.side(), |half| Ok(half.rows(half.backend.embed(table, tokens, scale)?, tokens.len())))
     }
 
+    fn angles(&self, frequencies: &[f32], magnitude: f32, positions: Range<usize>) -> Result<Rows<G>> {
+        let tokens = positions.len();
+        run!(self, self.side(), |half| Ok(half.rows(half.backend.angles(frequencies, magnitude, positions)?, tokens)))
+    }
+
     fn add(&self, x: &mut Rows<G>, y: &Rows<G>, scale: f32) -> Result<()> {
         run!(self, self.side(), |half| half.backend.add(half.write(x)?, half.read(y)?, scale))
     }

@@ -6,7 +6,7 @@ use super::accelerator::Accelerator;
 use crate::kernels::gpu::{Heads, Workload};
 use crate::kernels::{Boundary, Linear, Mlp};
 use crate::model::memory::Needs;
-use crate::model::weights::{Joining, Mixer, Weights, stored_bytes};
+use crate::model::weights::{Joining, Mixer, Projections, Weights, stored_bytes};
 
 /// The pool rounds each buffer up, and keeps it for the next layer.
 pub const WORKING_MEMORY_FACTOR: u64 = 3;
@@ -72,10 +72,15 @@ impl Placement {
     pub fn workload<'a>(&self, weights: &'a Weights) -> Workload<'a> {
         let (mut workload, boundary) = (Workload::default(), self.boundary);
         let mut linears: Vec<&Linear> = weights.layer_inputs.iter().map(|it| &it.projection).collect();
+        workload
+            .projections
+            .extend(linears.iter().copied().chain(boundary.output.then_some(&weights.head)).map(|it| vec![it]));
         for (index, layer) in weights.layers[..boundary.layers].iter().enumerate() {
             linears.extend(layer.always_read());
             linears.extend(layer.own_input.iter().flat_map(|it| [&it.gate, &it.projection]));
             workload.mlps.extend(&layer.mlp);
+            workload.dense.extend(&layer.mlp);
+            workload.projections.extend(layer.projections());
             if let Some((experts, joining)) = &layer.experts {
                 if index < boundary.expert_layers {
                     linears.extend(experts.mlps.iter().flat_map(Mlp::linears));
@@ -87,6 +92,9 @@ impl Placement {
             match &layer.mixer {
                 Mixer::Delta(delta) => workload.rules.push(&delta.rule),
                 Mixer::Attention(it) => {
+                    if let Projections::Latent(latent) = &it.projections {
+                        workload.heads.extend([&latent.query_in[..], &latent.value_out]);
+                    }
                     if it.cache_of().is_none() {
                         workload.caches.extend([it.cache].into_iter().chain(it.indexer().map(|indexer| indexer.cache)));
                     }

@@ -123,9 +123,7 @@ impl Checker<'_> {
 impl Cuda {
     /// Uploads the weights, and checks the kernels. After an error, use another device.
     pub fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Failure>> {
-        let matrices = workload.linears.iter().map(|linear| &linear.matrix).chain(workload.tables.iter().copied());
-        self.hold(&matrices.collect::<Vec<_>>(), cancelled)?;
-        self.tables.borrow_mut().extend(workload.tables.iter().map(|table| table.planes()[0].as_ptr().addr()));
+        self.upload_weights(workload, cancelled)?;
 
         // A rehearsal finds what the probes need, so that it can be compiled on all cores. Its errors will come again.
         let (checker, stream) = (Checker { cuda: self, cancelled }, self.stream());

@@ -167,13 +167,13 @@ impl Compiler {
 }
 
 /// A file is an image and its CRC-32.
-fn read_image(file: &Path) -> Option<Vec<u8>> {
+pub fn read_image(file: &Path) -> Option<Vec<u8>> {
     let bytes = std::fs::read(file).ok()?;
     let (image, sum) = bytes.split_last_chunk()?;
     (!image.is_empty() && crc32fast::hash(image).to_le_bytes() == *sum).then(|| image.to_vec())
 }
 
-fn write_image(file: &Path, image: &[u8]) -> std::io::Result<()> {
+pub fn write_image(file: &Path, image: &[u8]) -> std::io::Result<()> {
     let folder = file.parent().expect("it is in the cache's folder");
     std::fs::create_dir_all(folder)?;
     let mut new = tempfile::NamedTempFile::new_in(folder)?;

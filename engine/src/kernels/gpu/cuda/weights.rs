@@ -1,7 +1,7 @@
 //! Weights are copied as they are stored, into one buffer, so that a launch can reach any of a layer's experts.
 
 use super::super::driver::Driver;
-use super::super::fault;
+use super::super::{Workload, fault};
 use super::Cuda;
 use crate::kernels::{Bytes, Matrix, Result};
 
@@ -28,8 +28,10 @@ fn runs<'a>(planes: impl Iterator<Item = &'a Bytes>) -> Vec<Bytes> {
 }
 
 impl Cuda {
-    pub(super) fn hold(&self, matrices: &[&Matrix], cancelled: &dyn Fn() -> bool) -> Result<()> {
-        let runs = runs(matrices.iter().flat_map(|matrix| matrix.planes()));
+    pub(super) fn upload_weights(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<()> {
+        self.tables.borrow_mut().extend(workload.tables.iter().map(|table| table.planes()[0].as_ptr().addr()));
+        let matrices = workload.linears.iter().map(|linear| &linear.matrix).chain(workload.tables.iter().copied());
+        let runs = runs(matrices.flat_map(Matrix::planes));
         let memory = self.plain.allocate(runs.iter().map(|run| run.len().next_multiple_of(ALIGNMENT)).sum())?;
         let mut offset = 0;
         for run in runs {

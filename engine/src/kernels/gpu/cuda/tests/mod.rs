@@ -1,5 +1,8 @@
 //! These need a driver: a GPU's, or that of `simulator/`. Whole models are tested in `model/device`.
 
+mod launches;
+mod values;
+
 use std::io::Write;
 use std::path::PathBuf;
 

@@ -34,6 +34,8 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - run: cargo fmt --all --check
       - run: cargo clippy --locked --all-targets -- -D warnings
+      - if: runner.os == 'Linux'
+        run: cargo clippy --locked --all-targets --features cuda -- -D warnings
       - run: cargo test --locked --no-fail-fast
       - if: runner.os == 'macOS' && !vars.METAL_RUNNER
         run: echo "::notice::Metal was compiled, but its tests need a real GPU. Name such a runner in the variable METAL_RUNNER."

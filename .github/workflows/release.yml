@@ -19,13 +19,10 @@ env:
 jobs:
   manifest:
     runs-on: ubuntu-24.04
-    outputs:
-      cuda: ${{ steps.read.outputs.cuda }}
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - name: Read the version and the features
-        id: read
+      - name: Hold the tag to the version
         run: |
           package=$(cargo metadata --no-deps --format-version 1 | jq '.packages[] | select(.name == "sconce")')
           version=$(jq -r .version <<< "$package")
@@ -33,7 +30,6 @@ jobs:
             echo "::error::The tag is $GITHUB_REF_NAME, and Cargo.toml says $version."
             exit 1
           fi
-          echo "cuda=$(jq '.features | has("cuda")' <<< "$package")" >> "$GITHUB_OUTPUT"
 
   build:
     needs: manifest
@@ -43,6 +39,8 @@ jobs:
         include:
           # The oldest Ubuntu on offer, so that the binary needs no recent glibc.
           - { runner: ubuntu-22.04, platform: linux-x86_64, binary: sconce }
+          # NVIDIA's libraries are found at run time, so this needs no toolkit.
+          - { runner: ubuntu-22.04, platform: linux-x86_64-cuda, binary: sconce, features: cuda }
           - { runner: ubuntu-22.04-arm, platform: linux-aarch64, binary: sconce }
           - { runner: macos-15, platform: macos-aarch64, binary: sconce }
           - { runner: windows-2022, platform: windows-x86_64, binary: sconce.exe }
@@ -52,7 +50,11 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: cargo build --release --locked --bin sconce
+      - run: cargo build --release --locked --bin sconce --features '${{ matrix.features }}'
+      - name: Check that it names its back end
+        if: matrix.features
+        run: |
+          "$SCONCE" --version | grep '${{ matrix.features }}'
       - name: Download a model and answer with it
         run: |
           "$SCONCE" ask -m smollm2-135m --temperature 0 --max-tokens 32 'What is the capital of France?' < /dev/null > answer.txt
@@ -64,30 +66,9 @@ jobs:
           path: dist/*
           if-no-files-found: error
 
-  cuda:
-    needs: manifest
-    if: needs.manifest.outputs.cuda == 'true'
-    runs-on: ubuntu-24.04
-    env:
-      # The runner has no GPU for the build to ask.
-      CUDA_COMPUTE_CAP: "80"
-    steps:
-      - uses: actions/checkout@v4
-      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends nvidia-cuda-toolkit
-      - run: cargo build --release --locked --bin sconce --features cuda
-      - name: Check that it names its back end
-        run: target/release/sconce --version | grep cuda
-      - run: tools/archive.sh target/release/sconce linux-x86_64-cuda dist
-      - uses: actions/upload-artifact@v4
-        with:
-          name: linux-x86_64-cuda
-          path: dist/*
-          if-no-files-found: error
-
   publish:
-    needs: [build, cuda]
-    if: ${{ !cancelled() && github.ref_type == 'tag' && needs.build.result == 'success' && needs.cuda.result != 'failure' }}
+    needs: build
+    if: github.ref_type == 'tag'
     runs-on: ubuntu-24.04
     permissions:
       contents: write

@@ -10,7 +10,9 @@ use serde_json::{Map, Value, json};
 
 /// The folder that holds the cases.
 pub fn cases() -> PathBuf {
-    let mut candidates = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().map(|dir| dir.join("tests/reference/cases"));
+    // Read at run time, so that a test program can be taken to a checkout on another machine.
+    let package = std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+    let mut candidates = Path::new(&package).ancestors().map(|dir| dir.join("tests/reference/cases"));
     candidates.find(|dir| dir.is_dir()).expect("tests/reference/cases is in the workspace")
 }
 

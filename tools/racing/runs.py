@@ -22,6 +22,19 @@ def output(*command: object) -> str:
     return subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
 
 
+def model_file(folder: Path, name: str) -> Path:
+    """It is made if it is missing."""
+    file = folder / f"{name}.gguf"
+    if not file.exists():
+        print(f"Making {file}", file=sys.stderr)
+        folder.mkdir(parents=True, exist_ok=True)
+        if name in SHAPES:
+            output(sys.executable, TOOLS / "synth_gguf.py", name, file)
+        else:
+            output(TOOLS / "make_models.sh", folder, name.partition("-")[0])
+    return file
+
+
 def in_turn(runs: Sequence[Run], rounds: int) -> list[Report]:
     """For each run, the medians of the numbers in its reports."""
     reports = [[run() for run in runs] for _ in range(rounds)]
@@ -45,15 +58,7 @@ class Race:
     launcher: tuple[str, ...] = ()
 
     def model(self, name: str) -> Path:
-        file = self.models / f"{name}.gguf"
-        if not file.exists():
-            print(f"Making {file}", file=sys.stderr)
-            self.models.mkdir(parents=True, exist_ok=True)
-            if name in SHAPES:
-                output(sys.executable, TOOLS / "synth_gguf.py", name, file)
-            else:
-                output(TOOLS / "make_models.sh", self.models, name.partition("-")[0])
-        return file
+        return model_file(self.models, name)
 
     def ours(self, *words: object) -> Report:
         return json.loads(output(*self.launcher, self.binary, *words, "--threads", self.threads, "--json"))

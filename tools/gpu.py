@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Test and time the CUDA back end on this machine's GPU.
 
-    gpu.py [--steps STEP...] [--models FOLDER] [--files NAME...] [--binary PATH --tests PATH] [--small]
+    gpu.py [--steps STEP...] [--models FOLDER] [--files NAME...] [--binary PATH --tests PATH...] [--small]
 
 tests      the engine's CUDA tests, which fail if they find no GPU
 cases      every reference case, with --device cuda
@@ -10,7 +10,7 @@ agreement  the GPU's log-probabilities against the CPU's, on full-size files of 
 speed      sconce bench on those files, against llama.cpp's figures and the targets
 
 A step that fails does not stop the next. The status is 1 if any failed; a missed target is no failure.
-For a machine without Rust, run `gpu.py --pack FOLDER` on one that has it, and pass the two programs from there.
+For a machine without Rust, run `gpu.py --pack FOLDER` on one that has it, and pass the programs from there.
 Needs: gguf, numpy, and 25 GB for the files, which are written once.
 """
 
@@ -106,8 +106,9 @@ class Session:
         return self.args.binary or build("sconce", "build", "--release", "--bin", "sconce")
 
     @cached_property
-    def test_binary(self) -> Path:
-        return self.args.tests or build("sconce_engine", "test", "--lib", "--no-run")
+    def test_binaries(self) -> list[Path]:
+        targets = {"sconce_engine": ["--lib"], "gpu_memory": ["--test", "gpu_memory"]}
+        return self.args.tests or [build(name, "test", "--no-run", *flags) for name, flags in targets.items()]
 
     def files(self) -> list[Path]:
         names = self.args.files or (SMALL_FILES if self.args.small else PEER)
@@ -121,7 +122,8 @@ class Session:
         return report
 
     def tests(self) -> None:
-        run(self.test_binary, "cuda", SCONCE_REQUIRE_GPU="1", CARGO_MANIFEST_DIR=str(ROOT / "engine"))
+        for program in self.test_binaries:
+            run(program, "cuda", SCONCE_REQUIRE_GPU="1", CARGO_MANIFEST_DIR=str(ROOT / "engine"))
 
     def cases(self) -> None:
         only = ["--only", "qwen3*moe"] if self.args.small else []
@@ -201,8 +203,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--models", type=Path, default=ROOT / "target/models", help="default: target/models")
     parser.add_argument("--files", nargs="+", choices=SHAPES, metavar="NAME", help=f"default: {' '.join(PEER)}")
     parser.add_argument("--binary", type=Path, help="a sconce that was built with CUDA")
-    parser.add_argument("--tests", type=Path, help="the engine's test program, built with CUDA")
-    parser.add_argument("--pack", type=Path, metavar="FOLDER", help="only build those two, and copy them there")
+    parser.add_argument("--tests", type=Path, nargs="+", help="the engine's test programs, built with CUDA")
+    parser.add_argument("--pack", type=Path, metavar="FOLDER", help="only build those, and copy them there")
     parser.add_argument("--bandwidth", type=float, metavar="GB/S", help="default: by the memory's clock and width")
     parser.add_argument("--small", action="store_true", help="tiny files and few cases, for the simulator")
     return parser.parse_args()
@@ -227,7 +229,8 @@ def main() -> int:
     if folder := session.args.pack:
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(session.binary, folder / "sconce")
-        shutil.copy(session.test_binary, folder / "tests")
+        for number, program in enumerate(session.test_binaries):
+            shutil.copy(program, folder / f"tests-{number}")
         return 0
     os.environ.setdefault("SCONCE_KERNEL_CACHE", str(ROOT / "target/tmp/kernels"))
     passed = {name: attempt(name, session) for name in session.args.steps}

@@ -3,6 +3,8 @@
 use sconce_protocol::{Device, LoadOptions};
 
 use crate::family::Spec;
+#[cfg(feature = "cuda")]
+use crate::kernels::gpu::Cuda;
 use crate::kernels::gpu::{Driver, Failure, Gpu, Workload};
 use crate::kernels::{Backend, Boundary, CacheShape, Cpu, Result, Split};
 use crate::model::decoder::{Decode, Decoder};
@@ -74,6 +76,11 @@ impl<D: Driver> Accelerator for Gpu<D> {
     forward!();
 }
 
+#[cfg(feature = "cuda")]
+impl Accelerator for Cuda {
+    forward!();
+}
+
 /// A way to a GPU.
 #[derive(Clone, Copy)]
 pub struct Api<'a> {
@@ -84,5 +91,8 @@ pub struct Api<'a> {
 #[cfg(target_os = "macos")]
 pub const BUILT_IN: Option<Api> =
     Some(Api { device: Device::Metal, open: &|_| Ok(Box::new(Gpu::new(crate::kernels::Metal::open()?)?)) });
-#[cfg(not(target_os = "macos"))]
+#[cfg(all(feature = "cuda", not(target_os = "macos")))]
+pub const BUILT_IN: Option<Api> =
+    Some(Api { device: Device::Cuda, open: &|options| Ok(Box::new(Cuda::open(options.kernel_cache.as_deref())?)) });
+#[cfg(not(any(feature = "cuda", target_os = "macos")))]
 pub const BUILT_IN: Option<Api> = None;

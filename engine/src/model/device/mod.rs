@@ -12,12 +12,12 @@ pub use placement::Placement;
 use placement::WORKING_MEMORY_FACTOR;
 use sconce_protocol::{Code, Device, Diagnostic, Division, Kernels, LoadOptions, LoadReport, Memory, format_bytes};
 pub use words::failure;
-use words::{REPORT_IT, is_out_of_memory, name, take_less};
+use words::{REPORT_IT, name, take_less};
 
 use super::memory::Needs;
 use super::weights::Weights;
 use crate::checkpoint::Findings;
-use crate::kernels::gpu::Failure;
+use crate::kernels::gpu::is_out_of_memory;
 
 /// The bytes of a GPU's own memory that a model loaded with these options could take, counting those that the loaded
 /// one gives back. `None` if it would not run on such a GPU.
@@ -184,10 +184,8 @@ impl Candidate {
         let prepared = gpu.prepare(&workload, cancelled);
         let prepared = prepared.map_err(|error| if is_out_of_memory(&error) { no_room(error) } else { unfit(error) });
         let settled = prepared.and_then(|it| gpu.settle(&workload.caches, context).map(|()| it).map_err(no_room));
-        for Failure { kernel, reason, .. } in settled.map_err(|diagnostic| findings.add(diagnostic)).ok()? {
-            let message = format!("{api}'s {kernel} failed its check, so a plainer path runs: {reason} ({machine}).");
-            let hint = format!("The answers are the same, but may be slower. {REPORT_IT}");
-            findings.add(Diagnostic::new(Code::KernelFallback, device.to_string(), message, hint));
+        for failure in settled.map_err(|diagnostic| findings.add(diagnostic)).ok()? {
+            findings.add(words::kernel_fallback(*device, failure, &machine));
         }
         Some(Self { checked: true, ..self })
     }

@@ -6,7 +6,7 @@ use super::accelerator::Accelerator;
 use crate::kernels::gpu::{Heads, Workload};
 use crate::kernels::{Boundary, Linear, Mlp};
 use crate::model::memory::Needs;
-use crate::model::weights::{Joining, Mixer, Projections, Weights, stored_bytes};
+use crate::model::weights::{Joining, Layer, Mixer, Projections, Weights, stored_bytes};
 
 /// The pool rounds each buffer up, and keeps it for the next layer.
 pub const WORKING_MEMORY_FACTOR: u64 = 3;
@@ -16,8 +16,6 @@ const CHUNKS: [usize; 4] = [4096, 2048, 1024, 512];
 const LARGEST_COPY: u64 = 256 << 20;
 /// For cuBLAS, the kernels' code, and graphs.
 const RESERVE: u64 = 300_000_000;
-/// The driver rounds each buffer of weights up to whole pages, which takes up to about one byte in so many.
-const ROUNDING: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Placement {
@@ -65,45 +63,14 @@ impl Placement {
         memory.weights_bytes += if self.tables { weights.lookup_bytes() } else { 0 };
         memory.cache_bytes = gpu.history_bytes(layers, context);
         let pooled = WORKING_MEMORY_FACTOR * (needs.activation_bytes(layers, chunk) + scores);
-        memory.working_bytes = pooled + copy + memory.weights_bytes / ROUNDING + RESERVE;
+        memory.working_bytes = pooled + copy + RESERVE;
         memory
     }
 
     pub fn workload<'a>(&self, weights: &'a Weights) -> Workload<'a> {
         let (mut workload, boundary) = (Workload::default(), self.boundary);
-        let mut linears: Vec<&Linear> = weights.layer_inputs.iter().map(|it| &it.projection).collect();
-        workload
-            .projections
-            .extend(linears.iter().copied().chain(boundary.output.then_some(&weights.head)).map(|it| vec![it]));
         for (index, layer) in weights.layers[..boundary.layers].iter().enumerate() {
-            linears.extend(layer.always_read());
-            linears.extend(layer.own_input.iter().flat_map(|it| [&it.gate, &it.projection]));
-            workload.mlps.extend(&layer.mlp);
-            workload.dense.extend(&layer.mlp);
-            workload.projections.extend(layer.projections());
-            if let Some((experts, joining)) = &layer.experts {
-                if index < boundary.expert_layers {
-                    linears.extend(experts.mlps.iter().flat_map(Mlp::linears));
-                    workload.mlps.extend(&experts.mlps);
-                    workload.experts.push(experts);
-                }
-                linears.extend(if let Joining::Gated(gate) = joining { Some(gate) } else { None });
-            }
-            match &layer.mixer {
-                Mixer::Delta(delta) => workload.rules.push(&delta.rule),
-                Mixer::Attention(it) => {
-                    if let Projections::Latent(latent) = &it.projections {
-                        workload.heads.extend([&latent.query_in[..], &latent.value_out]);
-                    }
-                    if it.cache_of().is_none() {
-                        workload.caches.extend([it.cache].into_iter().chain(it.indexer().map(|indexer| indexer.cache)));
-                    }
-                    if let Some(indexer) = it.indexer() {
-                        linears.extend([&indexer.query, &indexer.key, &indexer.head_weights]);
-                        workload.indexers.push(indexer.cache);
-                    }
-                }
-            }
+            add_layer(&mut workload, layer, index < boundary.expert_layers);
         }
         // Attention runs where its cache is, also for a layer of the CPU's that reads an earlier one's.
         for (index, layer) in weights.layers.iter().enumerate() {
@@ -111,7 +78,48 @@ impl Placement {
             let heads = on_gpu.map(|it| Heads { queries: it.spec.heads, cache: it.cache, sinks: it.sinks.is_some() });
             workload.attention.extend(heads);
         }
-        linears.extend(boundary.output.then_some(&weights.head));
-        Workload { linears, ..workload }
+        let head = boundary.output.then_some(&weights.head);
+        for linear in weights.layer_inputs.iter().map(|it| &it.projection).chain(head) {
+            workload.linears.push(linear);
+            workload.projections.push(vec![linear]);
+        }
+        workload.tables.extend(weights.lookups().filter(|_| self.tables));
+        workload.tables.extend((boundary.output && weights.is_tied()).then_some(&weights.embedding));
+        workload
+    }
+}
+
+fn add_layer<'a>(workload: &mut Workload<'a>, layer: &'a Layer, with_experts: bool) {
+    let Workload { linears, projections, mlps, .. } = workload;
+    linears.extend(layer.always_read());
+    linears.extend(layer.own_input.iter().flat_map(|it| [&it.gate, &it.projection]));
+    projections.extend(layer.projections());
+    mlps.extend(&layer.mlp);
+    workload.dense.extend(&layer.mlp);
+    if let Some((experts, joining)) = &layer.experts {
+        if with_experts {
+            linears.extend(experts.mlps.iter().flat_map(Mlp::linears));
+            mlps.extend(&experts.mlps);
+            workload.experts.push(experts);
+        } else {
+            // It tells which experts to read from the disk.
+            projections.push(vec![&experts.router]);
+        }
+        linears.extend(if let Joining::Gated(gate) = joining { Some(gate) } else { None });
+    }
+    match &layer.mixer {
+        Mixer::Delta(delta) => workload.rules.push(&delta.rule),
+        Mixer::Attention(it) => {
+            if it.cache_of().is_none() {
+                workload.caches.extend([it.cache].into_iter().chain(it.indexer().map(|indexer| indexer.cache)));
+            }
+            if let Projections::Latent(latent) = &it.projections {
+                workload.heads.extend([&latent.query_in[..], &latent.value_out]);
+            }
+            if let Some(indexer) = it.indexer() {
+                linears.extend([&indexer.query, &indexer.key, &indexer.head_weights]);
+                workload.indexers.push(indexer.cache);
+            }
+        }
     }
 }

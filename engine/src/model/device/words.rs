@@ -4,15 +4,13 @@ use std::path::Path;
 
 use sconce_protocol::{Code, Device, Diagnostic};
 
+use crate::kernels::gpu::{Failure, is_out_of_memory};
+
 pub const REPORT_IT: &str = "Please report this, with all of the message and the model's name.";
 const OTHER_BUILD: &str = "For CUDA, take the release's cuda archive, or build sconce with --features cuda.";
 /// Files that NVIDIA's driver has on Linux, under WSL, and on Windows.
 const NVIDIA_FILES: [&str; 3] =
     ["/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so.1", r"C:\Windows\System32\nvcuda.dll"];
-
-pub fn is_out_of_memory(error: &candle_core::Error) -> bool {
-    error.to_string().contains("out of memory")
-}
 
 pub fn name(device: Device) -> &'static str {
     if device == Device::Cuda { "CUDA" } else { "Metal" }
@@ -56,6 +54,17 @@ pub fn not_built_in(device: Device, nvidia_driver: bool) -> Option<Diagnostic> {
             Some(Diagnostic::new(Code::DeviceUnavailable, device.to_string(), message, hint))
         }
     }
+}
+
+/// `machine` names the GPU and the release.
+pub fn kernel_fallback(device: Device, Failure { kernel, reason, declined }: Failure, machine: &str) -> Diagnostic {
+    let (what, more) = match declined {
+        true => ("does not take some of this model", "Another quantization of the model may be faster."),
+        false => ("failed its check", REPORT_IT),
+    };
+    let message = format!("{}'s {kernel} {what}, so a plainer path runs: {reason} ({machine}).", name(device));
+    let hint = format!("The answers are the same, but may be slower. {more}");
+    Diagnostic::new(Code::KernelFallback, device.to_string(), message, hint)
 }
 
 /// For an error of a model that has started on `device`.

@@ -2,6 +2,8 @@
 
 #[path = "../../../../../tests/reference/assemble.rs"]
 mod assemble;
+#[cfg(feature = "cuda")]
+mod cuda;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
 mod metal;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
@@ -9,17 +11,24 @@ mod split;
 
 use std::fs;
 
-use sconce_protocol::{Code, Device, Diagnostic, LoadOptions, LoadReport};
+use sconce_protocol::{Code, Device, Diagnostic, Division, LoadOptions, LoadReport};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Accelerator, Api};
+use super::{Accelerator, Api, Blueprint};
 use crate::checkpoint::Checkpoint;
-use crate::kernels::Result;
+use crate::kernels::gpu::{Failure, Workload};
+use crate::kernels::{Boundary, CacheShape, Cpu, Result};
+use crate::model::decoder::Decode;
+use crate::model::weights::Layer;
 use crate::model::{Model, Plan};
 
 /// Every case allows this many tokens. For more, its config is changed.
 const CONTEXT: usize = 128;
+
+/// On the mean error of a log-probability: with float weights, and with those for which inputs are rounded to bytes.
+const FLOAT_BOUND: f64 = 0.03;
+const QUANTIZED_BOUND: f64 = 0.15;
 
 type Opener<'a> = &'a dyn Fn() -> Result<Box<dyn Accelerator>>;
 
@@ -70,6 +79,91 @@ fn load_on(case: &str, options: &LoadOptions, device: Device, open: Opener) -> L
     });
     diagnostics.retain(|it| it.subject == device.to_string() || it.subject == "memory");
     Loaded { model, diagnostics }
+}
+
+/// A GPU that says that so many bytes are free.
+struct Limited(Box<dyn Accelerator>, u64);
+
+impl Accelerator for Limited {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn working_set(&self) -> u64 {
+        self.1
+    }
+
+    fn history_bytes(&self, layers: &[Layer], context: usize) -> u64 {
+        self.0.history_bytes(layers, context)
+    }
+
+    fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Failure>> {
+        self.0.prepare(workload, cancelled)
+    }
+
+    fn settle(&self, caches: &[CacheShape], context: usize) -> Result<()> {
+        self.0.settle(caches, context)
+    }
+
+    fn decoder(self: Box<Self>, blueprint: Blueprint, rest: Option<(Cpu, Boundary)>) -> Result<Box<dyn Decode>> {
+        self.0.decoder(blueprint, rest)
+    }
+}
+
+fn load_within(case: &str, options: &LoadOptions, gpu_free: u64, open: Opener) -> Loaded {
+    load_on(case, options, Device::Cuda, &|| Ok(Box::new(Limited(open()?, gpu_free))))
+}
+
+fn division(report: &LoadReport) -> Division {
+    report.division.expect("it runs on the GPU")
+}
+
+fn need(report: &LoadReport) -> u64 {
+    division(report).gpu_memory.total_bytes()
+}
+
+/// The report of each placement that is ever taken, the fastest first. Each is for one byte less than the last needs.
+fn placements(case: &str, options: &LoadOptions, open: Opener) -> Vec<LoadReport> {
+    let plan = |free| plan_on(case, options, Device::Cuda, &|| Ok(Box::new(Limited(open()?, free)))).0;
+    std::iter::successors(plan(u64::MAX), |last| plan(need(&last.report()) - 1)).map(|plan| plan.report()).collect()
+}
+
+/// Those in which the CPU runs a part.
+fn splits(case: &str, options: &LoadOptions, open: Opener) -> Vec<LoadReport> {
+    let mut splits = placements(case, options, open);
+    splits.retain(|report| division(report).on_cpu().is_some());
+    assert!(!splits.is_empty(), "{case}");
+    splits
+}
+
+/// Takes snapshots, undoes drafts, restores saved caches and goes back, and holds each result to a cold run on the CPU.
+fn assert_history_holds(case: &str, fresh: &dyn Fn() -> Model) {
+    let mut cold = load_on(case, &options(Device::Cpu), Device::Cuda, &|| unreachable!()).on(Device::Cpu);
+    let (mut model, mut tokens, mut rng) = (fresh(), Vec::new(), fastrand::Rng::with_seed(3));
+    for step in 0..9 {
+        match step % 4 {
+            0 => model.snapshot().unwrap(),
+            1 => {
+                model.mark().unwrap();
+                model.feed(&[1, 2, 3], &|| false).unwrap();
+            }
+            2 => {
+                let mut saved = Vec::new();
+                model.export_cache(&mut saved).unwrap();
+                model = fresh();
+                model.import_cache(&tokens, &mut &saved[..]).unwrap();
+            }
+            _ => tokens.truncate(tokens.len() - rng.usize(1..4)),
+        }
+        model.rewind(tokens.len());
+        tokens.extend((0..rng.usize(3..9)).map(|_| rng.u32(..256)));
+        cold.rewind(0);
+        let [found, expected] = [&mut model, &mut cold].map(|model| {
+            model.step(&tokens[model.tokens().len()..], 1, &|| false).unwrap();
+            model.logits(0..1).unwrap()
+        });
+        assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.1), "{case} at step {step}");
+    }
 }
 
 fn cases_with_numbers(groups: &[&str]) -> Vec<String> {

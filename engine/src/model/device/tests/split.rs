@@ -1,52 +1,22 @@
 //! Models that are too large for a GPU with memory of its own. Metal's back end, or its emulator, plays that GPU.
 
-use fastrand::Rng;
-use sconce_protocol::{Code, Device, Division, LoadOptions, LoadReport};
+use sconce_protocol::{Code, Device, LoadOptions};
 
-use super::{Accelerator, Loaded, assert_scores_as_expected, load_on, options, plan_on};
-use crate::kernels::Result;
+use super::*;
 use crate::kernels::gpu::tests::{Fault, Watch, has_driver};
 use crate::kernels::gpu::{Gpu, fault};
 use crate::model::device::words::not_built_in;
-use crate::model::{Model, StepCosts};
 
-/// On the mean error of a log-probability, with float weights and with those for which the CPU rounds its inputs.
-const FLOAT_BOUND: f64 = 0.03;
-const QUANTIZED_BOUND: f64 = 0.15;
-
-fn open(watch: &Watch, free: u64) -> Result<Box<dyn Accelerator>> {
-    let mut driver = watch.driver();
-    driver.facts.working_set = free;
-    Ok(Box::new(Gpu::new(driver)?))
+fn open() -> Result<Box<dyn Accelerator>> {
+    Ok(Box::new(Gpu::new(Watch::default().driver())?))
 }
 
 fn load_watched(case: &str, options: &LoadOptions, gpu_free: u64, watch: &Watch) -> Loaded {
-    load_on(case, options, Device::Cuda, &|| open(watch, gpu_free))
+    load_within(case, options, gpu_free, &|| Ok(Box::new(Gpu::new(watch.driver())?)))
 }
 
 fn load(case: &str, options: &LoadOptions, gpu_free: u64) -> Loaded {
-    load_watched(case, options, gpu_free, &Watch::default())
-}
-
-fn division(report: &LoadReport) -> Division {
-    report.division.expect("it runs on the GPU")
-}
-
-/// The report of each placement that is ever taken, the fastest first. Each is for one byte less than the last needs.
-fn placements(case: &str, options: &LoadOptions) -> Vec<LoadReport> {
-    let report = |free| Some(plan_on(case, options, Device::Cuda, &|| open(&Watch::default(), free)).0?.report());
-    std::iter::successors(report(u64::MAX), |last| report(need(last) - 1)).collect()
-}
-
-fn need(report: &LoadReport) -> u64 {
-    division(report).gpu_memory.total_bytes()
-}
-
-fn splits(case: &str, options: &LoadOptions) -> Vec<LoadReport> {
-    let mut splits = placements(case, options);
-    splits.retain(|report| division(report).on_cpu().is_some());
-    assert!(!splits.is_empty(), "{case}");
-    splits
+    load_within(case, options, gpu_free, &open)
 }
 
 fn assert_every_split_holds(cases: &[&str], bound: f64) {
@@ -54,7 +24,9 @@ fn assert_every_split_holds(cases: &[&str], bound: f64) {
         return;
     }
     let options = options(Device::Cuda);
-    for (case, planned) in cases.iter().flat_map(|case| splits(case, &options).into_iter().map(move |it| (case, it))) {
+    for (case, planned) in
+        cases.iter().flat_map(|case| splits(case, &options, &open).into_iter().map(move |it| (case, it)))
+    {
         let (watch, on_cpu) = (Watch::default(), division(&planned).on_cpu().unwrap());
         let loaded = load_watched(case, &options, need(&planned), &watch);
         assert_eq!(loaded.codes(), [Code::DeviceFallback], "{case}");
@@ -89,7 +61,7 @@ fn the_chunk_goes_first_then_the_table_then_experts_then_layers() {
     }
     let mut options = options(Device::Cuda);
     options.context = Some(8192);
-    let reports = placements("qwen3_moe", &options);
+    let reports = placements("qwen3_moe", &options, &open);
     let on_cpu: Vec<_> = reports.iter().filter_map(|report| division(report).on_cpu()).collect();
     let expected = [
         "the experts of 1 layer",
@@ -117,7 +89,7 @@ fn the_gpu_gets_no_weights_of_the_cpus() {
         return;
     }
     let options = options(Device::Cuda);
-    let splits = splits("qwen3_moe", &options);
+    let splits = splits("qwen3_moe", &options, &open);
     let one_layers_experts = division(&splits[0]).host_memory.weights_bytes;
     for planned in splits {
         let watch = Watch::default();
@@ -136,7 +108,7 @@ fn without_room_for_one_layer_auto_falls_back_and_cuda_is_refused() {
     if !has_driver() {
         return;
     }
-    let least = need(placements("llama", &options(Device::Cuda)).last().unwrap());
+    let least = need(placements("llama", &options(Device::Cuda), &open).last().unwrap());
     let [fallen, refused] = [Device::Auto, Device::Cuda].map(|device| load("llama", &options(device), least - 1));
     assert_eq!((fallen.codes(), refused.codes()), (vec![Code::DeviceFallback], vec![Code::MemoryShort]));
     assert!(refused.model.is_none() && refused.diagnostics[0].hint.contains("nvidia-smi"));
@@ -150,7 +122,7 @@ fn the_host_needs_memory_only_for_its_own_part() {
     }
     let mut options = options(Device::Cuda);
     let on_cpu = load("llama", &super::options(Device::Cpu), 0).model.unwrap().1.memory.total_bytes();
-    for planned in placements("llama", &super::options(Device::Cuda)) {
+    for planned in placements("llama", &super::options(Device::Cuda), &open) {
         let on_host = division(&planned).host_memory.total_bytes();
         assert!(on_host < on_cpu);
         options.memory_free = Some(on_host);
@@ -175,7 +147,7 @@ fn experts_that_fit_neither_stay_on_disk() {
     }
     for case in ["qwen3_moe", "gemma4-moe"] {
         let mut options = options(Device::Cuda);
-        let mut splits = splits(case, &options);
+        let mut splits = splits(case, &options, &open);
         splits.retain(|report| division(report).host_memory.streamable_bytes > 0);
         assert!(splits.len() > 1);
         for planned in splits {
@@ -193,39 +165,11 @@ fn any_series_of_rewinds_drafts_and_restores_equals_the_cpus_cold_run() {
     if !has_driver() {
         return;
     }
-    let (options, mut rng) = (options(Device::Cuda), Rng::with_seed(3));
+    let options = options(Device::Cuda);
     for case in ["gemma3_text", "gemma4-shared-kv", "qwen3_5"] {
-        let splits = splits(case, &options);
-        let fresh = || load(case, &options, need(&splits[splits.len() / 2])).on(Device::Cuda);
-        let (mut model, mut cold) = (fresh(), load(case, &super::options(Device::Cpu), 0).on(Device::Cpu));
-        let mut tokens = Vec::new();
-        for step in 0..12 {
-            match step % 4 {
-                0 => model.snapshot().unwrap(),
-                1 => {
-                    model.mark().unwrap();
-                    model.feed(&[1, 2, 3], &|| false).unwrap();
-                }
-                2 => {
-                    let mut saved = Vec::new();
-                    model.export_cache(&mut saved).unwrap();
-                    model = fresh();
-                    model.import_cache(&tokens, &mut &saved[..]).unwrap();
-                }
-                _ => tokens.truncate(tokens.len() - rng.usize(1..4)),
-            }
-            model.rewind(tokens.len());
-            tokens.extend((0..rng.usize(3..9)).map(|_| rng.u32(..256)));
-            cold.rewind(0);
-            let [found, expected] = [&mut model, &mut cold].map(|model| last_logits(model, &tokens));
-            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.1), "{case} at step {step}");
-        }
+        let splits = splits(case, &options, &open);
+        assert_history_holds(case, &|| load(case, &options, need(&splits[splits.len() / 2])).on(Device::Cuda));
     }
-}
-
-fn last_logits(model: &mut Model, tokens: &[u32]) -> Vec<f32> {
-    model.step(&tokens[model.tokens().len()..], 1, &|| false).unwrap();
-    model.logits(0..1).unwrap()
 }
 
 #[test]
@@ -234,8 +178,8 @@ fn a_draft_is_cheap_only_if_the_gpu_has_the_whole_model() {
         return;
     }
     let options = options(Device::Cuda);
-    let costs = |free| -> StepCosts { load("llama", &options, free).on(Device::Cuda).step_costs() };
-    let (whole, split) = (costs(u64::MAX), costs(need(&splits("llama", &options)[0])));
+    let costs = |free| load("llama", &options, free).on(Device::Cuda).step_costs();
+    let (whole, split) = (costs(u64::MAX), costs(need(&splits("llama", &options, &open)[0])));
     assert!(whole.step(4) < 1.25 && whole.step(5) > 1.5 && split.step(4) > 2.0);
 }
 

@@ -39,6 +39,17 @@ impl Cuda {
     }
 }
 
+thread_local! {
+    /// That of this thread's last back end to be dropped, since a decoder never gives its own back.
+    pub static LAST_WATCH: std::cell::RefCell<Watch> = Default::default();
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        LAST_WATCH.set(std::mem::take(&mut self.watch()));
+    }
+}
+
 pub fn kernel_cache() -> PathBuf {
     let beside_the_tests = || std::env::current_exe().unwrap().with_file_name("kernels");
     std::env::var_os("SCONCE_KERNEL_CACHE").map_or_else(beside_the_tests, PathBuf::from)

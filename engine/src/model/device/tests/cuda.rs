@@ -1,0 +1,122 @@
+//! Whole models on CUDA: on a GPU, or on the simulator. What needs all of the GPU's memory is in `tests/gpu_memory.rs`.
+
+use sconce_protocol::{Code, Device};
+
+use super::*;
+use crate::kernels::gpu::Cuda;
+use crate::kernels::gpu::cuda::tests::{self as driver, LAST_WATCH, kernel_cache};
+
+fn has_driver() -> bool {
+    driver::open().is_some()
+}
+
+fn open() -> Result<Box<dyn Accelerator>> {
+    Ok(Box::new(Cuda::open(Some(&kernel_cache()))?))
+}
+
+fn load(case: &str, gpu_free: u64) -> Loaded {
+    load_within(case, &options(Device::Cuda), gpu_free, &open)
+}
+
+/// A kernel may decline a tiny model's shapes, but none may fail, or be wanted without having been checked.
+#[track_caller]
+fn assert_holds(case: &str, mut loaded: Loaded, expected: &[Code], bound: f64) {
+    loaded.diagnostics.retain(|it| it.code != Code::KernelFallback || !it.message.contains("does not take"));
+    assert_eq!(loaded.codes(), expected, "{case}: {:?}", loaded.diagnostics);
+    assert_scores_as_expected(case, &mut loaded.on(Device::Cuda), bound);
+    assert_eq!(LAST_WATCH.take().unchecked, [""; 0], "{case}");
+}
+
+fn assert_cases_hold(group: &str, bound: f64) {
+    if has_driver() {
+        cases_with_numbers(&[group]).iter().for_each(|case| assert_holds(case, load(case, u64::MAX), &[], bound));
+    }
+}
+
+#[test]
+fn dense_cases_hold() {
+    assert_cases_hold("dense", FLOAT_BOUND);
+}
+
+#[test]
+fn moe_cases_hold() {
+    assert_cases_hold("moe", FLOAT_BOUND);
+}
+
+#[test]
+fn newer_cases_hold() {
+    assert_cases_hold("newer", FLOAT_BOUND);
+}
+
+#[test]
+fn quant_cases_hold() {
+    assert_cases_hold("quant", QUANTIZED_BOUND);
+}
+
+#[test]
+fn grouped_int4_cases_hold() {
+    assert_cases_hold("grouped-int4", QUANTIZED_BOUND);
+}
+
+#[test]
+fn gguf_cases_hold() {
+    assert_cases_hold("gguf", QUANTIZED_BOUND);
+}
+
+#[test]
+fn a_model_holds_without_its_tables_and_at_its_first_and_last_split() {
+    if !has_driver() {
+        return;
+    }
+    for case in ["gemma4-shared-kv", "qwen3_5_moe", "deepseek_v32"] {
+        let reports = placements(case, &options(Device::Cuda), &open);
+        let (whole, split) = reports.split_at(reports.partition_point(|it| division(it).on_cpu().is_none()));
+        assert_holds(case, load(case, need(&whole[whole.len() - 1])), &[], FLOAT_BOUND);
+        for planned in [&split[0], &split[split.len() - 1]] {
+            assert_holds(case, load(case, need(planned)), &[Code::DeviceFallback], FLOAT_BOUND);
+        }
+    }
+}
+
+#[test]
+fn rewinds_drafts_and_saved_caches_hold_whole_and_split() {
+    if !has_driver() {
+        return;
+    }
+    for case in ["gemma3_text", "qwen3_5"] {
+        let splits = splits(case, &options(Device::Cuda), &open);
+        for free in [u64::MAX, need(&splits[splits.len() / 2])] {
+            assert_history_holds(case, &|| load(case, free).on(Device::Cuda));
+        }
+    }
+}
+
+#[test]
+fn a_damaged_weight_is_not_blamed_on_the_gpu_and_reaches_the_logits() {
+    if !has_driver() {
+        return;
+    }
+    let loaded = load("tensor-nan", u64::MAX);
+    assert!(loaded.diagnostics.iter().all(|it| it.message.contains("does not take")), "{:?}", loaded.diagnostics);
+    let mut model = loaded.on(Device::Cuda);
+    model.feed(&[1, 2], &|| false).unwrap();
+    assert!(model.logits(1..2).unwrap().iter().any(|logit| logit.is_nan()));
+}
+
+#[test]
+fn a_faulty_kernel_is_named_and_the_answers_stay() {
+    if !has_driver() {
+        return;
+    }
+    for kernel in ["look_up_tokens", "fill_angles"] {
+        let mut loaded = load_on("llama", &options(Device::Cuda), Device::Cuda, &|| {
+            let cuda = Cuda::open(Some(&kernel_cache()))?;
+            cuda.watch().idle = Some(kernel);
+            Ok(Box::new(cuda))
+        });
+        let Diagnostic { code, message, hint, .. } = loaded.diagnostics.remove(0);
+        assert!(code == Code::KernelFallback && hint.contains("report"), "{hint}");
+        assert!(message.contains(&format!("CUDA's {kernel} failed its check")), "{message}");
+        assert_holds("llama", loaded, &[], FLOAT_BOUND);
+    }
+}

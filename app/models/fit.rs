@@ -1,7 +1,7 @@
 //! Whether a model will fit in memory.
 
 use sconce_engine::{Control, Engine};
-use sconce_protocol::{Code, Event, LoadOptions, Memory, Outcome, Request};
+use sconce_protocol::{Code, Event, LoadOptions, LoadReport, Memory, Outcome, Request};
 use sconce_ui::{ModelEntry, Verdict};
 
 use super::{Catalogue, Stored};
@@ -29,14 +29,18 @@ pub fn examine(catalogue: &Catalogue, stored: Stored, entry: &mut ModelEntry, mu
         return;
     };
     let falls_back = diagnostics.iter().any(|diagnostic| diagnostic.code == Code::DeviceFallback);
-    let on_host = report.division.map_or(report.memory, |division| division.host_memory);
-    entry.verdict = Some(match verdict_for_headers(on_host, free) {
+    entry.verdict = Some(verdict_for_report(&report, falls_back, free));
+    entry.format.clone_from(&report.format);
+    entry.report = Some(*report);
+}
+
+/// What a GPU holds in its own memory does not count against the host's.
+fn verdict_for_report(report: &LoadReport, falls_back: bool, free: Option<u64>) -> Verdict {
+    match verdict_for_headers(report.division.map_or(report.memory, |it| it.host_memory), free) {
         Verdict::Fits | Verdict::Tight if falls_back && report.division.is_some() => Verdict::PartlyOnCpu,
         Verdict::Fits | Verdict::Tight if falls_back => Verdict::CpuOnly,
         verdict => verdict,
-    });
-    entry.format.clone_from(&report.format);
-    entry.report = Some(*report);
+    }
 }
 
 fn verdict_for_headers(memory: Memory, free: Option<u64>) -> Verdict {
@@ -99,6 +103,16 @@ mod tests {
         let verdicts = [2000, 1000, 999, 200, 150].map(|free| verdict_for_headers(memory, Some(free)));
         let too_big = Verdict::TooBig { by_bytes: 50 };
         assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::FromDisk, Verdict::FromDisk, too_big]);
+    }
+
+    #[test]
+    fn only_the_hosts_part_is_held_to_the_hosts_memory() {
+        let mut report = LoadReport::default();
+        report.memory.weights_bytes = 1000;
+        assert_eq!(verdict_for_report(&report, true, Some(2000)), Verdict::CpuOnly);
+        report.division.insert(Default::default()).host_memory.weights_bytes = 100;
+        let verdicts = [(false, 200), (true, 200), (true, 90)].map(|it| verdict_for_report(&report, it.0, Some(it.1)));
+        assert_eq!(verdicts, [Verdict::Fits, Verdict::PartlyOnCpu, Verdict::TooBig { by_bytes: 10 }]);
     }
 
     #[test]

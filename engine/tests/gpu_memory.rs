@@ -44,7 +44,7 @@ struct Taken(Vec<u64>);
 impl Taken {
     fn all() -> Self {
         // SAFETY: the memory is never read.
-        let of_size = |power| std::iter::from_fn(move || unsafe { malloc_sync(1 << power) }.ok());
+        let of_size = |power: u32| std::iter::from_fn(move || unsafe { malloc_sync(1_usize << power) }.ok());
         Self((4..=free_bytes().ilog2()).rev().flat_map(of_size).collect())
     }
 }

@@ -84,6 +84,9 @@ fn assert_is_memory_short((outcome, diagnostics): (Outcome, Vec<Diagnostic>)) {
 
 #[test]
 fn cuda_gives_memory_back_and_says_when_it_runs_out() {
+    // The simulator's memory is the host's, and all of it will be taken.
+    // SAFETY: this is the only test, so no other thread reads the environment.
+    unsafe { std::env::set_var("SCONCE_SIMULATE_MEMORY_MIB", "512") };
     if gpu_memory_free(&options(Device::Cuda)).is_none() {
         let required = std::env::var_os("SCONCE_REQUIRE_GPU").is_some_and(|value| !value.is_empty());
         assert!(!required, "SCONCE_REQUIRE_GPU is set, but there is no usable GPU");

@@ -2,6 +2,7 @@ use std::fs;
 
 use fastrand::Rng;
 use sconce_protocol::Sampling;
+use tempfile::TempDir;
 
 use super::*;
 use crate::Control;
@@ -69,9 +70,10 @@ fn every_token_gets_the_logits_of_a_cold_run_whatever_becomes_of_its_draft() {
     }
 }
 
-#[test]
-fn a_draft_that_gives_nan_does_not_end_the_reply() {
-    const POISONED: u32 = 200;
+const POISONED: u32 = 200;
+
+/// A model in which the embedding of that token is NaN.
+fn poisoned() -> TempDir {
     let folder = copy_of("llama");
     let path = folder.path().join("model.safetensors");
     let mut file = fs::read(&path).unwrap();
@@ -81,8 +83,11 @@ fn a_draft_that_gives_nan_does_not_end_the_reply() {
     let row = (number("data_offsets", 1) - number("data_offsets", 0)) / number("shape", 0);
     file[data + number("data_offsets", 0) + POISONED as usize * row..][..row].fill(0xFF);
     fs::write(&path, file).unwrap();
+    folder
+}
 
-    let [mut model, mut plain] = [(); 2].map(|()| load_with_context(folder.path(), 128).0.unwrap());
+/// Reads a text whose last token has the poisoned one drafted after it, and then that token.
+fn assert_nan_ends_the_reply_only_when_it_is_read(mut model: Model, mut plain: Model) {
     let text: Vec<u32> = (0..40).chain([99]).chain(0..40).collect();
     plain.feed(&text, &|| false).unwrap();
     with_job(|job| {
@@ -90,7 +95,30 @@ fn a_draft_that_gives_nan_does_not_end_the_reply() {
         let mut reader = Reader::new(&model, Speculation::Repeatable);
         reader.lookup = Lookup::new(&[&text[..40], &[POISONED], &text[41..80]].concat());
         assert_reads(&mut reader, &mut model, job, &text[80..], &plain.logits(80..81).unwrap(), "after the draft");
-        assert!(reader.drafted > 0 && model.tokens() == text);
+        assert!(reader.drafted > 0 && model.tokens().starts_with(&text));
         assert!(reader.read(&mut model, job, &[POISONED], 9, &Sampler::new(&Sampling::default()).draw()).is_err());
+        assert!(reader.accepted == 0 && model.tokens().is_empty());
     });
+}
+
+#[test]
+fn a_draft_that_gives_nan_does_not_end_the_reply() {
+    let folder = poisoned();
+    let [model, plain] = [(); 2].map(|()| load_with_context(folder.path(), 128).0.unwrap());
+    assert_nan_ends_the_reply_only_when_it_is_read(model, plain);
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn a_draft_that_gives_nan_does_not_end_the_reply_on_cuda() {
+    use sconce_protocol::{Device, LoadOptions, Request};
+
+    use crate::kernels::gpu::cuda::tests::{kernel_cache, open};
+
+    let Some(_) = open() else { return };
+    let (folder, mut options, mut engine) = (poisoned(), LoadOptions::default(), crate::Engine::new());
+    (options.device, options.context, options.kernel_cache) = (Device::Cuda, Some(128), Some(kernel_cache()));
+    engine.run(Request::Load { path: folder.path().into(), options }, &Control::default(), drop);
+    let plain = load_with_context(folder.path(), 128).0.unwrap();
+    assert_nan_ends_the_reply_only_when_it_is_read(engine.loaded.unwrap().model, plain);
 }

@@ -44,6 +44,19 @@ macro_rules! fields {
 
 fields!(words: usize, bool, f32; structs: Gate, Rotation, Stored);
 
+impl Field for u64 {
+    const ALIGNMENT: usize = 2;
+
+    fn declare(name: &str) -> String {
+        format!("ulong {name}")
+    }
+
+    fn encode(&self, words: &mut Vec<u32>) -> Option<()> {
+        push_address(words, *self);
+        Some(())
+    }
+}
+
 impl<T: Field, const N: usize> Field for [T; N]
 where
     Self: Default,
@@ -72,7 +85,7 @@ macro_rules! elements {
     };
 }
 
-elements!(u8 => "uchar", u16 => "ushort", u32 => "uint", f32 => "float", half::f16 => "half", Stored => "Stored");
+elements!(u8 => "uchar", u16 => "ushort", u32 => "uint", u64 => "ulong", f32 => "float", half::f16 => "half", Stored => "Stored");
 
 /// An address on the device, or null by default. Keep the [`Memory`] until the launch is made, or the pool may hand it
 /// out again.

@@ -8,6 +8,7 @@ use super::super::arguments::{Rotation, Runs};
 use super::super::rows::Change;
 use super::value::{Pending, State, Value};
 use super::{Cache, Cuda, Rows, Slots, Stream};
+use crate::kernels::choice::{Draw, Drawn};
 use crate::kernels::{
     Attend, Backend, CacheShape, DeltaRule, Experts, Gating, Linear, Matrix, Mlp, Norm, Pairing, Pointwise, Result,
     Vector, embeddings, rotary_angles,
@@ -133,6 +134,10 @@ impl Backend for Cuda {
 
     fn index(&self, queries: &Value, weights: &Value, cache: &Cache, position: usize) -> Result<Vec<f32>> {
         self.plain.index(&*self.ready(queries)?, &*self.ready(weights)?, cache, position)
+    }
+
+    fn choose(&self, logits: &Value, row: usize, draw: &Draw) -> Result<Option<Drawn>> {
+        self.sample(&*self.ready(logits)?, row, draw)
     }
 
     fn cache_bytes(shape: CacheShape, positions: usize) -> u64 {

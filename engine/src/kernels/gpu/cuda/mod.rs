@@ -13,6 +13,7 @@ mod probes;
 mod product;
 mod program;
 mod queue;
+mod sample;
 mod stream;
 #[cfg(test)]
 pub mod tests;
@@ -44,6 +45,7 @@ pub struct Cuda {
     tables: RefCell<Vec<usize>>,
     /// Rotary frequencies, and their copies.
     ropes: RefCell<Vec<(Vec<f32>, Memory)>>,
+    seen: RefCell<Option<sample::Seen>>,
     plain: Gpu<Stream>,
 }
 
@@ -51,7 +53,13 @@ impl Cuda {
     /// It takes only the plain path until [`Self::prepare`] has checked the others.
     pub fn open(kernel_cache: Option<&Path>) -> Result<Self> {
         let plain = Gpu::new(Stream::open(kernel_cache)?)?;
-        Ok(Self { permits: Permits::new().into(), tables: RefCell::default(), ropes: RefCell::default(), plain })
+        Ok(Self {
+            permits: Permits::new().into(),
+            tables: RefCell::default(),
+            ropes: RefCell::default(),
+            seen: RefCell::default(),
+            plain,
+        })
     }
 
     pub fn facts(&self) -> &Facts {

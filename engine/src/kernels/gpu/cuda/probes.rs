@@ -33,6 +33,7 @@ pub fn run(checker: &Checker, workload: &Workload) -> Result<()> {
     probe!(checker, "rotary angles", TOLERANCE, |backend| {
         backend.download(&backend.angles(&[1.0, 0.31, 1e-4], 1.2, 200_000..200_050)?)
     })?;
+    super::sample::probe::run(checker)?;
 
     let sets: Vec<_> = workload.projections.iter().collect();
     for set in one_of_each(&sets, |set| kinds(set.iter().copied()), |set| set.iter().all(|it| can_tell(it))) {

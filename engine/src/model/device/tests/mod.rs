@@ -4,6 +4,8 @@
 mod assemble;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda_replies;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
 mod metal;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]

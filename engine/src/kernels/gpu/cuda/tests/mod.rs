@@ -1,6 +1,7 @@
 //! These need a driver: a GPU's, or that of `simulator/`. Whole models are tested in `model/device`.
 
 mod launches;
+mod sample;
 mod values;
 
 use std::io::Write;
@@ -19,13 +20,15 @@ pub struct Watch {
     pub unchecked: Vec<String>,
     /// A kernel whose launches do nothing.
     pub idle: Option<&'static str>,
+    /// Set when the back end is dropped.
+    pub final_counts: Counts,
 }
 
 impl Permits {
     /// Whether it is to run.
     pub(super) fn note_launch(&mut self, program: &Program) -> bool {
         self.watch.launched.push(program.kernel.name);
-        self.watch.idle != Some(program.kernel.name)
+        self.watch.idle.or(IDLE.get()) != Some(program.kernel.name)
     }
 }
 
@@ -42,10 +45,13 @@ impl Cuda {
 thread_local! {
     /// That of this thread's last back end to be dropped, since a decoder never gives its own back.
     pub static LAST_WATCH: std::cell::RefCell<Watch> = Default::default();
+    /// [`Watch::idle`] for a back end that the test does not open itself.
+    pub static IDLE: std::cell::Cell<Option<&'static str>> = const { std::cell::Cell::new(None) };
 }
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        self.watch().final_counts = self.counts();
         LAST_WATCH.set(std::mem::take(&mut self.watch()));
     }
 }

@@ -1,0 +1,146 @@
+// What the sampler's kernels share. A token's score is its logit after the repeat penalty.
+// Its exponent is (score - highest score) / temperature, and its weight is e to that, in fixed point.
+
+constexpr uint PER_THREAD = SLICE / THREADS;
+// The weight of the heaviest candidate. That of 2^ID_BITS tokens fits in 64 bits.
+constexpr float WHOLE = 0x1p43f;
+// Below this exponent, the host's weights are zero.
+constexpr float WEIGHTLESS = -87.683f;
+
+inline uint slices(const Sample& args) {
+    return (args.vocabulary + SLICE - 1) / SLICE;
+}
+
+inline uint groups(const Sample& args) {
+    return (args.vocabulary + GROUP - 1) / GROUP;
+}
+
+// Never zero, so that whatever is a candidate can be drawn.
+inline ulong whole_weight(float weight) {
+    return max(__float2ull_rn(weight), 1ull);
+}
+
+inline ulong weight_of(float exponent) {
+    return whole_weight(expf(exponent) * WHOLE);
+}
+
+// The last three are keys.
+struct Extent {
+    uint not_finite;
+    uint highest_logit;
+    uint highest_score;
+    uint lowest_score;
+
+    static Extent empty() {
+        return {0, 0, 0, ~0u};
+    }
+
+    Extent with(Extent other) const {
+        return {not_finite + other.not_finite, max(highest_logit, other.highest_logit),
+                max(highest_score, other.highest_score), min(lowest_score, other.lowest_score)};
+    }
+
+    Extent across_warp() const {
+        return {warp_total(not_finite), warp_most(highest_logit), warp_most(highest_score), warp_least(lowest_score)};
+    }
+};
+
+// What the kernels learn of each slice.
+struct Slice {
+    Extent extent;
+    // Σ exp(logit - highest_logit)
+    float powers;
+    // The exponent that `rest` is relative to.
+    float rest_unit;
+    // Of its candidates, and of those that are not among XTC's top choices.
+    ulong weight;
+    ulong rest;
+    Rank lightest_top;
+};
+static_assert(sizeof(Slice) == SLICE_BYTES, "the host allocates these");
+
+// The row that a draw is from.
+struct Logits {
+    Sample args;
+    Draw draw;
+    Extent extent;
+
+    explicit Logits(const Sample& args) : args(args), draw(*args.draw), extent(Extent::empty()) {
+        draw.least_exponent = fmaxf(draw.least_exponent, WEIGHTLESS);
+    }
+
+    Slice& slice(uint index) const {
+        return ((Slice*)args.slices)[index];
+    }
+
+    // False if there is nothing to draw from.
+    bool read_survey() {
+#pragma unroll 2
+        for (uint index = threadIdx.x % 32; index < slices(args); index += 32) {
+            extent = extent.with(slice(index).extent);
+        }
+        extent = extent.across_warp();
+        return extent.not_finite == 0;
+    }
+
+    float logit(uint id) const {
+        return args.logits[(ulong)draw.row * args.vocabulary + id];
+    }
+
+    float penalized(float logit, uint id, uint seen_of_group) const {
+        if ((seen_of_group >> (id % GROUP) & 1) == 0) {
+            return logit;
+        }
+        return clipped(logit > 0.0f ? logit / draw.repeat_penalty : logit * draw.repeat_penalty, -FLT_MAX, FLT_MAX);
+    }
+
+    uint seen(uint group) const {
+        return args.seen ? args.seen[group] : 0;
+    }
+
+    Rank rank(uint id) const {
+        return rank_of(key_of(penalized(logit(id), id, seen(id / GROUP))), id);
+    }
+
+    float exponent(float score) const {
+        return (score - score_of(extent.highest_score)) / draw.temperature;
+    }
+
+    float exponent(Rank rank) const {
+        return exponent(score_in(rank));
+    }
+
+    // The share `top_p` of `total`, rounded up.
+    ulong nucleus(ulong total) const {
+        return __umul64hi(draw.top_p, total) + (draw.top_p * total != 0);
+    }
+
+    // XTC's top choices have this exponent or more.
+    float top_exponent(ulong total) const {
+        return logf(draw.xtc_threshold * ((float)total / WHOLE));
+    }
+
+    // Picks a thread by its weight.
+    Reached<ulong> draw_from(ulong weight) const {
+        Line<ulong> line = line_up(weight);
+        return reach(line, __umul64hi(draw.point, line.total) + 1);
+    }
+};
+
+// Calls `visit` with the candidates among `PER_THREAD` tokens in a row, and their exponents.
+template <class Visit>
+inline void each_candidate(const Logits& row, uint slice, uint thread, Visit visit) {
+    Rank ranks[PER_THREAD];
+#pragma unroll
+    for (uint i = 0; i < PER_THREAD; i++) {
+        uint id = slice * SLICE + thread * PER_THREAD + i;
+        ranks[i] = id < row.args.vocabulary ? row.rank(id) : BELOW_ALL;
+    }
+#pragma unroll
+    for (Rank rank : ranks) {
+        float exponent = row.exponent(rank);
+        if (rank != BELOW_ALL && exponent >= row.draw.least_exponent) {
+            visit(rank, exponent);
+        }
+    }
+}

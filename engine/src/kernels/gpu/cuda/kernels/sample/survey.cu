@@ -1,0 +1,53 @@
+// Finds each slice's extent and each group's highest logit and score, and enters the newest token in the bitmap.
+extern "C" __global__ void __launch_bounds__(THREADS) sample_survey(const Sample args) {
+    constexpr uint TEAM = GROUP / PER_THREAD;
+    await_predecessor();
+    Logits row(args);
+    uint group = (blockIdx.x * THREADS + threadIdx.x) / TEAM, lane = threadIdx.x % TEAM;
+    bool has_newest = row.draw.newest / GROUP == group;
+    uint seen = (group < groups(args) ? row.seen(group) : 0) | (uint)has_newest << (row.draw.newest % GROUP);
+
+    float logits[PER_THREAD];
+#pragma unroll
+    for (uint i = 0; i < PER_THREAD; i++) {
+        uint id = group * GROUP + i * TEAM + lane;
+        logits[i] = id < args.vocabulary ? row.logit(id) : -INFINITY;
+    }
+    Extent extent = Extent::empty();
+#pragma unroll
+    for (uint i = 0; i < PER_THREAD; i++) {
+        uint id = group * GROUP + i * TEAM + lane;
+        if (id < args.vocabulary) {
+            uint score = key_of(row.penalized(logits[i], id, seen));
+            extent = extent.with({!(fabsf(logits[i]) <= FLT_MAX), key_of(logits[i]), score, score});
+        }
+    }
+    auto most = [](uint a, uint b) { return max(a, b); };
+    uint best_logit = across_lanes<TEAM>(extent.highest_logit, most);
+    uint best_score = across_lanes<TEAM>(extent.highest_score, most);
+    extent = across_block(extent, [](Extent own) { return own.across_warp(); });
+
+    float powers = 0.0f;
+    if (row.draw.wants_odds) {
+#pragma unroll
+        for (float logit : logits) {
+            powers += expf(logit - score_of(extent.highest_logit));
+        }
+        powers = block_total(powers);
+    }
+    if (lane == 0 && group < groups(args)) {
+        args.best_logits[group] = best_logit;
+        args.best_scores[group] = best_score;
+        if (has_newest) {
+            args.seen[group] = seen;
+        }
+    }
+    if (threadIdx.x == 0) {
+        row.slice(blockIdx.x).extent = extent;
+        row.slice(blockIdx.x).powers = powers;
+    }
+    if (blockIdx.x == 0 && args.bin_counts) {
+        args.bin_counts[threadIdx.x] = 0;
+        args.bin_weights[threadIdx.x] = 0;
+    }
+}

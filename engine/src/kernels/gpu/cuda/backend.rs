@@ -133,6 +133,7 @@ impl Backend for Cuda {
     }
 
     fn index(&self, queries: &Value, weights: &Value, cache: &Cache, position: usize) -> Result<Vec<f32>> {
+        self.send_held_write()?;
         self.plain.index(&*self.ready(queries)?, &*self.ready(weights)?, cache, position)
     }
 
@@ -157,10 +158,12 @@ impl Backend for Cuda {
     }
 
     fn export(&self, cache: &Cache, positions: Range<usize>, out: &mut dyn Write) -> Result<()> {
+        self.send_held_write()?;
         self.plain.export(cache, positions, out)
     }
 
     fn import(&self, cache: &mut Cache, positions: Range<usize>, input: &mut dyn Read) -> Result<()> {
+        self.send_held_write()?;
         self.plain.import(cache, positions, input)
     }
 }

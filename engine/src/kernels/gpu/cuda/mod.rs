@@ -46,6 +46,7 @@ pub struct Cuda {
     /// Rotary frequencies, and their copies.
     ropes: RefCell<Vec<(Vec<f32>, Memory)>>,
     seen: RefCell<Option<sample::Seen>>,
+    attention: attention::Attention,
     plain: Gpu<Stream>,
 }
 
@@ -58,6 +59,7 @@ impl Cuda {
             tables: RefCell::default(),
             ropes: RefCell::default(),
             seen: RefCell::default(),
+            attention: Default::default(),
             plain,
         })
     }

@@ -35,6 +35,8 @@ pub fn run(checker: &Checker, workload: &Workload) -> Result<()> {
     })?;
     super::sample::probe::run(checker)?;
 
+    super::attention::probes::run(checker, random, workload)?;
+
     let sets: Vec<_> = workload.projections.iter().collect();
     for set in one_of_each(&sets, |set| kinds(set.iter().copied()), |set| set.iter().all(|it| can_tell(it))) {
         let cut = |it: &&Linear| if it.transposed { (*it).clone() } else { it.slice(0..it.outputs().min(MOST_ROWS)) };

@@ -1,5 +1,6 @@
 //! These need a driver: a GPU's, or that of `simulator/`. Whole models are tested in `model/device`.
 
+mod attention;
 mod launches;
 mod sample;
 mod values;

@@ -11,7 +11,7 @@ speed      sconce bench on those files, against llama.cpp's figures and the targ
 
 A step that fails does not stop the next. The status is 1 if any failed; a missed target is no failure.
 For a machine without Rust, run `gpu.py --pack FOLDER` on one that has it, and pass the programs from there.
-Needs: gguf, numpy, and 25 GB for the files, which are written once.
+Needs: Linux, gguf, numpy, and 25 GB for the files, which are written once.
 """
 
 import argparse
@@ -83,7 +83,10 @@ def build(target: str, *arguments: str) -> Path:
 
 def bandwidth() -> float:
     """Bytes a second of the first GPU's memory, by its clock and its width."""
-    driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    try:  # in the order in which sconce looks
+        driver = ctypes.CDLL("libcuda.so")
+    except OSError:
+        driver = ctypes.CDLL("libcuda.so.1")
     device, kilohertz, bits = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     memory_clock_rate, global_memory_bus_width = 36, 37
     status = (

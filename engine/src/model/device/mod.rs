@@ -19,6 +19,9 @@ use super::weights::Weights;
 use crate::checkpoint::Findings;
 use crate::kernels::gpu::is_out_of_memory;
 
+/// A model that runs is better left slow than given a context of fewer tokens than this.
+const SHORTEST_ADVISED: usize = 2048;
+
 /// The bytes of a GPU's own memory that a model loaded with these options could take, counting those that the loaded
 /// one gives back. `None` if it would not run on such a GPU.
 pub fn gpu_memory_free(options: &LoadOptions) -> Option<u64> {
@@ -131,7 +134,7 @@ impl Opened {
         let division = divide(placement, needs.weights, on_gpu(&placement, context), beside.at(context));
         if let Some(on_cpu) = division.on_cpu() {
             let message = format!("{shortage} So the CPU runs {on_cpu}, and the GPU the rest.");
-            let mut shorter = (8..=context.ilog2()).rev().map(|power| 1 << power);
+            let mut shorter = (SHORTEST_ADVISED.ilog2()..=context.ilog2()).rev().map(|power| 1 << power);
             let hint = match shorter.find(|&context| on_gpu(leanest_whole, context).total_bytes() <= free) {
                 Some(fits) => format!("All of it would fit with --context {fits}, or /set context {fits}."),
                 None => format!(

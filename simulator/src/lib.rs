@@ -5,3 +5,5 @@ mod instructions;
 mod machine;
 mod ptx;
 mod settings;
+
+pub use api::take_complaint;

@@ -7,7 +7,7 @@ mod device;
 mod kernels;
 mod streams;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -53,12 +53,19 @@ static INITIALIZED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static HAS_CONTEXT: Cell<bool> = const { Cell::new(false) };
+    static COMPLAINT: RefCell<String> = RefCell::default();
 }
 
 /// Says why, which a code alone does not.
 fn complain(status: Status, cause: impl std::fmt::Display) -> Status {
     eprintln!("simulator: {cause}");
+    COMPLAINT.set(cause.to_string());
     status
+}
+
+/// What this thread's last failed call or fault printed.
+pub fn take_complaint() -> String {
+    COMPLAINT.take()
 }
 
 fn require(condition: bool, cause: impl std::fmt::Display) -> Outcome {

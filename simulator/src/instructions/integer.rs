@@ -168,7 +168,7 @@ fn exact(of: Type, f: impl Fn([i128; 4]) -> i128 + Send + Sync + 'static) -> Com
     })
 }
 
-/// The carry flag is the last operand, which these read, write or both.
+/// The carry flag is the last operand, which these read, write or both. A subtraction sets it if it does not borrow.
 fn with_carry(opcode: &mut Opcode, of: Type) -> Option<Compute> {
     let (reads, writes, bits) = (opcode.name.ends_with('c'), opcode.take("cc"), of.bits());
     let subtracts = opcode.name.starts_with("sub");
@@ -187,8 +187,8 @@ fn with_carry(opcode: &mut Opcode, of: Type) -> Option<Compute> {
                 Some(shift) => ((of.integer(a[lane]).wrapping_mul(of.integer(b[lane])) >> shift) as u64, c[lane]),
                 None => (a[lane], b[lane]),
             };
-            let right = unsigned(right) + i128::from(reads && carry[lane]);
-            unsigned(left) + if subtracts { -right } else { right }
+            let right = if subtracts { !right } else { right };
+            unsigned(left) + unsigned(right) + i128::from(if reads { carry[lane] } else { subtracts })
         });
         registers.set(operands[0], mask, each(|lane| sums[lane] as u64));
         if writes {

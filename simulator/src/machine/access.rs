@@ -2,7 +2,9 @@
 
 use super::global::{self, LOCAL_WINDOW, PARAMETER_WINDOW, SHARED_WINDOW, WINDOW_BITS, outside};
 use super::races::Touch;
-use super::registers::{LANES, Lanes, Mask, Operand, Registers, Value, each, first, has, lanes, mask_where};
+use super::registers::{
+    ALL, LANES, Lanes, Mask, Operand, Registers, Value, blend, each, first, has, lanes, mask_where,
+};
 use super::warp::Warp;
 use super::{Block, Fault, Seen, fault, in_order};
 use crate::api::Status;
@@ -15,6 +17,18 @@ struct Places {
     shared: Mask,
 }
 
+/// An allocation, a shared variable, local memory or the parameters.
+struct Region {
+    name: &'static str,
+    start: u64,
+    size: u64,
+    bytes: *mut u8,
+    /// The distance between the lanes' own copies.
+    stride: usize,
+    /// What the access is, if it conflicts with earlier kernels that may still be running.
+    overlap: Option<&'static str>,
+}
+
 /// A `cp.async` that has not been waited for.
 pub struct PendingCopy {
     lanes: Mask,
@@ -25,6 +39,7 @@ pub struct PendingCopy {
 }
 
 impl Block<'_> {
+    #[inline(always)]
     fn addresses(registers: &Registers, base: Operand, access: Access) -> Lanes<u64> {
         let window = match access.space {
             Space::Shared => SHARED_WINDOW,
@@ -38,7 +53,7 @@ impl Block<'_> {
         each(|lane| window << WINDOW_BITS | u64::from(bases[lane].wrapping_add(access.offset as u32)))
     }
 
-    /// Checks an access of `size` bytes, aligned as `access` needs, one variable or allocation at a time.
+    /// Checks an access of `size` bytes in each lane, aligned as `access` needs.
     fn locate(
         &mut self,
         warp: &Warp,
@@ -48,72 +63,91 @@ impl Block<'_> {
         size: u64,
         write: bool,
     ) -> Result<Places, Fault> {
-        let alignment = u64::from(access.size());
-        let misaligned = mask & mask_where(|lane| addresses[lane] & (alignment - 1) != 0);
-        if misaligned != 0 {
-            let cause = format!("misaligned: {alignment} bytes at {:#x}", addresses[first(misaligned)]);
-            return Err(Fault { status: Status::MisalignedAddress, ..fault(misaligned, cause) });
-        }
-        let mut places = Places { pointers: [std::ptr::null_mut(); LANES], shared: 0 };
-        let mut left = mask;
-        while left != 0 {
-            let address = addresses[first(left)];
-            let window = address >> WINDOW_BITS;
-            let mut stride = 0;
-            let (start, limit, bytes, what) = match window {
-                SHARED_WINDOW if matches!(access.space, Space::Shared | Space::Generic) => {
-                    let index = (address as u32 >> SHARED_VARIABLE_BITS) as usize;
-                    let Some(variable) = self.kernel.shared.get(index.wrapping_sub(1)) else {
-                        return Err(fault(
-                            left,
-                            format!("out of bounds: {:#x} is in no shared variable", address as u32),
-                        ));
-                    };
-                    let limit = variable.size.unwrap_or(self.launch.dynamic_shared);
-                    let bytes = self.scratch.shared.as_mut_ptr().wrapping_add(variable.offset as usize);
-                    (window << WINDOW_BITS | u64::from(variable.address), limit.into(), bytes, "a shared variable")
-                }
-                LOCAL_WINDOW if access.space != Space::Global => {
-                    stride = self.kernel.local_size as usize;
-                    let bytes = self.scratch.local.as_mut_ptr().wrapping_add(warp.index * LANES * stride);
-                    (window << WINDOW_BITS, stride as u64, bytes, "local memory")
-                }
-                PARAMETER_WINDOW if access.space != Space::Global && !write => {
-                    let bytes = &self.launch.parameters;
-                    (window << WINDOW_BITS, bytes.len() as u64, bytes.as_ptr().cast_mut(), "the parameters")
-                }
-                _ => {
-                    let seen = self.allocation(address).map_err(|cause| fault(left, cause))?;
-                    seen.written |= write;
-                    let (unsettled, found) = (seen.unsettled, &seen.allocation);
-                    let region = (found.address, found.size, found.bytes, "an allocation");
-                    if self.launch.overlaps {
-                        let here = left & mask_where(|lane| addresses[lane] >> WINDOW_BITS == window);
-                        check_overlap(here, warp.waited, access, write, unsettled)?;
-                    }
-                    region
-                }
-            };
-            let offsets = each(|lane| addresses[lane].wrapping_sub(start));
-            let ends = (limit + 1).saturating_sub(size);
-            let inside = left & mask_where(|lane| offsets[lane] < ends);
-            if !has(inside, first(left)) {
-                return Err(fault(left, outside(size, offsets[first(left)] as i64, what, limit)));
-            }
-            let pointer = |lane: usize| bytes.wrapping_add(lane * stride).wrapping_add(offsets[lane] as usize);
-            if left == mask {
-                let idle = pointer(first(left));
-                places.pointers = each(|lane| if has(inside, lane) { pointer(lane) } else { idle });
-            } else {
-                lanes(inside).for_each(|lane| places.pointers[lane] = pointer(lane));
-            }
-            places.shared |= if window == SHARED_WINDOW { inside } else { 0 };
-            left &= !inside;
-        }
         if let Some(profile) = &mut self.profile {
             profile.access(addresses, mask, size, write);
         }
+        // Nearly always, all the lanes are within one region.
+        let leader = addresses[first(mask)];
+        let addresses = if mask == ALL { addresses } else { &blend(mask, addresses, &[leader; LANES]) };
+        let region = self.region(warp, leader, access, write).map_err(|cause| fault(mask, cause))?;
+        let (last, low_bits) = (region.size.wrapping_sub(size), u64::from(access.size()) - 1);
+        let offsets = each(|lane| addresses[lane].wrapping_sub(region.start));
+        let (signs, bits) = offsets.iter().zip(addresses).fold((0, 0), |(signs, bits), (offset, address)| {
+            (signs | offset | last.wrapping_sub(*offset), bits | address)
+        });
+        if signs >> 63 == 0
+            && bits & low_bits == 0
+            && (warp.waited & mask == mask && !access.read_only || region.overlap.is_none())
+        {
+            let pointers = each(|lane| region.bytes.wrapping_add(offsets[lane] as usize));
+            let pointers = if region.stride == 0 {
+                pointers
+            } else {
+                each(|lane| pointers[lane].wrapping_add(lane * region.stride))
+            };
+            return Ok(Places { pointers, shared: if leader >> WINDOW_BITS == SHARED_WINDOW { mask } else { 0 } });
+        }
+        let mut places = Places { pointers: [std::ptr::null_mut(); LANES], shared: 0 };
+        for (lane, &address) in addresses.iter().enumerate() {
+            let fault = |cause| fault(if has(mask, lane) { 1 << lane } else { mask }, cause);
+            let region = self.region(warp, address, access, write).map_err(fault)?;
+            let offset = address.wrapping_sub(region.start);
+            if address & low_bits != 0 {
+                let cause = format!("misaligned: {} bytes at offset {offset} of {}", access.size(), region.name);
+                return Err(Fault { status: Status::MisalignedAddress, ..fault(cause) });
+            } else if offset > region.size || size > region.size - offset {
+                return Err(fault(outside(size, offset as i64, region.name, region.size)));
+            } else if let Some(deed) = region.overlap.filter(|_| has(mask & !warp.waited, lane)) {
+                return Err(fault(format!("{deed}, before griddepcontrol.wait")));
+            } else if let Some(deed) = region.overlap.filter(|_| access.read_only) {
+                return Err(fault(format!("{deed}, by ld.global.nc, which may move above griddepcontrol.wait")));
+            }
+            places.pointers[lane] = region.bytes.wrapping_add(lane * region.stride + offset as usize);
+            places.shared |= mask & u32::from(address >> WINDOW_BITS == SHARED_WINDOW) << lane;
+        }
         Ok(places)
+    }
+
+    #[inline(always)]
+    fn region(&mut self, warp: &Warp, address: u64, access: Access, write: bool) -> Result<Region, String> {
+        let window = address >> WINDOW_BITS;
+        let region =
+            |name, size, bytes| Region { name, start: window << WINDOW_BITS, size, bytes, stride: 0, overlap: None };
+        Ok(match window {
+            SHARED_WINDOW if matches!(access.space, Space::Shared | Space::Generic) => {
+                let index = (address as u32 >> SHARED_VARIABLE_BITS) as usize;
+                let variable = self.kernel.shared.get(index.wrapping_sub(1));
+                let variable =
+                    variable.ok_or_else(|| format!("out of bounds: {:#x} is in no shared variable", address as u32))?;
+                let bytes = self.scratch.shared.as_mut_ptr().wrapping_add(variable.offset as usize);
+                let region =
+                    region("a shared variable", variable.size.unwrap_or(self.launch.dynamic_shared).into(), bytes);
+                Region { start: region.start | u64::from(variable.address), ..region }
+            }
+            LOCAL_WINDOW if access.space != Space::Global => {
+                let stride = self.kernel.local_size as usize;
+                let bytes = self.scratch.local.as_mut_ptr().wrapping_add(warp.index * LANES * stride);
+                Region { stride, ..region("local memory", stride as u64, bytes) }
+            }
+            PARAMETER_WINDOW if access.space != Space::Global && !write => region(
+                "the parameters",
+                self.launch.parameters.len() as u64,
+                self.launch.parameters.as_ptr().cast_mut(),
+            ),
+            _ => {
+                let overlaps = self.launch.overlaps;
+                let Seen { allocation, unsettled, written, .. } = self.allocation(address)?;
+                *written |= write;
+                let deed =
+                    if write { "a store to global memory" } else { "a load of what an earlier kernel may still write" };
+                let overlap = (overlaps && (write || *unsettled)).then_some(deed);
+                Region {
+                    start: allocation.address,
+                    overlap,
+                    ..region("an allocation", allocation.size, allocation.bytes)
+                }
+            }
+        })
     }
 
     fn allocation(&mut self, address: u64) -> Result<&mut Seen, String> {
@@ -306,26 +340,6 @@ impl Block<'_> {
             copy.lanes &= !(mask & due);
             copy.lanes != 0
         });
-    }
-}
-
-/// The rules for a kernel that may start while earlier ones still run.
-fn check_overlap(mask: Mask, waited: Mask, access: Access, write: bool, unsettled: bool) -> Result<(), Fault> {
-    let early = mask & !waited;
-    if write && early != 0 {
-        Err(fault(early, "a store to global memory before griddepcontrol.wait"))
-    } else if unsettled && early != 0 {
-        Err(fault(
-            early,
-            "a load before griddepcontrol.wait, from an allocation that an earlier kernel may still write",
-        ))
-    } else if unsettled && access.read_only {
-        Err(fault(
-            mask,
-            "ld.global.nc, which may move above griddepcontrol.wait, from an allocation that an earlier kernel may still write",
-        ))
-    } else {
-        Ok(())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds races in shared memory, by remembering who last touched each cell and who has met whom since.
 
-use super::registers::{ALL, LANES, Lanes, Mask, first, has, lanes};
+use super::registers::{ALL, LANES, Lanes, Mask, first, has, lanes, mask_where};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Touch {
@@ -32,6 +32,7 @@ struct Cell {
 #[derive(Clone, Default)]
 struct Meetings {
     all: u32,
+    some: u32,
     pairs: Lanes<Lanes<u32>>,
 }
 
@@ -40,14 +41,16 @@ impl Meetings {
         if parties == ALL {
             self.all = time;
         } else {
+            self.some = time;
             lanes(parties).for_each(|one| lanes(parties).for_each(|other| self.pairs[one][other] = time));
         }
     }
 
     /// Those of `others` whom `party` has not met since `time`.
+    #[inline(always)]
     fn strangers(&self, party: usize, others: Mask, time: u32) -> Mask {
         let others = if self.all > time { 0 } else { others & !(1 << party) };
-        lanes(others).filter(|&other| self.pairs[party][other] <= time).fold(0, |mask, other| mask | 1 << other)
+        if self.some <= time { others } else { others & mask_where(|other| self.pairs[party][other] <= time) }
     }
 }
 
@@ -98,14 +101,16 @@ impl Races {
         let check = |earlier: Visitors, verb: &str| {
             if earlier.time < barrier { Ok(()) } else { ordered(warps, lanes, warp, lane, earlier, verb) }
         };
-        let join = |earlier: Visitors| {
-            let settled = earlier.time < barrier;
-            let same_lanes = !settled && earlier.time >= lanes.all && has(earlier.warps, warp);
-            Visitors {
-                time: now,
-                warps: alone.warps | if settled { 0 } else { earlier.warps },
-                lanes: alone.lanes | if same_lanes { earlier.lanes } else { 0 },
-            }
+        // A visit stands for all those that are ordered before it.
+        let join = |earlier: Visitors| Visitors {
+            time: now,
+            warps: alone.warps | warps.strangers(warp, earlier.warps, earlier.time),
+            lanes: alone.lanes
+                | if earlier.time >= barrier && has(earlier.warps, warp) {
+                    lanes.strangers(lane, earlier.lanes, earlier.time)
+                } else {
+                    0
+                },
         };
         for cell in &mut self.cells[cells] {
             if cell.in_flight && touch != Touch::Rewrite {

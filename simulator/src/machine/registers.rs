@@ -1,5 +1,7 @@
 //! A warp's registers. A row holds 32 bits for each lane, and a 64-bit register is two rows.
 
+use std::hint::black_box;
+
 pub const LANES: usize = 32;
 /// One bit for each lane.
 pub type Mask = u32;
@@ -58,9 +60,30 @@ pub fn each<T: Copy + Default>(mut value: impl FnMut(usize) -> T) -> Lanes<T> {
     values
 }
 
+/// Each lane's bit. Loops vectorize over this table, and not over shifts by the lane's number.
+static BITS: Lanes<Mask> = {
+    let (mut bits, mut lane) = ([0; LANES], 0);
+    while lane < LANES {
+        bits[lane] = 1 << lane;
+        lane += 1;
+    }
+    bits
+};
+
 #[inline(always)]
 pub fn mask_where(test: impl Fn(usize) -> bool) -> Mask {
-    (0..LANES).fold(0, |mask, lane| mask | u32::from(test(lane)) << lane)
+    let bits = black_box(&BITS);
+    (0..LANES).fold(0, |mask, lane| mask | bits[lane] & u32::from(test(lane)).wrapping_neg())
+}
+
+/// `chosen` in the lanes of the mask, and `others` elsewhere.
+#[inline(always)]
+pub fn blend<T: Value>(mask: Mask, chosen: &Lanes<T>, others: &Lanes<T>) -> Lanes<T> {
+    let bits = black_box(&BITS);
+    each(|lane| {
+        let (chosen, other) = (chosen[lane], others[lane]);
+        if mask & bits[lane] == 0 { other } else { chosen }
+    })
 }
 
 #[inline(always)]
@@ -104,7 +127,7 @@ impl Registers<'_> {
     #[inline(always)]
     fn set_row(&mut self, row: u32, mask: Mask, values: Lanes<u32>) {
         let row = &mut self.rows[row as usize].0;
-        if mask == ALL { *row = values } else { blend(row, mask, values) }
+        *row = if mask == ALL { values } else { blend(mask, &values, row) };
     }
 
     /// The lanes in which a predicate holds.
@@ -113,9 +136,4 @@ impl Registers<'_> {
         let values = self.get::<u32>(predicate);
         mask_where(|lane| values[lane] != 0)
     }
-}
-
-#[inline(never)]
-fn blend(row: &mut Lanes<u32>, mask: Mask, values: Lanes<u32>) {
-    *row = each(|lane| row[lane] ^ (row[lane] ^ values[lane]) & (mask >> lane & 1).wrapping_neg());
 }

@@ -34,6 +34,9 @@ pub struct Stack<D: Driver> {
     /// The host's copy of the table.
     #[cfg(feature = "cuda")]
     pub layouts: Vec<Stored>,
+    /// Why the packed decoders cannot read these layouts, once that has been looked into.
+    #[cfg(feature = "cuda")]
+    pub obstacle: std::sync::OnceLock<Option<&'static str>>,
     pub planes: [Memory<D>; 3],
     pub codebook: Memory<D>,
 }
@@ -204,6 +207,8 @@ impl<D: Driver> Gpu<D> {
                         table,
                         #[cfg(feature = "cuda")]
                         layouts: Vec::new(),
+                        #[cfg(feature = "cuda")]
+                        obstacle: std::sync::OnceLock::new(),
                         planes,
                         codebook,
                     },

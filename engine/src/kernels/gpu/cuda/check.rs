@@ -172,6 +172,10 @@ impl Cuda {
         true
     }
 
+    pub(super) fn is_checking(&self) -> bool {
+        self.permits.borrow().on_trial.is_some()
+    }
+
     /// Has the load report say why a kernel leaves its work to the plain path.
     pub(super) fn decline(&self, kernel: &Kernel, reason: impl FnOnce() -> String) {
         let mut permits = self.permits.borrow_mut();

@@ -15,7 +15,7 @@ use hashbrown::HashMap;
 use super::super::fault;
 use super::super::shaders::first_error;
 use super::card::{Card, Doing, Handle, version_name};
-use super::program::Entry;
+use super::program::{Entry, WANTS_CACHE};
 use crate::kernels::Result;
 
 pub type Function = Handle<CUfunction>;
@@ -112,7 +112,9 @@ impl Compiler {
             // SAFETY: the module was just loaded.
             let function = Handle(unsafe { module::get_function(module, name) }.doing("finding a kernel")?);
             // Kernels share a multiprocessor only if they divide its memory between cache and shared memory alike.
-            self.set(function, Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+            if !matches!(&sibling, Entry::Fast(program) if program.settings.contains(&WANTS_CACHE)) {
+                self.set(function, Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+            }
             LOADED.lock().unwrap().entry(sibling).or_insert((function, 0));
         }
         Ok(())

@@ -48,6 +48,7 @@ pub struct Cuda {
     ropes: RefCell<Vec<(Vec<f32>, Memory)>>,
     seen: RefCell<Option<sample::Seen>>,
     attention: attention::Attention,
+    tiles: tiles::Tiles,
     plain: Gpu<Stream>,
 }
 
@@ -61,6 +62,7 @@ impl Cuda {
             ropes: RefCell::default(),
             seen: RefCell::default(),
             attention: Default::default(),
+            tiles: tiles::Tiles::default(),
             plain,
         })
     }

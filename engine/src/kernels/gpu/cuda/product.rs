@@ -11,10 +11,18 @@ use crate::kernels::{Experts, GateUp, Mlp, Result};
 /// A product that has not run yet. Its input has at most a norm of whole rows pending, here as everywhere below.
 pub struct Product {
     pub x: Pending,
+    /// If they are set, `x` is an MLP's up projection, which they have still to open.
+    pub gates: Option<Gates>,
     pub group: Arc<Group>,
     pub slots: Slots,
     /// Each slot's weight, if a token's slots are its experts, whose outputs are summed.
     pub weights: Option<Memory>,
+}
+
+/// If gate and up are interleaved, the rows have both.
+pub struct Gates {
+    pub rows: Arc<Rows>,
+    pub how: Gate,
 }
 
 impl Product {
@@ -58,11 +66,15 @@ impl Cuda {
 
     /// False if it was declined.
     fn fast_product(&self, product: &Product, to: Destination) -> Result<bool> {
-        Ok(self.matvec_product(product, to)? || self.tiled_product(product, to)?)
+        Ok(product.gates.is_none() && self.matvec_product(product, to)? || self.tiled_product(product, to)?)
     }
 
-    fn plain_product(&self, Product { x, group, slots, weights }: &Product) -> Result<Rows> {
-        let outputs = self.plain.multiply(&*self.complete(x)?, group, slots)?;
+    fn plain_product(&self, Product { x, gates, group, slots, weights }: &Product) -> Result<Rows> {
+        let mut x = self.complete(x)?;
+        if let Some(Gates { rows, how }) = gates {
+            x = Arc::new(self.plain.open_gates(rows, &x, *how)?);
+        }
+        let outputs = self.plain.multiply(&x, group, slots)?;
         match weights {
             Some(weights) => self.plain.sum_experts(&outputs, slots, weights),
             None => Ok(outputs),
@@ -82,7 +94,7 @@ impl Cuda {
     }
 
     pub(super) fn dense(&self, x: Pending, group: Arc<Group>) -> Product {
-        Product { slots: Slots::in_turn(x.rows.tokens, group.count), x, group, weights: None }
+        Product { slots: Slots::in_turn(x.rows.tokens, group.count), x, gates: None, group, weights: None }
     }
 
     /// Runs gate and up, and leaves the down projection to do. `mlps` are the experts, or one dense MLP.
@@ -91,15 +103,16 @@ impl Cuda {
         let group = |which: usize| self.plain.group(mlps.iter().map(|mlp| &mlp.gate_up.linears()[which]));
         let (gate, up) = (&*group(0)?, &*group(usize::from(!interleaved))?);
         let how = Gate::new(mlps[0].gating, if interleaved { 2 } else { 1 });
+        let slots = self.with_members(slots, mlps.len())?;
         let gated = GatedProduct { x, gate, up, how, slots: &slots };
-        let hidden = match self.matvec_gated(&gated)? {
-            Some(hidden) => hidden,
+        let (x, gates) = match self.matvec_gated(&gated)? {
+            Some(hidden) => (hidden.into(), None),
             None => match self.tiled_gated(&gated)? {
-                Some(hidden) => hidden,
-                None => self.plain.gated(&*self.complete(x)?, mlps, &slots)?,
+                Some((up, gates)) => (up, Some(gates)),
+                None => (self.plain.gated(&*self.complete(x)?, mlps, &slots)?.into(), None),
             },
         };
-        Ok(Product { x: hidden.into(), group: self.plain.group(mlps.iter().map(|mlp| &mlp.down))?, slots, weights })
+        Ok(Product { x, gates, group: self.plain.group(mlps.iter().map(|mlp| &mlp.down))?, slots, weights })
     }
 
     pub(super) fn mix_experts(&self, x: &Pending, routed_by: Pending, experts: &Experts) -> Result<Product> {
@@ -110,6 +123,6 @@ impl Cuda {
 
     /// In f32, since rounding would change the choice of experts.
     fn route_logits(&self, router: &Product) -> Result<Rows> {
-        self.plain_product(router)
+        self.tiled_logits(router)?.map_or_else(|| self.plain_product(router), Ok)
     }
 }

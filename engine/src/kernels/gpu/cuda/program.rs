@@ -61,6 +61,9 @@ impl fmt::Display for Setting {
     }
 }
 
+/// For a program that reads weights through the L1 cache, which then gets all that its shared memory can spare.
+pub const WANTS_CACHE: (&str, Setting) = ("WANTS_CACHE", Setting::Number(1));
+
 /// Each setting becomes a `#define`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Program {

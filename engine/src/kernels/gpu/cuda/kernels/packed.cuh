@@ -18,6 +18,8 @@ template <uint BLOCK_WEIGHTS, uint BLOCK_BYTES, uint ALIGNED, uint TO_A_SCALE, b
 struct Format {
     static constexpr uint WEIGHTS = BLOCK_WEIGHTS, BYTES = BLOCK_BYTES, ALIGNMENT = ALIGNED, SCALED = TO_A_SCALE;
     static constexpr bool HAS_OFFSETS = OFFSETS;
+    // Whether a code can be negative.
+    static constexpr bool IS_SIGNED = !OFFSETS;
     // Such a format has no `unpack`, only `widen`.
     static constexpr bool IS_FLOAT = false;
     // Whether scales lie in a plane apart.
@@ -68,7 +70,7 @@ __forceinline__ Words<(BYTES + 3) / 4> load(const uchar* bytes) {
         const uint* aligned = reinterpret_cast<const uint*>(bytes - skew);
 #pragma unroll
         for (uint i = 0; i < COUNT; i++) {
-            uint next = i + 1 < COUNT ? aligned[i + 1] : skew + BYTES > 4 * COUNT ? aligned[COUNT] : 0;
+            uint next = aligned[i + 1 < COUNT || skew + BYTES > 4 * COUNT ? i + 1 : i];
             words.at[i] = __funnelshift_r(aligned[i], next, 8 * skew);
         }
     }
@@ -276,7 +278,7 @@ struct decode_q6_k : Format<256, 210, 2, 16> {
 
     UNPACK {
         IN_SUPER_BLOCK;
-        auto low = load<16, 2>(b + g / 4 * 64 + g % 2 * 32 + j), high = load<16, 2>(b + 128 + g / 4 * 32 + j);
+        auto low = load<16, 2>(b + (n & 8) * 8 + (n & 3) * 16), high = load<16, 2>(b + 128 + (n & 8) * 4 + j);
         Run out = {{}, half_at(b, 208) / 4 * float(static_cast<signed char>(b[192 + n]))};
         EACH_WORD {
             uint middle = g % 4 < 2 ? low[i] << 2 : low[i] >> 2;
@@ -431,16 +433,20 @@ struct Stream : Format<32, 4 * BITS, BITS == 8 ? 16 : 4 * BITS & -(4 * BITS), TO
     }
 };
 
+// It has no branch, which would keep the next load waiting.
 __forceinline__ float plane_number(const uchar* plane, uint type, uint index) {
-    if (type == TYPE_F32) {
-        return __ldg(reinterpret_cast<const float*>(plane) + index);
-    }
-    uint bits = __ldg(reinterpret_cast<const ushort*>(plane) + index);
-    return type == TYPE_F16 ? from_f16(bits) : as_type<float>(bits << 16);
+    const uchar* number = plane + index * (type == TYPE_F32 ? 4 : 2);
+    uint skew = uint(reinterpret_cast<ulong>(number)) & (type == TYPE_F32 ? 0 : 2);
+    uint word = __ldg(reinterpret_cast<const uint*>(number - skew));
+    uint bits = permute(word, 0, type == TYPE_F32 ? 0x3210 : skew == 0 ? 0x1044 : 0x3244);
+    float as_half = from_f16(bits >> 16);
+    return type == TYPE_F16 ? as_half : as_type<float>(bits);
 }
 
 template <uint BITS>
 struct decode_affine : Stream<BITS, 32, true> {
+    static constexpr bool IS_SIGNED = BITS == 8;
+
     UNPACK {
         auto q = decode_affine::words(bytes, run);
         uint group = decode_affine::group(row, first);

@@ -3,6 +3,7 @@
 mod attention;
 mod launches;
 mod sample;
+mod tiles;
 mod values;
 
 use std::io::Write;

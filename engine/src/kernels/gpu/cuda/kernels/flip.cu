@@ -4,8 +4,13 @@ extern "C" __global__ void __launch_bounds__(WIDE) flip_weights(const Flipping a
     await_predecessor();
     uint item = blockIdx.x * WIDE + threadIdx.x, pairs = a.stride / 2;
     uint input = item % pairs * 2, unit = item / pairs;
-    Stored stored = a.w.table[a.first_matrix + blockIdx.y];
-    if (!stored.present || unit >= a.units) {
+    uint matrix = a.first_matrix + blockIdx.y;
+    bool wanted = a.chosen == nullptr;
+    for (uint slot = 0; !wanted && slot < a.slots; slot++) {
+        wanted = a.chosen[slot] == matrix;
+    }
+    Stored stored = a.w.table[matrix];
+    if (!wanted || !stored.present || unit >= a.units) {
         return;
     }
     // The padding repeats the last input's weights, which meet only zeros.

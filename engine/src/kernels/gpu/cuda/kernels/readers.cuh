@@ -1,7 +1,8 @@
 // How one thread reads a unit of a row's weights, which is four pieces of eight. Four units cover STEP columns, in an
 // order that suits the format. For columns past the row's end, a reader gives other weights of that row.
 //
-// `column` gives the first column of a piece, `load` starts to read, and `piece` decodes.
+// `column` gives the first column of a piece, `load` starts to read, and `piece` decodes. If a reader `IS_LARGE`, its
+// code is too long or its use too rare to be worth compiling for several sizes of tile.
 
 #define PIECES (UNIT / PIECE)
 
@@ -53,18 +54,18 @@ struct Floats {
 template <class F>
 struct Integers {
     static constexpr bool IS_LARGE = false;
+    // The two runs of a unit are ones that share their bytes, or their scale.
+    static constexpr uint APART = F::IS_STRIDED ? 4 : 1, TO_A_BLOCK = F::WEIGHTS / RUN;
     packed::Run runs[2];
 
-    // The two runs of a unit are those that share their bytes.
-    static __forceinline__ uint run(uint unit, uint which) {
-        return F::IS_STRIDED ? unit / 4 * 8 | unit % 4 | 4 * which : 2 * unit | which;
+    static __forceinline__ uint column(uint unit, uint piece) {
+        uint first = F::IS_STRIDED ? unit / 4 * 8 + unit % 4 : 2 * unit;
+        return (first + piece / 2 * APART) * RUN + piece % 2 * PIECE;
     }
 
-    static __forceinline__ uint column(uint unit, uint piece) { return run(unit, piece / 2) * RUN + piece % 2 * PIECE; }
-
     __forceinline__ void load(const Row& row, uint unit) {
-        uint first = F::IS_STRIDED ? min(unit / 4, row.columns / STEP - 1) * 8 + unit % 4 : 2 * min(unit, row.columns / UNIT - 1);
-        constexpr uint APART = F::IS_STRIDED ? 4 : 1, TO_A_BLOCK = F::WEIGHTS / RUN;
+        uint first = F::IS_STRIDED ? min(unit / 4, row.columns / STEP - 1) * 8 + unit % 4
+                                   : 2 * min(unit, row.columns / UNIT - 1);
         const uchar* block = F::block(row.codes, first);
         // Once the compiler knows only this of the first run, it sees what the second shares with it.
         uint within = first % TO_A_BLOCK;
@@ -80,7 +81,8 @@ struct Integers {
         const packed::Run& own = runs[piece / 2];
 #pragma unroll
         for (uint i = 0; i < PIECE; i++) {
-            w[i] = float(static_cast<signed char>(own.codes[piece % 2 * 2 + i / 4] >> i % 4 * 8)) * own.scale + own.offset;
+            signed char code = own.codes[piece % 2 * 2 + i / 4] >> i % 4 * 8;
+            w[i] = float(code) * own.scale + own.offset;
         }
     }
 };

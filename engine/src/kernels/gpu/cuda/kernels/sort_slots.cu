@@ -67,9 +67,9 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS) sort_slots(const Sort
     uint place = sum_before(slots, total), tile = sum_before(tiles, total);
     uint4* listed = reinterpret_cast<uint4*>(a.listed);
     for (uint i = 0; i < OWN_EXPERTS; i++) {
-        uint count = own[i];
+        uint expert = threadIdx.x * OWN_EXPERTS + i, count = own[i];
         for (uint first = 0; first < count; first += TILE_TOKENS) {
-            listed[tile++] = make_uint4(threadIdx.x * OWN_EXPERTS + i, place + first, min(count - first, TILE_TOKENS), 0);
+            listed[tile++] = make_uint4(expert, place + first, min(count - first, TILE_TOKENS), 0);
         }
         own[i] = place;
         place += count;

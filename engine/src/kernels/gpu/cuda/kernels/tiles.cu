@@ -85,16 +85,18 @@ __forceinline__ void accumulate(const Tiling& a, const Tile& tile, const Row (&r
     uint starts[ROUNDS];
 #pragma unroll
     for (uint round = 0; round < ROUNDS; round++) {
-        starts[round] = tile.slot(a, round * COPIED_AT_ONCE + threadIdx.x / 8) / a.slots_to_an_input * (a.stride / PIECE);
+        uint slot = tile.slot(a, round * COPIED_AT_ONCE + threadIdx.x / 8);
+        starts[round] = slot / a.slots_to_an_input * (a.stride / PIECE);
     }
+    const uint4* x = reinterpret_cast<const uint4*>(a.x);
     auto copy_inputs = [&](uint step) {
 #pragma unroll
-        for (uint half = 0; half < 2; half++) {
-            uint piece = 2 * half + r % 2, column = Reader::column(4 * step + unit, piece);
+        for (uint pair = 0; pair < PIECES / 2; pair++) {
+            uint piece = 2 * pair + r % 2, column = Reader::column(4 * step + unit, piece);
             bool inside = column < a.stride;
 #pragma unroll
             for (uint round = 0; round < ROUNDS; round++) {
-                const uint4* from = reinterpret_cast<const uint4*>(a.x) + (starts[round] + (inside ? column / PIECE : 0));
+                const uint4* from = x + (starts[round] + (inside ? column / PIECE : 0));
                 copy_16(&stages[step % 2].at(round * COPIED_AT_ONCE + threadIdx.x / 8, piece, unit), from, inside);
             }
         }
@@ -124,12 +126,12 @@ __forceinline__ void accumulate(const Tiling& a, const Tile& tile, const Row (&r
             }
 #pragma unroll
             for (uint eight = 0; eight < USED; eight++) {
-                uint4 x = stages[step % 2].at(8 * eight + r, piece, unit);
+                uint4 inputs = stages[step % 2].at(8 * eight + r, piece, unit);
 #pragma unroll
                 for (uint pair = 0; pair < OWN_ROWS / 2; pair++) {
                     const uint4 &low = w[2 * pair], &high = w[2 * pair + 1];
-                    multiply_halves(sums[eight][pair], {low.x, high.x, low.y, high.y}, x.x, x.y);
-                    multiply_halves(sums[eight][pair], {low.z, high.z, low.w, high.w}, x.z, x.w);
+                    multiply_halves(sums[eight][pair], {low.x, high.x, low.y, high.y}, inputs.x, inputs.y);
+                    multiply_halves(sums[eight][pair], {low.z, high.z, low.w, high.w}, inputs.z, inputs.w);
                 }
             }
         }

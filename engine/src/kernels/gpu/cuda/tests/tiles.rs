@@ -278,7 +278,9 @@ fn experts_of_several_formats_and_transposed_ones_multiply() {
         };
         let mlps = [F32, BF16, BF16, F32].map(&mut mlp).into();
         let (experts, x) = (experts(random, mlps, 2), random.values(30 * 32));
-        Case::new(Work::Experts(&experts), &x, 30).check(&cuda, "mixed experts");
+        for tokens in [1, 30] {
+            Case::new(Work::Experts(&experts), &x[..tokens * 32], tokens).check(&cuda, "mixed experts");
+        }
     }
 }
 

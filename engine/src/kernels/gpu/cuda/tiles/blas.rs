@@ -87,7 +87,7 @@ impl Cuda {
         let handle = Handle(result::create_handle().map_err(refused)?);
         let blas = Blas { handle, card: self.stream().card, workspace };
         let exact_sums = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-        // SAFETY: the stream and the workspace outlive the handle. Setting the stream resets the workspace, so it is first.
+        // SAFETY: the stream and the workspace outlive the handle. The stream comes first: it resets the workspace.
         unsafe {
             result::set_stream(handle.0, stream.cast()).map_err(refused)?;
             let room = pointer(&blas.workspace, 0);

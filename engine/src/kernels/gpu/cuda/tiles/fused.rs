@@ -10,7 +10,7 @@ use super::super::product::Destination;
 use super::super::program::Program;
 use super::super::{Cuda, Grid, Group, Memory, Slots, Stream};
 use super::kernels::{FLIP, Flipping, MULTIPLY, Matrices, Reader, SORT, SORT_THREADS, STEP, Sorting};
-use super::kernels::{TILE_ROWS, TILE_TOKENS, Tiling, program};
+use super::kernels::{TILE_ROWS, TILE_TOKENS, Tiling, UNIT, program};
 use super::{MANY_TOKENS, Narrowed, wide};
 use crate::kernels::Result;
 
@@ -34,10 +34,6 @@ fn multiplier(group: &Group, stack: &Stack<Stream>) -> Program {
 impl Cuda {
     pub(super) fn may_fuse(&self, slots: &Slots, group: &Group) -> bool {
         let (routed, transposed) = (slots.chosen.is_some(), group.first.transposed);
-        // All experts would be flipped for the sake of a few.
-        if routed && transposed && slots.tokens < MANY_TOKENS {
-            return false;
-        }
         let may_read = |stack| {
             (!transposed || self.may_run(&Reader::of(group, stack).program(&FLIP)))
                 && self.may_run(&multiplier(group, stack))
@@ -106,25 +102,22 @@ impl Cuda {
             let at_once = (self.tiles.slab_bytes / (2 * outputs * x.stride)).clamp(1, group.count);
             let slab = self.plain.scratch(at_once * 2 * outputs * x.stride)?;
             for matrices in (0..group.count).step_by(at_once).map(|first| first..group.count.min(first + at_once)) {
-                self.flip(group, stack, matrices.clone(), x.stride, &slab)?;
+                let (inputs, units) = (group.first.inputs(), outputs.next_multiple_of(STEP) / UNIT);
+                let flipping = Flipping {
+                    w: Matrices::new(group, stack),
+                    first_matrix: matrices.start,
+                    chosen: slots.chosen.as_ref().filter(|_| slots.tokens < MANY_TOKENS).into(),
+                    slots: slots.count(),
+                    inputs,
+                    stride: x.stride,
+                    units,
+                    out: (&slab).into(),
+                };
+                let grid = wide([(units * x.stride / 2).div_ceil(WIDE), matrices.len(), 1]);
+                self.launch(Reader::of(group, stack).program(&FLIP), grid, &flipping)?;
                 multiply(stack, matrices, Some(&slab))?;
             }
         }
         partial.map_or(Ok(()), |partial| self.sum_parts(&partial, parts, None, to))
-    }
-
-    fn flip(
-        &self,
-        group: &Group,
-        stack: &Stack<Stream>,
-        matrices: Range<usize>,
-        stride: usize,
-        slab: &Memory,
-    ) -> Result<()> {
-        let (w, inputs, units) =
-            (Matrices::new(group, stack), group.first.inputs(), 4 * group.first.outputs().div_ceil(STEP));
-        let flipping = Flipping { w, first_matrix: matrices.start, inputs, stride, units, out: slab.into() };
-        let grid = wide([(units * stride / 2).div_ceil(WIDE), matrices.len(), 1]);
-        self.launch(Reader::of(group, stack).program(&FLIP), grid, &flipping)
     }
 }

@@ -80,7 +80,7 @@ arguments! {
         chosen: In<u32>,
         slots: usize,
         tiles: usize,
-        /// Four words for each tile: its expert, its first place in `order`, and its count of slots, which can be zero.
+        /// Four words for each tile: its expert, its first place in `order`, and its count of slots, or zero.
         listed: Out<u32>,
         order: Out<u32>,
     }
@@ -95,9 +95,28 @@ arguments! {
         out: Out<u16>,
     }
 
-    struct Flipping { w: Matrices, first_matrix: usize, inputs: usize, stride: usize, units: usize, out: Out<u16> }
+    struct Flipping {
+        w: Matrices,
+        first_matrix: usize,
+        /// If it is not null, only the matrices that these slots chose are flipped.
+        chosen: In<u32>,
+        slots: usize,
+        inputs: usize,
+        stride: usize,
+        units: usize,
+        out: Out<u16>,
+    }
 
-    struct Scoring { x: In<f32>, tokens: usize, w: Matrices, stored: Stored, outputs: usize, steps: usize, out: Out<f32> }
+    struct Scoring {
+        x: In<f32>,
+        tokens: usize,
+        w: Matrices,
+        stored: Stored,
+        outputs: usize,
+        /// Of each part of the columns. A token has a row of results for each part.
+        steps: usize,
+        out: Out<f32>,
+    }
 }
 
 impl Matrices {

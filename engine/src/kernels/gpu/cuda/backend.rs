@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::super::Gpu;
 use super::super::arguments::{Rotation, Runs};
 use super::super::rows::Change;
+use super::product::Destination;
 use super::value::{Pending, State, Value};
 use super::{Cache, Cuda, Rows, Slots, Stream};
 use crate::kernels::choice::{Draw, Drawn};
@@ -61,6 +62,11 @@ impl Backend for Cuda {
         let rows = self.exclusive(x)?;
         match y.state() {
             State::Product(product) => self.add_product(&rows, &product, scale),
+            State::Rows(y)
+                if y.turn.is_none() && self.fast_norm(&y, Destination { rows: &rows, added: Some(scale) })? =>
+            {
+                Ok(())
+            }
             State::Rows(_) => self.plain.defer(&rows, &*self.ready(y)?, Change::Add { scale }),
         }
     }

@@ -9,6 +9,7 @@ mod check;
 mod compiler;
 mod inputs;
 mod matvec;
+mod norm;
 mod packed;
 mod probes;
 mod product;

@@ -34,7 +34,7 @@ pub fn run(checker: &Checker, workload: &Workload) -> Result<()> {
         backend.download(&backend.angles(&[1.0, 0.31, 1e-4], 1.2, 200_000..200_050)?)
     })?;
     super::sample::probe::run(checker)?;
-
+    super::norm::probe(checker, random)?;
     super::attention::probes::run(checker, random, workload)?;
 
     let sets: Vec<_> = workload.projections.iter().collect();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::super::arguments::Rotation;
 use super::super::rows::{Change, HeldNorm};
 use super::arguments::{In, arguments};
-use super::product::Product;
+use super::product::{Destination, Product};
 use super::{Cuda, Memory, Rows};
 use crate::kernels::{Backend, Result};
 
@@ -118,10 +118,18 @@ impl Cuda {
         Ok(rows)
     }
 
-    /// On the plain path.
-    pub(super) fn complete(&self, Pending { rows, norm, turn }: &Pending) -> Result<Arc<Rows>> {
+    /// In launches of its own.
+    pub(super) fn complete(&self, pending: &Pending) -> Result<Arc<Rows>> {
+        let Pending { rows, norm, turn } = pending;
         let rows = match norm {
-            Some(norm) => self.plain.normalize(rows, norm)?,
+            Some(norm) => {
+                let out = self.plain.rows(rows.tokens, rows.width)?;
+                if self.fast_norm(pending, Destination { rows: &out, added: None })? {
+                    out
+                } else {
+                    self.plain.normalize(rows, norm)?
+                }
+            }
             None if turn.is_some() => self.copy(rows)?,
             None => return Ok(rows.clone()),
         };

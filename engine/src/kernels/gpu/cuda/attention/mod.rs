@@ -21,8 +21,15 @@ arguments! {
     /// The parts that a thread loads before it uses the first.
     const MERGED_AT_ONCE = 16;
     ---
-    /// `value_width` is zero if the values are a prefix of the keys.
-    struct Planes { keys: Out<f16>, values: Out<f16>, heads: usize, capacity: usize, key_width: usize, value_width: usize }
+    struct Planes {
+        keys: Out<f16>,
+        values: Out<f16>,
+        heads: usize,
+        capacity: usize,
+        key_width: usize,
+        /// Zero if the values are a prefix of the keys.
+        value_width: usize,
+    }
 
     struct Store { cache: Planes, keys: Operand, values: Operand, position: In<u32>, tokens: usize }
 
@@ -69,6 +76,8 @@ static ATTEND: Kernel = Kernel {
         source!("heads.cuh"),
         source!("parts.cuh"),
         source!("attention_warp.cuh"),
+        source!("attention_block.cuh"),
+        source!("attention_results.cuh"),
         source!("attention.cu"),
     ],
 };

@@ -11,7 +11,7 @@ use crate::kernels::{CacheShape, Result};
 
 /// More tokens are more than one block of attention.
 const MOST_HELD_TOKENS: usize = 16;
-/// A lane holds six quads for each 128 values of a head.
+/// A wider one would not fit a warp's registers.
 pub const WIDEST_HEAD: usize = 1024;
 
 static STORE: Kernel = Kernel {
@@ -80,9 +80,9 @@ impl Cuda {
     fn send_write(&self, write: &Write) -> Result<()> {
         let Write { cache, position, keys, values } = write;
         let (key_width, value_width) = (cache.shape.key_width, cache.shape.stored_value_width());
-        let widest = key_width.max(value_width).next_multiple_of(128);
+        let widest = key_width.max(value_width).next_multiple_of(64);
         let program = Program { kernel: &STORE, settings: vec![("WIDEST", Setting::Number(widest))] };
-        let fits = key_width % 4 == 0 && value_width % 4 == 0 && widest <= WIDEST_HEAD;
+        let fits = key_width % 8 == 0 && value_width % 8 == 0 && widest <= WIDEST_HEAD;
         if !fits {
             self.decline(&STORE, || format!("keys of {key_width} values and values of {value_width}"));
         }
@@ -91,7 +91,7 @@ impl Cuda {
             return self.plain.store_entries(cache, *position, &*self.complete(keys)?, values.as_deref());
         }
         // As `HEAD_LANES` in the kernel.
-        let lanes = (widest / 16).next_power_of_two().min(32);
+        let lanes = (widest / 16).next_power_of_two().clamp(8, 32);
         let (tokens, position) = (keys.rows.tokens, self.position(*position)?);
         let blocks = [(tokens * cache.shape.heads).div_ceil(WIDE / lanes), 1 + usize::from(values.is_some()), 1];
         let (keys, values) = write.operands();
@@ -99,7 +99,7 @@ impl Cuda {
         self.launch(program, Grid { blocks, threads: WIDE, shared_bytes: 0 }, &store)
     }
 
-    /// Runs what the kernels cannot do on their way: they take a norm of each head, and rotate in quads.
+    /// Runs what the kernels cannot do on their way: they take a norm of each head, and turn four pairs at a time.
     pub(super) fn by_heads(&self, x: &Pending, width: usize) -> Result<Pending> {
         if x.turn.as_ref().is_some_and(|(rotation, _)| rotation.head_width != width || rotation.pairs % 4 != 0) {
             return Ok(self.complete(x)?.into());

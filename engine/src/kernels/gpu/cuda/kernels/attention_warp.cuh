@@ -11,8 +11,6 @@ constexpr uint LANE_ROWS = 2 * ROW_TILES;
 // A score may pass its row's level by this much, so that the sums are seldom rescaled. Its weight still fits f16.
 constexpr float HEADROOM = 8.0f;
 
-#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); index++)
-
 // For each of a lane's rows, two neighbouring columns out of every eight.
 template <uint COLUMNS>
 struct Fragments {

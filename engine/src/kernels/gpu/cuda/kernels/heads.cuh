@@ -1,15 +1,19 @@
 // Brings one head of a query, a key or a value through its pending norm and rotation, and into f16.
 
-// So many lanes share a head of up to WIDEST values, and each takes every such quad.
+// So many lanes share a head of up to WIDEST values, and each takes every such couple.
 constexpr uint HEAD_LANES = WIDEST <= 128 ? 8 : WIDEST <= 256 ? 16 : 32;
-constexpr uint HEAD_QUADS = (WIDEST + 4 * HEAD_LANES - 1) / (4 * HEAD_LANES);
+constexpr uint HEAD_COUPLES = (WIDEST + 8 * HEAD_LANES - 1) / (8 * HEAD_LANES);
 
-struct Quad {
-    float at[4];
+#define EACH(index, count) _Pragma("unroll") for (uint index = 0; index < (count); index++)
+
+// Two runs of four values, which hold four whole pairs of the rotation.
+struct Couple {
+    uint starts[2];
+    float values[8];
 };
 
 struct Head {
-    Quad quads[HEAD_QUADS];
+    Couple couples[HEAD_COUPLES];
 };
 
 struct HeadTask {
@@ -19,19 +23,20 @@ struct HeadTask {
     uint index;
     // Zero for lanes that have nothing to do.
     uint width;
-    half* to;
 };
 
-__forceinline__ Quad quad_or(float otherwise, bool wanted, const float* from) {
-    float4 quad = make_float4(otherwise, otherwise, otherwise, otherwise);
+__forceinline__ void load_four(float* to, bool wanted, const float* from, float otherwise) {
+    float4 four = make_float4(otherwise, otherwise, otherwise, otherwise);
     if (wanted) {
-        quad = *reinterpret_cast<const float4*>(from);
+        four = *reinterpret_cast<const float4*>(from);
     }
-    return {quad.x, quad.y, quad.z, quad.w};
+    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
 }
 
-__forceinline__ uint quad_start(uint quad) {
-    return 4 * (quad * HEAD_LANES + threadIdx.x % HEAD_LANES);
+__forceinline__ void turn(float& first, float& second, float cosine, float sine) {
+    float turned = first * cosine - second * sine;
+    second = second * cosine + first * sine;
+    first = turned;
 }
 
 // The whole warp calls it. All loads come before the first use, so that they take the time of one.
@@ -40,64 +45,66 @@ __forceinline__ Head finished_head(const HeadTask& task) {
     const float* weights = task.x.norm_weights;
     uint pairs = task.x.rotation.pairs;
     const float* angles = task.x.angles + task.token * 2 * pairs;
-    bool adjacent = task.x.rotation.adjacent;
 
-    Head head, gains, mates, mate_gains, cosines, sines;
-#pragma unroll
-    for (uint q = 0; q < HEAD_QUADS; q++) {
-        uint start = quad_start(q);
-        bool inside = start < task.width, turns = inside && start < 2 * pairs;
-        uint mate = adjacent ? start : start < pairs ? start + pairs : start - pairs;
-        uint angle = adjacent ? start / 8 * 4 : min(start, mate);
-        head.quads[q] = quad_or(0.0f, inside, values + start);
-        gains.quads[q] = quad_or(1.0f, inside && weights, weights + start);
-        mates.quads[q] = quad_or(0.0f, turns, values + mate);
-        mate_gains.quads[q] = quad_or(1.0f, turns && weights, weights + mate);
-        cosines.quads[q] = quad_or(1.0f, turns, angles + angle);
-        sines.quads[q] = quad_or(0.0f, turns, angles + pairs + angle);
+    Head head;
+    float gains[HEAD_COUPLES][8], cosines[HEAD_COUPLES][4], sines[HEAD_COUPLES][4];
+    EACH(c, HEAD_COUPLES) {
+        Couple& couple = head.couples[c];
+        uint pair = 4 * (c * HEAD_LANES + threadIdx.x % HEAD_LANES);
+        bool inside = 2 * pair < task.width, turns = inside && pair < pairs, apart = turns && !task.x.rotation.adjacent;
+        couple.starts[0] = apart ? pair : 2 * pair;
+        couple.starts[1] = apart ? pair + pairs : 2 * pair + 4;
+        EACH(run, 2) {
+            load_four(couple.values + 4 * run, inside, values + couple.starts[run], 0.0f);
+            load_four(gains[c] + 4 * run, inside && weights, weights + couple.starts[run], 1.0f);
+        }
+        load_four(cosines[c], turns, angles + pair, 1.0f);
+        load_four(sines[c], turns, angles + pairs + pair, 0.0f);
     }
     float squares = 0.0f;
-#pragma unroll
-    for (uint i = 0; i < 4 * HEAD_QUADS; i++) {
-        squares += head.quads[i / 4].at[i % 4] * head.quads[i / 4].at[i % 4];
+    EACH(i, 8 * HEAD_COUPLES) {
+        squares += head.couples[i / 8].values[i % 8] * head.couples[i / 8].values[i % 8];
     }
     squares = simd_sum<HEAD_LANES>(squares);
     float factor = weights ? norm_factor(task.x, squares) : 1.0f;
-#pragma unroll
-    for (uint q = 0; q < HEAD_QUADS; q++) {
-        uint start = quad_start(q);
-        auto angle = [&](const Quad& of, uint i) {
-            float low = of.at[i / 2], high = of.at[2 + i / 2], own = of.at[i];
-            return !adjacent ? own : start % 8 == 0 ? low : high;
-        };
-        auto weighted_mate = [&](uint i) { return mates.quads[q].at[i] * mate_gains.quads[q].at[i]; };
-#pragma unroll
-        for (uint i = 0; i < 4; i++) {
-            float beside = weighted_mate(i ^ 1), across = weighted_mate(i);
-            float mate = adjacent ? (i % 2 == 0 ? -beside : beside) : (start < pairs ? -across : across);
-            float own = head.quads[q].at[i] * gains.quads[q].at[i];
-            head.quads[q].at[i] = factor * (own * angle(cosines.quads[q], i) + mate * angle(sines.quads[q], i));
+    EACH(c, HEAD_COUPLES) {
+        float(&own)[8] = head.couples[c].values;
+        EACH(i, 8) {
+            own[i] = own[i] * factor * gains[c][i];
+        }
+        // What does not turn is left alone: a NaN or an infinity would spread to its pair.
+        bool turns = head.couples[c].starts[0] < 2 * pairs;
+        if (turns && task.x.rotation.adjacent) {
+            EACH(i, 4) {
+                turn(own[2 * i], own[2 * i + 1], cosines[c][i], sines[c][i]);
+            }
+        } else if (turns) {
+            EACH(i, 4) {
+                turn(own[i], own[4 + i], cosines[c][i], sines[c][i]);
+            }
         }
     }
     return head;
 }
 
-__forceinline__ void write_head(const HeadTask& task, const Head& head, float factor) {
-#pragma unroll
-    for (uint q = 0; q < HEAD_QUADS; q++) {
-        const float(&at)[4] = head.quads[q].at;
-        if (quad_start(q) < task.width) {
-            *reinterpret_cast<uint2*>(task.to + quad_start(q)) =
-                make_uint2(two_halves(at[0] * factor, at[1] * factor), two_halves(at[2] * factor, at[3] * factor));
+__forceinline__ void write_head(half* to, uint width, const Head& head, float factor = 1.0f) {
+    EACH(run, 2 * HEAD_COUPLES) {
+        const Couple& couple = head.couples[run / 2];
+        const float* four = couple.values + run % 2 * 4;
+        uint2 halves = {two_halves(four[0] * factor, four[1] * factor), two_halves(four[2] * factor, four[3] * factor)};
+        if (couple.starts[0] < width) {
+            *reinterpret_cast<uint2*>(to + couple.starts[run % 2]) = halves;
         }
     }
 }
 
-// For the key or the value of one of the step's tokens, which starts at `position`.
-__forceinline__ HeadTask entry_task(const Planes& cache, Operand keys, Operand values, bool is_value, uint head,
-                                    uint position, uint token) {
-    uint width = is_value ? +cache.value_width : +cache.key_width;
-    half* plane = is_value ? +cache.values : +cache.keys;
-    half* to = plane + (ulong(head) * cache.capacity + position + token) * width;
-    return {is_value ? Operand(values) : Operand(keys), token, token * cache.heads + head, width, to};
+// For the key or the value of one of the step's tokens.
+__forceinline__ HeadTask entry_task(Planes cache, Operand keys, Operand values, bool is_value, uint head, uint token) {
+    uint width = is_value ? cache.value_width : cache.key_width;
+    return {is_value ? values : keys, token, token * cache.heads + head, width};
+}
+
+__forceinline__ half* entry_place(Planes cache, bool is_value, uint head, uint position) {
+    ulong entry = ulong(head) * cache.capacity + position;
+    return is_value ? cache.values + entry * cache.value_width : cache.keys + entry * cache.key_width;
 }

@@ -12,19 +12,22 @@ __forceinline__ float power_of_two(float exponent) {
 __forceinline__ void merge_quad(const Parts& a, uint row, uint column) {
     float level = LOWEST, total = 0.0f;
     float4 sum = {};
+    const float2* next_scale = reinterpret_cast<const float2*>(a.scales) + row;
+    const float* next_sum = a.sums + (row * a.width + column);
 #pragma unroll 1
     for (uint first = 0; first < a.count; first += MERGED_AT_ONCE) {
         float2 scales[MERGED_AT_ONCE];
         float4 sums[MERGED_AT_ONCE];
 #pragma unroll
         for (uint i = 0; i < MERGED_AT_ONCE; i++) {
-            uint place = (first + i) * a.rows + row;
             scales[i] = make_float2(LOWEST, 0.0f);
             sums[i] = {};
             if (first + i < a.count) {
-                scales[i] = __ldcg(reinterpret_cast<const float2*>(a.scales) + place);
-                sums[i] = __ldcg(reinterpret_cast<const float4*>(a.sums + (place * a.width + column)));
+                scales[i] = __ldcg(next_scale);
+                sums[i] = __ldcg(reinterpret_cast<const float4*>(next_sum));
             }
+            next_scale += a.rows;
+            next_sum += a.rows * a.width;
         }
         float higher = level;
 #pragma unroll

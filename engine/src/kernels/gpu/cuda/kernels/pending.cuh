@@ -2,5 +2,5 @@
 
 // The factor of an RMS norm, given the sum of a run's squares.
 __forceinline__ float norm_factor(const Operand& x, float squares) {
-    return rsqrtf(squares / float(x.norm_width) + x.epsilon);
+    return rsqrtf(__fdividef(squares, float(x.norm_width)) + x.epsilon);
 }

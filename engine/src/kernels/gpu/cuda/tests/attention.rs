@@ -2,12 +2,12 @@
 
 use fastrand::Rng;
 
-use super::super::super::Heads;
 use super::super::super::check::{TOLERANCE, require_close};
 use super::super::super::probes::Random;
+use super::super::super::{Heads, Workload};
 use super::super::Cuda;
 use super::super::attention::probes::{Layer, Step};
-use super::unchecked;
+use super::{open, unchecked};
 use crate::kernels::{Attend, Backend, CacheShape, Norm, Pairing, Reference, Result, Values};
 
 fn layer(heads: usize, group: usize, key_width: usize, values: Values, sinks: bool) -> Layer {
@@ -241,6 +241,40 @@ fn a_norm_over_all_heads_runs_first() {
 fn odd_widths_take_the_plain_path() {
     let Some(cuda) = unchecked() else { return };
     let steps = [Step::at(0..30), Step::at(30..31)];
-    assert_eq!(compare(&cuda, &layer(2, 2, 12, Values::Own(12), false), &steps), ["store_heads"; 2]);
-    assert_eq!(compare(&cuda, &layer(2, 2, 6, Values::Own(6), false), &steps), [""; 0]);
+    for (key_width, value_width) in [(12, 8), (8, 6)] {
+        assert_eq!(compare(&cuda, &layer(2, 2, key_width, Values::Own(value_width), false), &steps), [""; 0]);
+    }
+}
+
+fn workload(caches: &[CacheShape]) -> Workload<'static> {
+    let heads = |&cache: &CacheShape| Heads { queries: 4 * cache.heads, cache, sinks: false };
+    Workload { attention: caches.iter().map(heads).collect(), ..Workload::default() }
+}
+
+#[test]
+fn the_check_reaches_every_program_and_reports_what_is_declined() {
+    let Some(cuda) = open() else { return };
+    let real = CacheShape { heads: 8, key_width: 128, values: Values::Own(128) };
+    let failures = cuda.prepare(&workload(&[real, CacheShape { key_width: 12, ..NARROW }]), &|| false).unwrap();
+    let reported: Vec<_> = failures.iter().map(|it| (&*it.kernel, it.declined)).collect();
+    assert_eq!(reported, [("store_heads", true), ("attend_tiles", true)]);
+
+    cuda.watch().launched.clear();
+    let steps = [Step::at(0..40), Step::at(40..41), Step { parts: Some(2), ..Step::at(41..60) }];
+    let launched = compare(&cuda, &layer(1, 4, 128, real.values, false), &steps);
+    assert_eq!(launched, ["store_heads", "attend_tiles", "store_heads", "attend_tiles", "merge_attention"]);
+}
+
+#[test]
+fn the_check_names_a_kernel_that_writes_nothing() {
+    for kernel in ["store_heads", "attend_tiles", "merge_attention", "normalize_rows"] {
+        let Some(cuda) = open() else { return };
+        cuda.watch().idle = Some(kernel);
+        let failures = cuda.prepare(&workload(&[NARROW]), &|| false).unwrap();
+        assert!(failures.iter().any(|it| it.kernel == kernel && !it.declined), "{kernel}: {failures:?}");
+
+        let steps = [Step::at(0..40), Step::at(40..41), Step { normed: true, parts: Some(2), ..Step::at(41..60) }];
+        cuda.watch().launched.clear();
+        assert!(!compare(&cuda, &layer(1, 4, 8, NARROW.values, false), &steps).contains(&kernel));
+    }
 }

@@ -82,18 +82,18 @@ fn a_reply_equals_that_of_the_host_which_samples_once_a_kernel_has_failed() {
     }
 }
 
-/// What `work` costs for eight more tokens: waits, allocations, and bytes read.
-fn cost_of_eight_tokens(work: impl Fn(&mut Session, usize)) -> [usize; 3] {
+/// What `work` costs for eight more tokens: waits, graphs, allocations, and bytes read.
+fn cost_of_eight_tokens(work: impl Fn(&mut Session, usize)) -> [usize; 4] {
     let [fewer, more] = [6, 14].map(|tokens| {
         work(&mut Session::with("llama"), tokens);
         let counts = LAST_WATCH.take().final_counts;
-        [counts.waits, counts.allocations, counts.read_bytes]
+        [counts.waits, counts.graph_launches, counts.allocations, counts.read_bytes]
     });
     std::array::from_fn(|place| more[place] - fewer[place])
 }
 
 #[test]
-fn a_token_takes_one_wait_and_sends_back_sixteen_words() {
+fn a_token_takes_one_graph_and_one_wait_and_sends_back_sixteen_words() {
     let Some(_) = driver::open() else { return };
     let in_a_reply = cost_of_eight_tokens(|session, tokens| {
         let mut options = reply_options(tokens, 0.8, 0, 0.9, 1.3);
@@ -105,7 +105,7 @@ fn a_token_takes_one_wait_and_sends_back_sixteen_words() {
         (plan.prompt, plan.generate, plan.depth, plan.repeats) = (0, tokens, 0, 1);
         assert!(matches!(session.run(Request::Bench(plan)), Outcome::Benched(_)));
     });
-    assert_eq!([in_a_reply, in_a_benchmark], [[8, 0, 8 * 64]; 2]);
+    assert_eq!([in_a_reply, in_a_benchmark], [[8, 8, 0, 8 * 64]; 2]);
 }
 
 #[test]

@@ -107,3 +107,17 @@ pub fn parts(positions: usize, blocks: usize, multiprocessors: usize) -> usize {
     };
     (1..=MOST_PARTS.min(MOST_WAVES * multiprocessors / blocks)).min_by_key(time).unwrap_or(1)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::parts;
+
+    #[test]
+    fn positions_are_split_only_to_fill_the_card() {
+        let on_an_h100 = |positions, blocks| parts(positions, blocks, 132);
+        assert_eq!(on_an_h100(256, 8), 1, "a token on a short cache");
+        assert_eq!([8, 4].map(|heads| on_an_h100(16384, heads)), [16, 32], "a token on a long one");
+        assert_eq!(on_an_h100(16384, 32), 4, "a short prompt on a long cache");
+        assert_eq!([on_an_h100(512, 128), on_an_h100(4096, 1024)], [1, 1], "a long prompt");
+    }
+}

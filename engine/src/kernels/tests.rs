@@ -38,11 +38,11 @@ macro_rules! compare {
     }};
 }
 
-fn random(rng: &mut Rng, count: usize) -> Vec<f32> {
+pub fn random(rng: &mut Rng, count: usize) -> Vec<f32> {
     (0..count).map(|_| 2.0 * rng.f32() - 1.0).collect()
 }
 
-fn random_vector(rng: &mut Rng, count: usize) -> Vector {
+pub fn random_vector(rng: &mut Rng, count: usize) -> Vector {
     Vector::new(FloatType::F32, Bytes::copy_of(&float_bytes(FloatType::F32, random(rng, count).into_iter()))).unwrap()
 }
 
@@ -51,7 +51,7 @@ fn random_linear(rng: &mut Rng, outputs: usize, inputs: usize) -> Linear {
 }
 
 /// Each group of 32 is whole multiples of one step and reaches 127 steps, so rounding to bytes loses nothing.
-fn exact_in_bytes(rng: &mut Rng, tokens: usize, width: usize) -> Vec<f32> {
+pub fn exact_in_bytes(rng: &mut Rng, tokens: usize, width: usize) -> Vec<f32> {
     let mut values = vec![0.0; tokens * width];
     for group in values.chunks_mut(width).flat_map(|row| row.chunks_mut(32)) {
         let step = 0.01 + rng.f32();

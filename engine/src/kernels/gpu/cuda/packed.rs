@@ -40,7 +40,7 @@ impl Packing {
         1 << self.bytes.trailing_zeros().min(4)
     }
 
-    fn require_readable(self, group: &Group, stack: &Stack<Stream>, it: &Stored) -> Result<(), &'static str> {
+    pub fn require_readable(self, group: &Group, stack: &Stack<Stream>, it: &Stored) -> Result<(), &'static str> {
         let require = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
         let (matrix, [codes, scales, biases]) = (&group.first.matrix, &stack.planes);
         require(it.present && it.columns == matrix.columns(), "its matrices differ in shape")?;

@@ -123,6 +123,9 @@ impl Cuda {
 
     /// In f32, since rounding would change the choice of experts.
     fn route_logits(&self, router: &Product) -> Result<Rows> {
+        if let Some(logits) = self.matvec_logits(router)? {
+            return Ok(logits);
+        }
         self.tiled_logits(router)?.map_or_else(|| self.plain_product(router), Ok)
     }
 }

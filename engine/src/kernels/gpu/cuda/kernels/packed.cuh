@@ -44,9 +44,11 @@ struct Words {
     __forceinline__ uint operator[](uint index) const { return at[index]; }
 };
 
+// `further` is a multiple of four, so that loads from one `start` share the work of aligning it.
 template <uint BYTES, uint ALIGNMENT>
-__forceinline__ Words<(BYTES + 3) / 4> load(const uchar* bytes) {
+__forceinline__ Words<(BYTES + 3) / 4> load(const uchar* start, uint further = 0) {
     constexpr uint COUNT = (BYTES + 3) / 4;
+    [[maybe_unused]] const uchar* bytes = start + further;
     Words<COUNT> words;
     if constexpr (ALIGNMENT % 16 == 0 && BYTES % 16 == 0) {
 #pragma unroll
@@ -66,8 +68,8 @@ __forceinline__ Words<(BYTES + 3) / 4> load(const uchar* bytes) {
             words.at[i] = reinterpret_cast<const uint*>(bytes)[i];
         }
     } else {
-        uint skew = uint(reinterpret_cast<ulong>(bytes)) % 4;
-        const uint* aligned = reinterpret_cast<const uint*>(bytes - skew);
+        uint skew = uint(reinterpret_cast<ulong>(start)) % 4;
+        const uint* aligned = reinterpret_cast<const uint*>(start - skew + further);
 #pragma unroll
         for (uint i = 0; i < COUNT; i++) {
             uint next = aligned[i + 1 < COUNT || skew + BYTES > 4 * COUNT ? i + 1 : i];
@@ -90,6 +92,13 @@ __forceinline__ uint permute(uint low, uint high, uint selector) {
     uint bytes;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
     return bytes;
+}
+
+// The bits of `mask`, with the top bit of each byte flipped. The compiler would make two instructions of it.
+__forceinline__ uint signed_bits(uint codes, uint mask) {
+    uint bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(bits) : "r"(codes), "r"(mask), "r"(SIGNS));
+    return bits;
 }
 
 // Takes `middle` from each byte, which must be under 128.
@@ -134,7 +143,7 @@ struct decode_q4_0 : Format<32, 18, 2, 32> {
         const uchar* b = block(bytes, run);
         auto q = load<16, 2>(b + 2);
         Run out = {{}, half_at(b, 0) / 16};
-        EACH_WORD out.codes[i] = (q[i] << (4 - run % 2 * 4) & ~NIBBLES) ^ SIGNS;
+        EACH_WORD out.codes[i] = signed_bits(q[i] << (4 - run % 2 * 4), ~NIBBLES);
         return out;
     }
 };
@@ -174,7 +183,7 @@ struct decode_q5_1 : Format<32, 24, 8, 32, true> {
 struct decode_q8_0 : Format<32, 34, 2, 32> {
     UNPACK {
         const uchar* b = block(bytes, run);
-        auto q = load<16, 2>(b + 2 + run % 2 * 16);
+        auto q = load<16, 2>(b + 2, run % 2 * 16);
         return {{q[0], q[1], q[2], q[3]}, half_at(b, 0)};
     }
 };
@@ -210,17 +219,18 @@ struct decode_nvfp4_blocks : Format<64, 36, 4, 16> {
 };
 
 // GGUF's blocks of 256 weights. In block `b`, the run is number `n` of 16, and starts at `j` in group `g` of 8.
+// What runs share is worked out from the bits of `run` itself: the compiler does not see through `g`.
 
 #define IN_SUPER_BLOCK                  \
     const uchar* b = block(bytes, run); \
-    [[maybe_unused]] const uint n = run % 16, g = n / 2, j = n % 2 * 16
+    [[maybe_unused]] const uint n = run % 16, g = field(run, 1, 3), j = run % 2 * 16
 
 // The scale and the offset of a group of Q4_K or Q5_K.
-__forceinline__ Run six_bit_factors(const uchar* b, uint g) {
+__forceinline__ Run six_bit_factors(const uchar* b, uint run) {
     auto head = load<16, 16>(b);
-    uint scales = g < 4 ? head[1] & 63 * ONES : (head[3] & NIBBLES) | (head[1] >> 2 & 48 * ONES);
-    uint leasts = g < 4 ? head[2] & 63 * ONES : (head[3] >> 4 & NIBBLES) | (head[2] >> 2 & 48 * ONES);
-    uint own = 0x4440 | g % 4;
+    uint scales = (run & 8) == 0 ? head[1] & 63 * ONES : (head[3] & NIBBLES) | (head[1] >> 2 & 48 * ONES);
+    uint leasts = (run & 8) == 0 ? head[2] & 63 * ONES : (head[3] >> 4 & NIBBLES) | (head[2] >> 2 & 48 * ONES);
+    uint own = 0x4440 | field(run, 1, 2);
     return {{}, from_f16(head[0]) * float(permute(scales, 0, own)), -from_f16(head[0] >> 16) * float(permute(leasts, 0, own))};
 }
 
@@ -229,9 +239,9 @@ struct decode_q2_k : Format<256, 84, 4, 16, true> {
 
     UNPACK {
         IN_SUPER_BLOCK;
-        auto q = load<16, 4>(b + 16 + g / 4 * 32 + j);
+        auto q = load<16, 4>(b + 16 + (run & 8) * 4 + j);
         Run out = {{}, half_at(b, 80) * float(b[n] & 15), -half_at(b, 82) * float(b[n] >> 4)};
-        EACH_WORD out.codes[i] = q[i] >> g % 4 * 2 & 3 * ONES;
+        EACH_WORD out.codes[i] = q[i] >> (run & 6) & 3 * ONES;
         return out;
     }
 };
@@ -241,11 +251,11 @@ struct decode_q3_k : Format<256, 110, 2, 16> {
 
     UNPACK {
         IN_SUPER_BLOCK;
-        auto q = load<16, 2>(b + 32 + g / 4 * 32 + j), thirds = load<16, 2>(b + j);
+        auto q = load<16, 2>(b, 32 + (run & 8) * 4 + j), thirds = load<16, 2>(b, j);
         uint stored = field(b[96 + n % 8], n / 8 * 4, 4) | field(b[104 + n % 4], n / 4 * 2, 2) << 4;
         Run out = {{}, half_at(b, 108) / 32 * float(int(stored) - 32)};
         EACH_WORD {
-            uint low = __funnelshift_l(q[i], q[i], 5 - g % 4 * 2);
+            uint low = __funnelshift_l(q[i], q[i], 5 - (run & 6));
             out.codes[i] = (low & 96 * ONES) | (~(thirds[i] << (7 - g)) & SIGNS);
         }
         return out;
@@ -255,9 +265,9 @@ struct decode_q3_k : Format<256, 110, 2, 16> {
 struct decode_q4_k : Format<256, 144, 16, 32, true> {
     UNPACK {
         IN_SUPER_BLOCK;
-        auto q = load<16, 16>(b + 16 + g / 2 * 32 + j);
-        Run out = six_bit_factors(b, g);
-        EACH_WORD out.codes[i] = q[i] >> g % 2 * 4 & NIBBLES;
+        auto q = load<16, 16>(b + 16 + (run & 12) * 8 + j);
+        Run out = six_bit_factors(b, run);
+        EACH_WORD out.codes[i] = q[i] >> (run & 2) * 2 & NIBBLES;
         return out;
     }
 };
@@ -265,9 +275,9 @@ struct decode_q4_k : Format<256, 144, 16, 32, true> {
 struct decode_q5_k : Format<256, 176, 16, 32, true> {
     UNPACK {
         IN_SUPER_BLOCK;
-        auto q = load<16, 16>(b + 48 + g / 2 * 32 + j), fifths = load<16, 16>(b + 16 + j);
-        Run out = six_bit_factors(b, g);
-        EACH_WORD out.codes[i] = (q[i] >> g % 2 * 4 & NIBBLES) | (__funnelshift_l(fifths[i], fifths[i], 4 - g) & 16 * ONES);
+        auto q = load<16, 16>(b + 48 + (run & 12) * 8 + j), fifths = load<16, 16>(b + 16 + j);
+        Run out = six_bit_factors(b, run);
+        EACH_WORD out.codes[i] = (q[i] >> (run & 2) * 2 & NIBBLES) | (__funnelshift_l(fifths[i], fifths[i], 4 - g) & 16 * ONES);
         return out;
     }
 };
@@ -278,11 +288,11 @@ struct decode_q6_k : Format<256, 210, 2, 16> {
 
     UNPACK {
         IN_SUPER_BLOCK;
-        auto low = load<16, 2>(b + (n & 8) * 8 + (n & 3) * 16), high = load<16, 2>(b + 128 + (n & 8) * 4 + j);
+        auto low = load<16, 2>(b, (run & 8) * 8 + (run & 3) * 16), high = load<16, 2>(b, 128 + (run & 8) * 4 + j);
         Run out = {{}, half_at(b, 208) / 4 * float(static_cast<signed char>(b[192 + n]))};
         EACH_WORD {
-            uint middle = g % 4 < 2 ? low[i] << 2 : low[i] >> 2;
-            out.codes[i] = (middle & 60 * ONES) | ((high[i] ^ 0xAAAAAAAAu) << (6 - g % 4 * 2) & 192 * ONES);
+            uint middle = (run & 4) == 0 ? low[i] << 2 : low[i] >> 2;
+            out.codes[i] = (middle & 60 * ONES) | signed_bits(high[i] << (6 - (run & 6)), 192 * ONES);
         }
         return out;
     }
@@ -499,7 +509,7 @@ struct decode_int4 : Stream<4, 16> {
         Run out = {{}, plane_number(row.scales, TYPE_F32, group(row, first)) / 16};
         EACH_WORD {
             uint word = q[i / 2];
-            out.codes[i] = permute((word << 4 & ~NIBBLES) ^ SIGNS, (word & ~NIBBLES) ^ SIGNS, i % 2 == 0 ? 0x5140 : 0x7362);
+            out.codes[i] = permute(signed_bits(word << 4, ~NIBBLES), signed_bits(word, ~NIBBLES), i % 2 == 0 ? 0x5140 : 0x7362);
         }
         return out;
     }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod launches;
+mod matvec;
 mod norm;
 mod sample;
 mod tiles;

@@ -1,0 +1,386 @@
+// Products of a few tokens. A block takes some pairs of rows of one part: two neighbours, or a gate and its up.
+//
+// Its work is cut into items: a pair's share of the sum, which is a stretch of columns, or one of a token's experts. A
+// team of lanes takes an item in steps of one span for each lane. Each warp has a ring of stages in shared memory, to
+// which it copies the stored bytes some steps ahead, so warps never wait for each other until the shares are summed.
+
+constexpr uint THREADS = WARPS * LANES;
+
+// Rounded activations, then the items' sums, then the rings.
+extern __shared__ uint4 arena[];
+// The layout of each summed expert, or of gate and up.
+__shared__ Stored layouts[MOST_SUMMED];
+__shared__ float expert_weights[MOST_SUMMED];
+__shared__ float warp_squares[TOKENS][WARPS];
+
+// Has a sector brought to the second cache.
+__forceinline__ void expect(const void* global) {
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(global)));
+}
+
+// Keeps a number in a register. The assembler would rather work it out from the thread's index again at each use.
+__forceinline__ uint kept(uint value) {
+    return __shfl_xor_sync(ALL_LANES, value, 0);
+}
+
+__forceinline__ void await_oldest(uint stages) {
+    static_assert(MOST_STAGES == 4);
+    stages == 4 ? await_copies<3>() : stages == 3 ? await_copies<2>() : stages == 2 ? await_copies<1>() : await_copies<0>();
+}
+
+// Turing copies through registers, and would wait for each copy in turn unless all the loads come first.
+template <uint COUNT>
+struct Copies {
+    uchar* places[COUNT];
+    uint4 bytes[COUNT];
+    bool are_wanted[COUNT];
+
+    __forceinline__ void add(uint index, uchar* shared, const uchar* global, bool wanted) {
+        places[index] = shared, are_wanted[index] = wanted;
+        if (wanted) {
+            copy_16(__CUDA_ARCH__ >= 800 ? static_cast<void*>(shared) : &bytes[index], global);
+        }
+    }
+
+    __forceinline__ void finish() const {
+#pragma unroll
+        for (uint i = 0; i < COUNT && __CUDA_ARCH__ < 800; i++) {
+            if (are_wanted[i]) {
+                *reinterpret_cast<uint4*>(places[i]) = bytes[i];
+            }
+        }
+    }
+};
+
+template <class F>
+struct Block {
+    typedef Spans<F> S;
+    // Four spans are whole blocks. In a stage they have room to lie as they do against 16-byte bounds.
+    static constexpr uint QUAD = 4 * S::WEIGHTS / F::WEIGHTS * F::BYTES, QUAD_ROOM = (QUAD + 31 - F::ALIGNMENT) / 16 * 16;
+    static constexpr uint ROW_ROOM = LANES / 4 * QUAD_ROOM, STAGE = 2 * ROW_ROOM;
+
+    struct Item {
+        Row rows[2];
+        // Counted from the launch's first.
+        uint first_span;
+        uint input;
+    };
+
+    const Matvec& a;
+    const uint part_number;
+    const Part& part;
+    const uint first_pair, pairs, first_slot, items;
+    const uint lanes, member, teams;
+    const Divisor by_pairs;
+    // This team's room in its warp's first stage.
+    uchar* const ring;
+
+    // The copies that are to be asked for next.
+    uint next_item, next_step = 0;
+    const uchar* next_bytes[2];
+    int bytes_left;
+
+    __forceinline__ Block(const Matvec& a, uint part_number)
+        : a(a), part_number(part_number), part(a.parts[part_number]),
+          first_pair((blockIdx.x - part.first_block) * part.pairs_to_a_block),
+          pairs(min(part.pairs_to_a_block, part.pairs - first_pair)), first_slot(blockIdx.y * a.slots_to_a_block),
+          items(pairs * a.shares), lanes(kept(1 << a.team_bits)), member(kept(threadIdx.x & (lanes - 1))),
+          teams(THREADS >> a.team_bits), by_pairs(pairs),
+          ring(reinterpret_cast<uchar*>(arena)
+               + kept(16 * a.rings_start + threadIdx.x / LANES * a.stages * STAGE + (threadIdx.x % LANES - member) / 4 * QUAD_ROOM)),
+          next_item(threadIdx.x >> a.team_bits) {}
+
+    __forceinline__ bool is_summed() const { return TOKENS == 1 && a.weights != nullptr; }
+
+    // Of a pair's first row or its second.
+    __forceinline__ const Source& source(uint r) const { return a.parts[r == 1 && a.is_apart ? 1 : part_number].source; }
+
+    __forceinline__ uint row_number(uint pair, uint r) const {
+        return a.is_apart ? first_pair + pair : min(2 * (first_pair + pair) + r, part.rows - 1);
+    }
+
+    __forceinline__ Item item(uint number) const {
+        uint share = by_pairs.into(number), pair = number - share * pairs;
+        Item found;
+        found.input = is_summed() ? share : 0;
+        found.first_span = is_summed() ? 0 : share * a.steps << a.team_bits;
+#pragma unroll
+        for (uint r = 0; r < 2; r++) {
+            Stored stored = layouts[a.is_apart ? r : found.input];
+            // That spares a division: only fp8 has rows that share their scales.
+            stored.rows_to_a_scale = F::IS_FLOAT ? stored.rows_to_a_scale : 1;
+            const uchar* const* planes = source(r).planes;
+            found.rows[r] = find_row(stored, planes[0], planes[1], planes[2], planes[3], row_number(pair, r));
+        }
+        return found;
+    }
+
+    __forceinline__ void find_matrices() const {
+        uint count = is_summed() ? a.slots_to_a_block : a.is_apart ? 2 : 1;
+        if (threadIdx.x < count) {
+            uint slot = first_slot + (is_summed() ? threadIdx.x : 0);
+            const Source& from = source(threadIdx.x);
+            if (a.matrices == 1) {
+                layouts[threadIdx.x] = from.first;
+            } else {
+                layouts[threadIdx.x] = from.table[a.chosen != nullptr ? a.chosen[slot] : slot % a.matrices];
+            }
+            if (is_summed()) {
+                expert_weights[threadIdx.x] = a.weights[slot];
+            }
+        }
+        __syncthreads();
+    }
+
+    __forceinline__ void begin_item() {
+        bytes_left = 0;
+        if (next_item >= items) {
+            return;
+        }
+        Item next = item(next_item);
+        uint start = (a.first_column / S::WEIGHTS + next.first_span) / 4 * QUAD;
+        bytes_left = int(a.end_column / RUN * F::BYTES / (F::WEIGHTS / RUN) - start);
+#pragma unroll
+        for (uint r = 0; r < 2; r++) {
+            next_bytes[r] = next.rows[r].codes + start;
+#pragma unroll 1
+            for (uint at = 32 * member; F::IS_PLANAR && at < layouts[a.is_apart ? r : next.input].scale_stride; at += 32 * lanes) {
+                expect(next.rows[r].scales + at);
+                if (F::HAS_OFFSETS) {
+                    expect(next.rows[r].biases + at);
+                }
+            }
+        }
+    }
+
+    static __forceinline__ uint skew(const uchar* bytes) {
+        return F::ALIGNMENT == 16 ? 0 : uint(reinterpret_cast<ulong>(bytes)) % 16;
+    }
+
+    // Starts the copies of the team's next step. After its last there are only empty groups.
+    __forceinline__ void request(uint stage) {
+        if (next_step == 0) {
+            begin_item();
+        }
+        const int length = lanes / 4 * QUAD;
+        if (bytes_left > 0) {
+            constexpr uint COPIES = (QUAD_ROOM + 63) / 64;
+            uchar* to = ring + stage * STAGE + 16 * member;
+            Copies<2 * COPIES> copies;
+#pragma unroll
+            for (uint r = 0; r < 2; r++) {
+                const uchar* from = next_bytes[r] - skew(next_bytes[r]) + 16 * member;
+                int wanted = min(length, bytes_left) + int(skew(next_bytes[r]) - 16 * member);
+#pragma unroll
+                for (uint c = 0; c < COPIES; c++) {
+                    uint at = 16 * c * lanes;
+                    copies.add(r * COPIES + c, to + at + r * ROW_ROOM, from + at, int(at) < wanted);
+                }
+                next_bytes[r] += length;
+            }
+            copies.finish();
+        }
+        commit_copies();
+        bytes_left -= length;
+        if (++next_step == a.steps) {
+            next_step = 0;
+            next_item += teams;
+        }
+    }
+
+    // A norm's weights are applied here. Its factor is one number for each token, so it can wait for the results.
+    __forceinline__ void load_inputs() const {
+        constexpr uint BATCH = 4;
+        const uint eights = a.spans * (S::WEIGHTS / 8), all = eights * a.slots_to_a_block;
+        const uint inputs = min(a.slots_to_a_block, a.slots - first_slot);
+        const float* values = a.x.values + ulong(first_slot / a.slots_to_an_input) * a.columns;
+        const Divisor by_eights(eights);
+        float squares[TOKENS] = {};
+        for (uint start = 0; start < all; start += BATCH * THREADS) {
+            float4 loaded[BATCH][2] = {}, weights[BATCH][2] = {};
+#pragma unroll
+            for (uint k = 0; k < BATCH; k++) {
+                uint number = start + k * THREADS + threadIdx.x, input = by_eights.into(number);
+                uint column = a.first_column + 8 * (number - input * eights);
+                if (input < inputs && column < a.end_column) {
+                    const float4* from = reinterpret_cast<const float4*>(values + input * a.columns + column);
+                    loaded[k][0] = from[0], loaded[k][1] = from[1];
+                    if (a.x.norm_weights != nullptr) {
+                        from = reinterpret_cast<const float4*>(a.x.norm_weights + column);
+                        weights[k][0] = from[0], weights[k][1] = from[1];
+                    }
+                }
+            }
+#pragma unroll
+            for (uint k = 0; k < BATCH; k++) {
+                uint number = start + k * THREADS + threadIdx.x, input = by_eights.into(number);
+                if (number - threadIdx.x % LANES >= all) {
+                    break;
+                }
+                float x[8], w[8], square = 0.0f;
+                memcpy(x, loaded[k], sizeof x);
+                memcpy(w, weights[k], sizeof w);
+                if (a.x.norm_weights != nullptr) {
+#pragma unroll
+                    for (uint i = 0; i < 8; i++) {
+                        square += x[i] * x[i];
+                        x[i] *= w[i];
+                    }
+#pragma unroll
+                    for (uint t = 0; t < TOKENS; t++) {
+                        squares[t] += TOKENS == 1 || input == t ? square : 0.0f;
+                    }
+                }
+                S::store_eight(arena + input * a.input_stride, number - input * eights, x, number < all);
+            }
+        }
+#pragma unroll
+        for (uint t = 0; t < TOKENS && a.x.norm_weights != nullptr; t++) {
+            float sum = simd_sum(squares[t]);
+            if (threadIdx.x % LANES == 0) {
+                warp_squares[t][threadIdx.x / LANES] = sum;
+            }
+        }
+        __syncthreads();
+    }
+
+    // For each token, the two sums of each item.
+    __forceinline__ float* item_sums(uint token) const {
+        return reinterpret_cast<float*>(arena + a.sums_start) + 2 * token * items;
+    }
+
+    __forceinline__ void multiply() {
+        uint stage = 0;
+        // A warp goes on while its first team has an item.
+        const uint behind = threadIdx.x % LANES >> a.team_bits;
+        for (uint number = threadIdx.x >> a.team_bits; number - behind < items; number += teams) {
+            const Item own = item(min(number, items - 1));
+            const uint spans = number < items ? a.spans : 0;
+            const uint4* input = arena + own.input * a.input_stride;
+            float sums[TOKENS][2] = {};
+#pragma unroll 1
+            for (uint step = 0, span = own.first_span + member; step < a.steps; step++, span += lanes) {
+                await_oldest(a.stages);
+                __syncwarp();
+                if (span < spans) {
+                    uint in_row = a.first_column / S::WEIGHTS + span, start = (in_row - member) / 4 * QUAD;
+                    const uchar* room = ring + stage * STAGE;
+                    const uchar* const bytes[2] = {room + skew(own.rows[0].codes + start),
+                                                   room + ROW_ROOM + skew(own.rows[1].codes + start)};
+                    S::multiply(bytes, member, own.rows, in_row, a.columns, input + S::piece(span, 0), a.input_stride, sums);
+                }
+                __syncwarp();
+                request(stage);
+                stage = stage + 1 == a.stages ? 0 : stage + 1;
+            }
+#pragma unroll
+            for (uint t = 0; t < TOKENS; t++) {
+                // Even lanes sum the first row, and odd ones the second.
+                bool is_odd = member % 2 != 0;
+                float sum = (is_odd ? sums[t][1] : sums[t][0]) + __shfl_xor_sync(ALL_LANES, is_odd ? sums[t][0] : sums[t][1], 1);
+#pragma unroll
+                for (uint distance = 2; distance < LANES; distance *= 2) {
+                    float other = __shfl_xor_sync(ALL_LANES, sum, distance);
+                    sum += distance < lanes ? other : 0.0f;
+                }
+                if (member < 2 && number < items) {
+                    item_sums(t)[2 * number + member] = sum;
+                }
+            }
+        }
+        __syncthreads();
+    }
+
+    __forceinline__ float bias(uint layout, uint pair, uint r) const {
+        return a.first_column == 0 ? added_to(layouts[layout], source(r).added, row_number(pair, r)) : 0.0f;
+    }
+
+    // The shares are summed in their order, so that results repeat.
+    __forceinline__ float result(uint token, float factor, uint pair, uint r) const {
+        const float* shares = item_sums(token) + 2 * pair + r;
+        float sum = 0.0f;
+#pragma unroll 1
+        for (uint share = 0; share < a.shares; share++) {
+            float own = shares[2 * share * pairs];
+            sum += is_summed() ? expert_weights[share] * (own + bias(share, pair, r)) : own;
+        }
+        return is_summed() ? sum : sum * factor + bias(a.is_apart ? r : 0, pair, r);
+    }
+
+    __forceinline__ void store_results() const {
+        const uint outputs = a.is_gated ? part.pairs : part.rows, first = a.is_gated ? first_pair : 2 * first_pair;
+        const uint count = min(a.is_gated ? pairs : 2 * pairs, outputs - first);
+#pragma unroll 1
+        for (uint t = 0; t < min(TOKENS, a.slots - first_slot); t++) {
+            float squares = 0.0f;
+#pragma unroll
+            for (uint warp = 0; warp < WARPS && a.x.norm_weights != nullptr; warp++) {
+                squares += warp_squares[t][warp];
+            }
+            const float factor = a.x.norm_weights != nullptr ? norm_factor(a.x, squares) : 1.0f;
+            float* out = part.out + ulong(blockIdx.y * TOKENS + t) * outputs + first;
+#pragma unroll 1
+            for (uint i = threadIdx.x; i < count; i += THREADS) {
+                float value = result(t, factor, a.is_gated ? i : i / 2, a.is_gated ? 0 : i % 2);
+                if (a.is_gated) {
+                    out[i] = open_gate(a.gate, value, result(t, factor, i, 1));
+                } else if (a.adds) {
+                    // No other thread adds here. Unlike a load, this need not be waited for.
+                    atomicAdd(out + i, a.scale * value);
+                } else {
+                    out[i] = value;
+                }
+            }
+        }
+    }
+
+    // What is small and read late would cost a whole trip to memory, behind all the weights that are on their way.
+    __forceinline__ void expect_small_reads() const {
+        uint sector = blockIdx.x * THREADS + threadIdx.x;
+        if (a.x.norm_weights != nullptr && 8 * sector < a.columns) {
+            expect(a.x.norm_weights + 8 * sector);
+        }
+#pragma unroll
+        for (uint r = 0; r < 2; r++) {
+            if (a.matrices > 1 && 32 * sector < a.matrices * sizeof(Stored)) {
+                expect(reinterpret_cast<const uchar*>(source(r).table) + 32 * sector);
+            } else if (a.matrices == 1 && source(r).first.has_added && 4 * threadIdx.x < pairs) {
+                expect(source(r).added + row_number(4 * threadIdx.x, r));
+            }
+        }
+    }
+
+    __forceinline__ void run() {
+        expect_small_reads();
+        // Only experts need an earlier kernel to know their weights. All others are on their way while it runs.
+        if (a.chosen != nullptr) {
+            await_predecessor();
+        }
+        find_matrices();
+#pragma unroll 1
+        for (uint stage = 0; stage < a.stages; stage++) {
+            request(stage);
+        }
+        if (a.chosen == nullptr) {
+            await_predecessor();
+        }
+        load_inputs();
+        multiply();
+        store_results();
+    }
+};
+
+// Two blocks fit a multiprocessor, so that the next kernel's can start beside this one's.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) matvec(const __grid_constant__ Matvec a) {
+    uint index = 0;
+#pragma unroll
+    for (uint later = 1; later < MOST_PARTS; later++) {
+        index = later < a.part_count && blockIdx.x >= a.parts[later].first_block ? later : index;
+    }
+#ifdef OTHER_FORMAT
+    if (a.parts[index].has_other_format) {
+        return Block<packed::OTHER_FORMAT>(a, index).run();
+    }
+#endif
+    Block<packed::FORMAT>(a, index).run();
+}

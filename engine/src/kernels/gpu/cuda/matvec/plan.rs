@@ -1,0 +1,147 @@
+//! How a product is divided among blocks and lanes, and how a block divides its shared memory.
+
+use super::super::super::arguments::LANES;
+use super::super::packed::Packing;
+use super::{MOST_STAGES, WARPS};
+
+/// A block's static arrays, and what the driver keeps of each block's shared memory.
+const RESERVED_BYTES: usize = 2560;
+/// For the sums of a block's items, before columns are shared out.
+const MOST_SUMS: usize = 2048;
+/// Columns are divided between launches at multiples of this, which is four spans or more of any format.
+const COLUMN_STEP: usize = 256;
+
+#[derive(Clone, Copy)]
+pub struct Machine {
+    pub multiprocessors: usize,
+    pub shared_bytes: usize,
+}
+
+/// The rows that blocks of one format take: a matrix's, or those of a gate and its up.
+#[derive(Clone, Copy)]
+pub struct Pairs {
+    pub packing: Packing,
+    pub count: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Shape<'a> {
+    /// Their spans are equally long.
+    pub parts: &'a [Pairs],
+    pub columns: usize,
+    /// Whether quantized weights meet activations that are not rounded.
+    pub is_exact: bool,
+    /// The tokens that share a block's weights.
+    pub tokens: usize,
+    /// The experts that a block sums, or 1.
+    pub summed: usize,
+    /// How often all of that is to be done, with other inputs.
+    pub repeats: usize,
+    /// Whether several launches may each add some columns' share to the results.
+    pub is_divisible: bool,
+}
+
+/// Places in shared memory count pieces of 16 bytes.
+#[derive(Debug)]
+pub struct Plan {
+    pub columns_to_a_launch: usize,
+    /// For each part.
+    pub pairs_to_a_block: Vec<usize>,
+    pub team: usize,
+    pub shares: usize,
+    pub steps: usize,
+    pub stages: usize,
+    pub input_stride: usize,
+    pub sums_start: usize,
+    pub rings_start: usize,
+    pub shared_bytes: usize,
+    /// Whether the activations leave room for so little that a warp's next bytes are not on their way as it multiplies.
+    is_cramped: bool,
+}
+
+/// The weights that a lane takes at once.
+pub fn span(packing: Packing) -> usize {
+    if packing.is_float { packing.weights } else { 64 }
+}
+
+fn quad_bytes(packing: Packing) -> usize {
+    4 * span(packing) / packing.weights * packing.bytes
+}
+
+/// For all of a block's warps.
+fn stage_bytes(packing: Packing) -> usize {
+    WARPS * 2 * LANES / 4 * (quad_bytes(packing) + 16 - packing.alignment()).next_multiple_of(16)
+}
+
+impl Shape<'_> {
+    /// `None` if the activations leave no room for weights.
+    pub fn plan(&self, machine: Machine) -> Option<Plan> {
+        let pairs_to_a_block = self.pairs_to_a_block(machine.multiprocessors);
+        let most_launches = if self.is_divisible { self.columns.div_ceil(COLUMN_STEP) } else { 1 };
+        let with = |launches: usize| {
+            let columns = self.columns.div_ceil(launches).next_multiple_of(COLUMN_STEP).min(self.columns);
+            self.plan_launch(machine, columns, pairs_to_a_block.clone())
+        };
+        (1..=most_launches).filter_map(with).find(|plan| !plan.is_cramped).or_else(|| with(1))
+    }
+
+    /// Every block reads about as many bytes, and the blocks nearly fill each multiprocessor a whole number of times.
+    fn pairs_to_a_block(&self, multiprocessors: usize) -> Vec<usize> {
+        let all: usize = self.parts.iter().map(|part| part.count * quad_bytes(part.packing)).sum();
+        let in_waves = |waves: usize| {
+            let blocks = waves * multiprocessors / self.repeats;
+            // Each part's last block may be nearly empty.
+            let bytes = all.div_ceil(blocks.saturating_sub(self.parts.len() - 1).max(1));
+            let pairs: Vec<_> =
+                self.parts.iter().map(|part| bytes.div_ceil(quad_bytes(part.packing)).min(part.count)).collect();
+            let fits = pairs.iter().all(|pairs| 2 * pairs * self.tokens * self.summed <= MOST_SUMS);
+            (fits && 8 * blocks * self.repeats >= 7 * waves * multiprocessors).then_some(pairs)
+        };
+        (1..).find_map(in_waves).expect("with enough waves, a block has one pair")
+    }
+
+    fn plan_launch(&self, machine: Machine, columns: usize, pairs_to_a_block: Vec<usize>) -> Option<Plan> {
+        let packing = self.parts[0].packing;
+        let (spans, pairs) = (columns.div_ceil(span(packing)), *pairs_to_a_block.iter().max()?);
+        let (team, stretches) = self.quickest_teams(pairs, spans);
+        let (shares, steps) = (self.summed * stretches, spans.div_ceil(team * stretches));
+
+        let pieces = if packing.is_float || self.is_exact { span(packing) / 4 } else { 5 };
+        let input_stride = spans.next_multiple_of(8) * pieces;
+        let sums_start = input_stride * self.tokens * self.summed;
+        let rings_start = (sums_start + (2 * pairs * shares * self.tokens).div_ceil(4)).next_multiple_of(8);
+
+        let stage = self.parts.iter().map(|part| stage_bytes(part.packing)).max()?;
+        let wanted = MOST_STAGES.min(steps * (pairs * shares).div_ceil(WARPS * LANES / team));
+        let stages_in = |bytes: usize| wanted.min(bytes.saturating_sub(RESERVED_BYTES + 16 * rings_start) / stage);
+        // In half of the memory, the block leaves room for one of the next kernel.
+        let beside_another = stages_in(machine.shared_bytes / 2);
+        let stages = if beside_another >= wanted.min(2) { beside_another } else { stages_in(machine.shared_bytes) };
+        (stages > 0).then_some(Plan {
+            columns_to_a_launch: columns,
+            pairs_to_a_block,
+            team,
+            shares,
+            steps,
+            stages,
+            input_stride,
+            sums_start,
+            rings_start,
+            shared_bytes: 16 * rings_start + stages * stage,
+            is_cramped: stages < wanted.min(2) && 16 * rings_start > stage,
+        })
+    }
+
+    /// The lanes of a team, and the stretches that a row is cut into, with which the busiest warp has least to do.
+    fn quickest_teams(&self, pairs: usize, spans: usize) -> (usize, usize) {
+        // In sixteenths of a step. A small team's copies are short, and so fetch more sectors twice.
+        let cost = |&(team, stretches): &(usize, usize)| {
+            let rounds = (pairs * self.summed * stretches).div_ceil(WARPS * LANES / team);
+            rounds * (spans.div_ceil(team * stretches) * (16 + 16 / team) + 6)
+        };
+        let may_cut =
+            |&stretches: &usize| stretches == 1 || self.summed == 1 && pairs * stretches <= 2 * WARPS * LANES / 4;
+        let choices = [1, 2, 4, 8].into_iter().filter(may_cut).flat_map(|it| [32, 16, 8, 4].map(|team| (team, it)));
+        choices.min_by_key(cost).expect("a row may always stay whole")
+    }
+}

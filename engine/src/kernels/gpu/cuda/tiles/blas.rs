@@ -83,6 +83,10 @@ impl Cuda {
         if !unsafe { sys::is_culib_present() } {
             return Err(fault("cuBLAS, a library of the CUDA toolkit, was not found"));
         }
+        // SAFETY: the function is only looked up. It is the newest of ours, and cudarc would panic without it.
+        if unsafe { sys::culib().get::<*const c_void>(b"cublasSetWorkspace_v2") }.is_err() {
+            return Err(fault("the cuBLAS that was found is older than version 11"));
+        }
         let (stream, workspace) = (self.stream().flushed()?, self.plain.allocate(WORKSPACE_BYTES)?);
         let handle = Handle(result::create_handle().map_err(refused)?);
         let blas = Blas { handle, card: self.stream().card, workspace };

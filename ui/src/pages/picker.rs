@@ -165,9 +165,10 @@ impl Picker {
         let device =
             settings.device.filter(|device| *device != Device::Auto).or(loaded.map(|model| model.report.device));
         let context = settings.context.or(loaded.map(|model| model.report.context)).filter(|context| *context > 0);
+        let whose = if device == Some(Device::Cuda) { " on the host" } else { "" };
         let aside = dotted([
             device.filter(|device| *device != Device::Auto).map(|device| device.to_string()).unwrap_or_default(),
-            self.free_bytes.map(|free| format!("{} free", bytes(free))).unwrap_or_default(),
+            self.free_bytes.map(|free| format!("{} free{whose}", bytes(free))).unwrap_or_default(),
             context.map(|context| format!("context {}", count(context))).unwrap_or_default(),
         ]);
         let field = Some(field_row(theme, &self.filter, "Type to filter, or enter a Hub id or a path", width));

@@ -19,7 +19,7 @@ pub fn name(device: Device) -> &'static str {
 pub fn what_it_needs(device: Device) -> &'static str {
     match device {
         Device::Cuda => {
-            "sconce needs an NVIDIA GPU from Turing on, with the driver, NVRTC and cuBLAS of CUDA 12 or 13. If those \
+            "sconce needs an NVIDIA GPU from Turing on, with the driver and NVRTC of CUDA 12 or 13. If the toolkit's \
              libraries are in a folder of their own, add it to LD_LIBRARY_PATH (PATH on Windows)."
         }
         _ => "sconce needs a Mac with Apple silicon for it, and not a virtual one.",

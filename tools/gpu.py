@@ -11,7 +11,7 @@ speed      sconce bench on those files, against llama.cpp's figures and the targ
 
 A step that fails does not stop the next. The status is 1 if any failed; a missed target is no failure.
 For a machine without Rust, run `gpu.py --pack FOLDER` on one that has it, and pass the programs from there.
-Needs: Linux, gguf, numpy, and 25 GB for the files, which are written once.
+Needs: Linux, a C++ compiler, gguf, numpy, and 25 GB for the files, which are written once.
 """
 
 import argparse
@@ -126,7 +126,7 @@ class Session:
 
     def tests(self) -> None:
         for program in self.test_binaries:
-            run(program, "cuda", SCONCE_REQUIRE_GPU="1", CARGO_MANIFEST_DIR=str(ROOT / "engine"))
+            run(program, "cuda", "kernels::tests", SCONCE_REQUIRE_GPU="1", CARGO_MANIFEST_DIR=str(ROOT / "engine"))
 
     def cases(self) -> None:
         only = ["--only", "qwen3*moe"] if self.args.small else []

@@ -188,7 +188,9 @@ impl Candidate {
         let prepared = prepared.map_err(|error| if is_out_of_memory(&error) { no_room(error) } else { unfit(error) });
         let settled = prepared.and_then(|it| gpu.settle(&workload.caches, context).map(|()| it).map_err(no_room));
         for failure in settled.map_err(|diagnostic| findings.add(diagnostic)).ok()? {
-            findings.add(words::kernel_fallback(*device, failure, &machine));
+            // A fault must not be lost among kernels that only declined.
+            let cause = if failure.declined { "declined" } else { "" };
+            findings.add_for(cause, words::kernel_fallback(*device, failure, &machine));
         }
         Some(Self { checked: true, ..self })
     }

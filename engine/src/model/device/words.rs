@@ -58,12 +58,12 @@ pub fn not_built_in(device: Device, nvidia_driver: bool) -> Option<Diagnostic> {
 
 /// `machine` names the GPU and the release.
 pub fn kernel_fallback(device: Device, Failure { kernel, reason, declined }: Failure, machine: &str) -> Diagnostic {
-    let (what, more) = match declined {
-        true => ("does not take some of this model", "Another quantization of the model may be faster."),
-        false => ("failed its check", REPORT_IT),
-    };
+    let what = if declined { "does not take some of this model's work" } else { "failed its check" };
     let message = format!("{}'s {kernel} {what}, so a plainer path runs: {reason} ({machine}).", name(device));
-    let hint = format!("The answers are the same, but may be slower. {more}");
+    let mut hint = "The answers are the same, but may be slower.".to_owned();
+    if !declined {
+        hint = format!("{hint} {REPORT_IT}");
+    }
     Diagnostic::new(Code::KernelFallback, device.to_string(), message, hint)
 }
 

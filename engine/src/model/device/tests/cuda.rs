@@ -114,7 +114,8 @@ fn a_faulty_kernel_is_named_and_the_answers_stay() {
             cuda.watch().idle = Some(kernel);
             Ok(Box::new(cuda))
         });
-        let Diagnostic { code, message, hint, .. } = loaded.diagnostics.remove(0);
+        let place = loaded.diagnostics.iter().position(|it| it.message.contains(kernel)).expect(kernel);
+        let Diagnostic { code, message, hint, .. } = loaded.diagnostics.remove(place);
         assert!(code == Code::KernelFallback && hint.contains("report"), "{hint}");
         assert!(message.contains(&format!("CUDA's {kernel} failed its check")), "{message}");
         assert_holds("llama", loaded, &[], FLOAT_BOUND);

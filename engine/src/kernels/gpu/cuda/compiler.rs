@@ -21,7 +21,8 @@ use crate::kernels::Result;
 pub type Function = Handle<CUfunction>;
 
 /// Each function, with the dynamic shared memory that it may take so far. They stay for the next model.
-static LOADED: LazyLock<Mutex<HashMap<Entry, (Function, usize), RandomState>>> = LazyLock::new(Mutex::default);
+type Loaded = HashMap<Entry, (Function, usize), RandomState>;
+static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
 
 pub struct Compiler {
     card: &'static Card,

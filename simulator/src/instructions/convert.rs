@@ -201,10 +201,12 @@ pub fn compare(opcode: &mut Opcode, outputs: usize) -> Option<Compute> {
         }
         match truth {
             Some(truth) => {
-                let word = |lane: usize| {
-                    u32::from(results[0][lane]) * truth | (u32::from(of.is_pair() && results[1][lane]) * truth) << 16
-                };
-                registers.set(operands[0], mask, each(word));
+                let [low, high] = results.map(|result| result.map(|holds| if holds { truth } else { 0 }));
+                registers.set(
+                    operands[0],
+                    mask,
+                    if of.is_pair() { each(|lane| high[lane] << 16 | low[lane]) } else { low },
+                );
             }
             None => operands[..outputs]
                 .iter()

@@ -223,8 +223,9 @@ pub fn arithmetic(opcode: &mut Opcode, of: Type) -> Option<Compute> {
 fn lanewise(of: Type, finish: Finish, f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Compute {
     if of == Type::F32 && finish == Finish::default() {
         return Box::new(move |registers, operands, mask| {
-            let input = |index: usize| registers.get(operands[index.min(operands.len() - 1)]);
-            let (a, b, c) = (input(1), input(2), input(3));
+            let last = operands.len() - 1;
+            let (a, b, c) =
+                (registers.get(operands[1]), registers.get(operands[last.min(2)]), registers.get(operands[last]));
             registers.set(operands[0], mask, each(|lane| canonical(f(a[lane], b[lane], c[lane]))));
         });
     }

@@ -1,5 +1,7 @@
 //! Loads, stores, atomics and asynchronous copies, with all their checks.
 
+use std::hint::black_box;
+
 use super::global::{self, LOCAL_WINDOW, PARAMETER_WINDOW, SHARED_WINDOW, WINDOW_BITS, outside};
 use super::races::Touch;
 use super::registers::{
@@ -11,10 +13,47 @@ use crate::api::Status;
 use crate::instructions::{Access, Space, Type, Update, matrix};
 use crate::ptx::SHARED_VARIABLE_BITS;
 
-/// Where each lane's bytes are on the host. Idle lanes point at those of an active one.
+/// Where each lane's bytes are. Idle lanes have the address of an active one.
 struct Places {
-    pointers: Lanes<*mut u8>,
+    addresses: Lanes<u64>,
+    /// Once they are located, what to add to an address to get the host's.
+    origin: u64,
     shared: Mask,
+}
+
+// Each loop over the lanes is a function of its own, as the compiler does not vectorize them together.
+impl Places {
+    #[inline(never)]
+    fn new(registers: &Registers, base: Operand, mask: Mask, access: Access) -> Self {
+        let mut addresses = if matches!(access.space, Space::Shared | Space::Local) {
+            let window = if access.space == Space::Shared { SHARED_WINDOW } else { LOCAL_WINDOW };
+            let bases = registers.get::<u32>(base);
+            each(|lane| window << WINDOW_BITS | u64::from(bases[lane].wrapping_add(access.offset as u32)))
+        } else {
+            let bases = registers.get::<u64>(base);
+            each(|lane| bases[lane].wrapping_add_signed(access.offset))
+        };
+        if mask != ALL {
+            let leader = [addresses[first(mask)]; LANES];
+            blend(&mut addresses, !mask, &leader);
+        }
+        Self { addresses, origin: 0, shared: 0 }
+    }
+
+    /// Whether all are aligned, and at most `last` bytes after `start`. A negative `last` admits none.
+    #[inline(never)]
+    fn within(&self, start: u64, last: u64, alignment: u32) -> bool {
+        let (signs, bits) = self.addresses[..black_box(LANES)].iter().fold((0, 0), |(signs, bits), address| {
+            let offset = address.wrapping_sub(start);
+            (signs | offset | last.wrapping_sub(offset), bits | address)
+        });
+        signs >> 63 == 0 && bits as u32 & (alignment - 1) == 0
+    }
+
+    #[inline(always)]
+    fn pointer(&self, lane: usize) -> *mut u8 {
+        self.origin.wrapping_add(self.addresses[lane]) as *mut u8
+    }
 }
 
 /// An allocation, a shared variable, local memory or the parameters.
@@ -39,60 +78,50 @@ pub struct PendingCopy {
 }
 
 impl Block<'_> {
+    /// Checks an access of `size` bytes in each lane, aligned as `access` needs, and finds the bytes on the host.
     #[inline(always)]
-    fn addresses(registers: &Registers, base: Operand, access: Access) -> Lanes<u64> {
-        let window = match access.space {
-            Space::Shared => SHARED_WINDOW,
-            Space::Local => LOCAL_WINDOW,
-            _ => {
-                let bases = registers.get::<u64>(base);
-                return each(|lane| bases[lane].wrapping_add_signed(access.offset));
-            }
-        };
-        let bases = registers.get::<u32>(base);
-        each(|lane| window << WINDOW_BITS | u64::from(bases[lane].wrapping_add(access.offset as u32)))
-    }
-
-    /// Checks an access of `size` bytes in each lane, aligned as `access` needs.
     fn locate(
         &mut self,
         warp: &Warp,
-        addresses: &Lanes<u64>,
+        places: &mut Places,
         mask: Mask,
         access: Access,
         size: u64,
         write: bool,
-    ) -> Result<Places, Fault> {
+    ) -> Result<(), Fault> {
         if let Some(profile) = &mut self.profile {
-            profile.access(addresses, mask, size, write);
+            profile.access(&places.addresses, mask, size, write);
         }
         // Nearly always, all the lanes are within one region.
-        let leader = addresses[first(mask)];
-        let addresses = if mask == ALL { addresses } else { &blend(mask, addresses, &[leader; LANES]) };
+        let leader = places.addresses[0];
         let region = self.region(warp, leader, access, write).map_err(|cause| fault(mask, cause))?;
-        let (last, low_bits) = (region.size.wrapping_sub(size), u64::from(access.size()) - 1);
-        let offsets = each(|lane| addresses[lane].wrapping_sub(region.start));
-        let (signs, bits) = offsets.iter().zip(addresses).fold((0, 0), |(signs, bits), (offset, address)| {
-            (signs | offset | last.wrapping_sub(*offset), bits | address)
-        });
-        if signs >> 63 == 0
-            && bits & low_bits == 0
-            && (warp.waited & mask == mask && !access.read_only || region.overlap.is_none())
-        {
-            let pointers = each(|lane| region.bytes.wrapping_add(offsets[lane] as usize));
-            let pointers = if region.stride == 0 {
-                pointers
-            } else {
-                each(|lane| pointers[lane].wrapping_add(lane * region.stride))
-            };
-            return Ok(Places { pointers, shared: if leader >> WINDOW_BITS == SHARED_WINDOW { mask } else { 0 } });
+        let may_overlap = region.overlap.is_some() && (warp.waited & mask != mask || access.read_only);
+        if may_overlap || !places.within(region.start, region.size.wrapping_sub(size), access.size()) {
+            return self.locate_each(warp, places, mask, access, size, write);
         }
-        let mut places = Places { pointers: [std::ptr::null_mut(); LANES], shared: 0 };
-        for (lane, &address) in addresses.iter().enumerate() {
+        if region.stride != 0 {
+            places.addresses = each(|lane| places.addresses[lane] + (lane * region.stride) as u64);
+        }
+        places.origin = (region.bytes as u64).wrapping_sub(region.start);
+        places.shared = if leader >> WINDOW_BITS == SHARED_WINDOW { mask } else { 0 };
+        Ok(())
+    }
+
+    #[cold]
+    fn locate_each(
+        &mut self,
+        warp: &Warp,
+        places: &mut Places,
+        mask: Mask,
+        access: Access,
+        size: u64,
+        write: bool,
+    ) -> Result<(), Fault> {
+        for (lane, address) in places.addresses.into_iter().enumerate() {
             let fault = |cause| fault(if has(mask, lane) { 1 << lane } else { mask }, cause);
             let region = self.region(warp, address, access, write).map_err(fault)?;
             let offset = address.wrapping_sub(region.start);
-            if address & low_bits != 0 {
+            if !address.is_multiple_of(access.size().into()) {
                 let cause = format!("misaligned: {} bytes at offset {offset} of {}", access.size(), region.name);
                 return Err(Fault { status: Status::MisalignedAddress, ..fault(cause) });
             } else if offset > region.size || size > region.size - offset {
@@ -102,10 +131,10 @@ impl Block<'_> {
             } else if let Some(deed) = region.overlap.filter(|_| access.read_only) {
                 return Err(fault(format!("{deed}, by ld.global.nc, which may move above griddepcontrol.wait")));
             }
-            places.pointers[lane] = region.bytes.wrapping_add(lane * region.stride + offset as usize);
+            places.addresses[lane] = region.bytes as u64 + (lane * region.stride) as u64 + offset;
             places.shared |= mask & u32::from(address >> WINDOW_BITS == SHARED_WINDOW) << lane;
         }
-        Ok(places)
+        Ok(())
     }
 
     #[inline(always)]
@@ -170,20 +199,16 @@ impl Block<'_> {
         self.scratch.races.touch(touch, warp.index, lane, offset, size).map_err(|cause| fault(1 << lane, cause))
     }
 
-    fn locate_reads(
-        &mut self,
-        warp: &Warp,
-        addresses: &Lanes<u64>,
-        mask: Mask,
-        access: Access,
-    ) -> Result<Places, Fault> {
-        let places = self.locate(warp, addresses, mask, access, access.size().into(), false)?;
+    #[inline(always)]
+    fn locate_reads(&mut self, warp: &Warp, places: &mut Places, mask: Mask, access: Access) -> Result<(), Fault> {
+        self.locate(warp, places, mask, access, access.size().into(), false)?;
         for lane in lanes(places.shared) {
-            self.touch(Touch::Read, warp, lane, places.pointers[lane], access.size() as usize)?;
+            self.touch(Touch::Read, warp, lane, places.pointer(lane), access.size() as usize)?;
         }
-        Ok(places)
+        Ok(())
     }
 
+    #[inline(never)]
     pub fn load(
         &mut self,
         warp: &Warp,
@@ -192,16 +217,17 @@ impl Block<'_> {
         mask: Mask,
         access: Access,
     ) -> Result<(), Fault> {
-        let addresses = Self::addresses(registers, operands[access.count as usize], access);
-        let places = self.locate_reads(warp, &addresses, mask, access)?;
+        let mut places = Places::new(registers, operands[access.count as usize], mask, access);
+        self.locate_reads(warp, &mut places, mask, access)?;
         for (index, &output) in operands[..access.count as usize].iter().enumerate() {
             // SAFETY: `locate` checked the whole vector's bytes in every lane.
-            unsafe { gather(registers, output, mask, access.element, index, |lane| places.pointers[lane]) };
+            unsafe { gather(registers, output, mask, access.element, index, |lane| places.pointer(lane)) };
         }
         Ok(())
     }
 
     /// A load from a fixed place in the kernel's parameters.
+    #[inline(never)]
     pub fn load_parameter(&self, registers: &mut Registers, outputs: &[Operand], mask: Mask, access: Access) {
         let bytes = &self.launch.parameters[access.offset as usize..][..access.size() as usize];
         for (index, &output) in outputs.iter().enumerate().take(access.count as usize) {
@@ -210,6 +236,7 @@ impl Block<'_> {
         }
     }
 
+    #[inline(never)]
     pub fn store(
         &mut self,
         warp: &Warp,
@@ -219,8 +246,8 @@ impl Block<'_> {
         access: Access,
     ) -> Result<(), Fault> {
         let (size, width) = (access.size() as usize, access.element.bytes() as usize);
-        let addresses = Self::addresses(registers, operands[0], access);
-        let places = self.locate(warp, &addresses, mask, access, size as u64, true)?;
+        let mut places = Places::new(registers, operands[0], mask, access);
+        self.locate(warp, &mut places, mask, access, size as u64, true)?;
         let mut changed = 0;
         for (index, &input) in operands[1..].iter().enumerate() {
             // SAFETY: `locate` checked the whole vector's bytes in every lane.
@@ -235,11 +262,12 @@ impl Block<'_> {
         }
         for lane in lanes(places.shared) {
             let touch = if has(changed, lane) { Touch::Write } else { Touch::Rewrite };
-            self.touch(touch, warp, lane, places.pointers[lane], size)?;
+            self.touch(touch, warp, lane, places.pointer(lane), size)?;
         }
         Ok(())
     }
 
+    #[inline(never)]
     pub fn atomic(
         &mut self,
         warp: &Warp,
@@ -250,16 +278,16 @@ impl Block<'_> {
         update: &Update,
     ) -> Result<(), Fault> {
         let size = access.size() as usize;
-        let places =
-            self.locate(warp, &Self::addresses(registers, operands[1], access), mask, access, size as u64, true)?;
+        let mut places = Places::new(registers, operands[1], mask, access);
+        self.locate(warp, &mut places, mask, access, size as u64, true)?;
         let (b, c) = (registers.get::<u64>(operands[2]), registers.get::<u64>(operands[operands.len() - 1]));
         let mut old = [0; LANES];
         for lane in in_order(LANES, self.backwards).filter(|&lane| has(mask, lane)) {
             if has(places.shared, lane) {
-                self.touch(Touch::Atomic, warp, lane, places.pointers[lane], size)?;
+                self.touch(Touch::Atomic, warp, lane, places.pointer(lane), size)?;
             }
             // SAFETY: `locate` checked these bytes.
-            let bytes = unsafe { std::slice::from_raw_parts_mut(places.pointers[lane], size) };
+            let bytes = unsafe { std::slice::from_raw_parts_mut(places.pointer(lane), size) };
             old[lane] = bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
             bytes.copy_from_slice(&update(old[lane], b[lane], c[lane]).to_le_bytes()[..size]);
         }
@@ -268,6 +296,7 @@ impl Block<'_> {
     }
 
     /// `ldmatrix`: each eight lanes give the addresses of one matrix's rows.
+    #[inline(never)]
     pub fn load_matrices(
         &mut self,
         warp: &Warp,
@@ -278,19 +307,23 @@ impl Block<'_> {
     ) -> Result<(), Fault> {
         let (&base, outputs) = operands.split_last().expect("ldmatrix has an address");
         let givers = !0 >> (LANES - 8 * outputs.len());
-        let places = self.locate_reads(warp, &Self::addresses(registers, base, access), givers, access)?;
+        let mut places = Places::new(registers, base, givers, access);
+        self.locate_reads(warp, &mut places, givers, access)?;
         if places.shared != givers {
             return Err(fault(givers & !places.shared, "ldmatrix reads only shared memory"));
         }
-        for (&output, rows) in outputs.iter().zip(places.pointers.chunks(8)) {
+        for (index, &output) in outputs.iter().enumerate() {
             // SAFETY: `locate` checked the sixteen bytes of each row.
-            let fragment = each(|lane| unsafe { rows[lane / 4].cast::<u32>().add(lane % 4).read_unaligned() });
+            let fragment = each(|lane| unsafe {
+                places.pointer(8 * index + lane / 4).cast::<u32>().add(lane % 4).read_unaligned()
+            });
             registers.set(output, !0, if transpose { matrix::transposed(fragment) } else { fragment });
         }
         Ok(())
     }
 
     /// `cp.async`. The bytes move at once, but any use of them before the wait is a fault.
+    #[inline(never)]
     pub fn copy(
         &mut self,
         warp: &mut Warp,
@@ -301,7 +334,7 @@ impl Block<'_> {
         from: Access,
     ) -> Result<(), Fault> {
         let size = to.size() as usize;
-        let (addresses, lengths) = (Self::addresses(registers, operands[1], from), registers.get::<u32>(operands[2]));
+        let lengths = registers.get::<u32>(operands[2]);
         let mut data = [[0; 16]; LANES];
         let mut left = mask & mask_where(|lane| lengths[lane] != 0);
         while left != 0 {
@@ -310,20 +343,22 @@ impl Block<'_> {
                 return Err(fault(left, format!("cp.async of {size} bytes has a source of {length}")));
             }
             let alike = left & mask_where(|lane| lengths[lane] == length);
-            let sources = self.locate(warp, &addresses, alike, from, length.into(), false)?;
+            let mut sources = Places::new(registers, operands[1], alike, from);
+            self.locate(warp, &mut sources, alike, from, length.into(), false)?;
             for lane in lanes(alike) {
                 // SAFETY: `locate` checked that many bytes, which are at most sixteen.
-                unsafe { sources.pointers[lane].copy_to_nonoverlapping(data[lane].as_mut_ptr(), length as usize) };
+                unsafe { sources.pointer(lane).copy_to_nonoverlapping(data[lane].as_mut_ptr(), length as usize) };
             }
             left &= !alike;
         }
-        let places = self.locate(warp, &Self::addresses(registers, operands[0], to), mask, to, size as u64, true)?;
-        let offsets = each(|lane| self.shared_offset(places.pointers[lane]) as u32);
+        let mut places = Places::new(registers, operands[0], mask, to);
+        self.locate(warp, &mut places, mask, to, size as u64, true)?;
+        let offsets = each(|lane| self.shared_offset(places.pointer(lane)) as u32);
         for lane in lanes(mask) {
             let bytes = &mut self.scratch.shared[offsets[lane] as usize..][..size];
             let touch = if *bytes == data[lane][..size] { Touch::Rewrite } else { Touch::Write };
             bytes.copy_from_slice(&data[lane][..size]);
-            self.touch(touch, warp, lane, places.pointers[lane], size)?;
+            self.touch(touch, warp, lane, places.pointer(lane), size)?;
             self.scratch.races.start_copy(offsets[lane] as usize, size);
         }
         warp.copies.push(PendingCopy { lanes: mask, offsets, size, groups: warp.committed });
@@ -331,6 +366,7 @@ impl Block<'_> {
     }
 
     /// Completes the lanes' copies but for their `newest` committed groups, or else all, even uncommitted ones.
+    #[inline(never)]
     pub fn await_copies(&mut self, warp: &mut Warp, mask: Mask, newest: Option<u32>) {
         warp.copies.retain_mut(|copy| {
             let due = mask_where(|lane| newest.is_none_or(|newest| copy.groups[lane] + newest < warp.committed[lane]));
@@ -344,7 +380,7 @@ impl Block<'_> {
 }
 
 /// Reads element `index` of the vector that each lane points at, which must be readable.
-#[inline(always)]
+#[inline(never)]
 unsafe fn gather(
     registers: &mut Registers,
     output: Operand,
@@ -354,14 +390,11 @@ unsafe fn gather(
     pointer: impl Fn(usize) -> *const u8,
 ) {
     macro_rules! read {
-        ($type:ty) => {
+        ($type:ty) => {{
             // SAFETY: the caller vouches for the pointers.
-            registers.set(
-                output,
-                mask,
-                each(|lane| unsafe { pointer(lane).cast::<$type>().add(index).read_unaligned() }),
-            )
-        };
+            let values = each(|lane| unsafe { pointer(lane).cast::<$type>().add(index).read_unaligned() });
+            registers.set(output, mask, values)
+        }};
     }
     match (element, element.bytes()) {
         (Type::Signed(8), _) => read!(i8),
@@ -377,7 +410,7 @@ unsafe fn gather(
 /// Writes element `index` of each lane's vector, which must be writable. Returns the lanes that changed memory.
 unsafe fn scatter<T: Value + PartialEq>(values: Lanes<T>, places: &Places, mask: Mask, index: usize) -> Mask {
     lanes(mask).fold(0, |changed, lane| {
-        let pointer = places.pointers[lane].cast::<T>().wrapping_add(index);
+        let pointer = places.pointer(lane).cast::<T>().wrapping_add(index);
         // SAFETY: the caller vouches for the pointers.
         let old = unsafe { pointer.read_unaligned() };
         // SAFETY: as above.

@@ -1,4 +1,4 @@
-//! A warp's registers. A row holds 32 bits for each lane, and a 64-bit register is two rows.
+//! A warp's registers. A row holds 32 bits for each lane, and a 64-bit register spreads its lanes over two rows.
 
 use std::hint::black_box;
 
@@ -9,14 +9,44 @@ pub const ALL: Mask = !0;
 pub type Lanes<T> = [T; LANES];
 
 #[derive(Clone, Copy)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub struct Row(pub Lanes<u32>);
 
-#[derive(Clone, Copy, Debug)]
+/// The first rows of a warp are where a result waits if it is not simply a register's new value.
+pub const SPARE_ROWS: usize = 2;
+
+impl Row {
+    /// A constant is a row for those who read 32 bits, and two for those who read 64.
+    pub fn constant(bits: u64) -> [Self; 3] {
+        let wide = Self(each(|index| (bits >> (index % 2 * 32)) as u32));
+        [Self([bits as u32; LANES]), wide, wide]
+    }
+}
+
+#[inline(always)]
+fn wide(rows: &[Row], row: usize) -> &Lanes<u64> {
+    // SAFETY: two rows have the size of 32 such words, and more than their alignment.
+    unsafe { &*rows[row..row + 2].as_ptr().cast() }
+}
+
+#[inline(always)]
+fn wide_mut(rows: &mut [Row], row: usize) -> &mut Lanes<u64> {
+    // SAFETY: as above.
+    unsafe { &mut *rows[row..row + 2].as_mut_ptr().cast() }
+}
+
+#[inline(never)]
+fn resized<From: Value, To: Value>(values: &Lanes<From>) -> Lanes<To> {
+    each(|lane| To::from_raw(values[lane].raw()))
+}
+
+#[derive(Clone, Copy, Default)]
 pub struct Operand {
     pub row: u32,
     pub wide: bool,
     pub constant: bool,
+    /// Idle lanes have nothing of value in it, so it can be written whole.
+    pub fleeting: bool,
 }
 
 pub struct Registers<'a> {
@@ -45,7 +75,8 @@ macro_rules! values {
     )+)+};
 }
 values! {
-    u8, i8, u16, i16, u32, i32, u64, i64: |bits| bits as Self, |value| value as u64;
+    u8, i8, u16, i16, u32, i32, i64: |bits| bits as Self, |value| value as u64;
+    u64: u64::from, u64::from;
     bool: |bits| bits as u32 != 0, u64::from;
     f32: |bits| f32::from_bits(bits as u32), |value: f32| u64::from(value.to_bits());
     f64: f64::from_bits, f64::to_bits;
@@ -76,14 +107,15 @@ pub fn mask_where(test: impl Fn(usize) -> bool) -> Mask {
     (0..LANES).fold(0, |mask, lane| mask | bits[lane] & u32::from(test(lane)).wrapping_neg())
 }
 
-/// `chosen` in the lanes of the mask, and `others` elsewhere.
-#[inline(always)]
-pub fn blend<T: Value>(mask: Mask, chosen: &Lanes<T>, others: &Lanes<T>) -> Lanes<T> {
-    let bits = black_box(&BITS);
-    each(|lane| {
-        let (chosen, other) = (chosen[lane], others[lane]);
-        if mask & bits[lane] == 0 { other } else { chosen }
-    })
+/// Replaces the values in the lanes of the mask.
+#[inline(never)]
+pub fn blend<T: Value>(values: &mut Lanes<T>, mask: Mask, new: &Lanes<T>) {
+    // If the compiler sees through this, it uses masked stores, which are slow on some processors.
+    let (bits, ones) = black_box((&BITS, -1i32));
+    for ((value, new), bit) in values.iter_mut().zip(new).zip(bits) {
+        let taken = (if mask & bit == 0 { 0 } else { ones }).raw();
+        *value = T::from_raw(value.raw() ^ (value.raw() ^ new.raw()) & taken);
+    }
 }
 
 #[inline(always)]
@@ -103,31 +135,45 @@ pub fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
     })
 }
 
+// The usual cases are one straight loop, which the compiler vectorizes well, and all else is kept out of line.
 impl Registers<'_> {
     #[inline(always)]
     pub fn get<T: Value>(&self, operand: Operand) -> Lanes<T> {
-        let rows = if operand.constant { self.constants } else { &*self.rows };
-        let low = &rows[operand.row as usize].0;
-        if size_of::<T>() == 8 && operand.wide {
-            let high = &rows[operand.row as usize + 1].0;
-            each(|lane| T::from_raw(u64::from(high[lane]) << 32 | u64::from(low[lane])))
+        let (rows, row) = (if operand.constant { self.constants } else { &*self.rows }, operand.row as usize);
+        if size_of::<T>() == 8 {
+            let natural = operand.wide || operand.constant;
+            let values = if natural { wide(rows, row + usize::from(operand.constant)) } else { &resized(&rows[row].0) };
+            each(|lane| T::from_raw(values[lane]))
         } else {
-            each(|lane| T::from_raw(low[lane].into()))
+            let values = if operand.wide { &resized(wide(rows, row)) } else { &rows[row].0 };
+            each(|lane| T::from_raw(values[lane].into()))
         }
     }
 
     #[inline(always)]
     pub fn set<T: Value>(&mut self, operand: Operand, mask: Mask, values: Lanes<T>) {
-        self.set_row(operand.row, mask, each(|lane| values[lane].raw() as u32));
-        if operand.wide {
-            self.set_row(operand.row + 1, mask, each(|lane| (values[lane].raw() >> 32) as u32));
+        let direct = (mask == ALL || operand.fleeting) && operand.wide == (size_of::<T>() == 8);
+        let row = if direct { operand.row as usize } else { 0 };
+        if size_of::<T>() == 8 {
+            *wide_mut(self.rows, row) = each(|lane| values[lane].raw());
+        } else {
+            self.rows[row].0 = each(|lane| values[lane].raw() as u32);
+        }
+        if !direct {
+            self.merge::<T>(operand, mask);
         }
     }
 
-    #[inline(always)]
-    fn set_row(&mut self, row: u32, mask: Mask, values: Lanes<u32>) {
-        let row = &mut self.rows[row as usize].0;
-        *row = if mask == ALL { values } else { blend(mask, &values, row) };
+    /// Moves values from the spare rows into a register.
+    #[inline(never)]
+    fn merge<T: Value>(&mut self, operand: Operand, mask: Mask) {
+        let spare = Operand { wide: size_of::<T>() == 8, ..Operand::default() };
+        let (values, row) = (self.get::<T>(spare), operand.row as usize);
+        if operand.wide {
+            blend(wide_mut(self.rows, row), mask, &each(|lane| values[lane].raw()));
+        } else {
+            blend(&mut self.rows[row].0, mask, &each(|lane| values[lane].raw() as u32));
+        }
     }
 
     /// The lanes in which a predicate holds.

@@ -107,13 +107,15 @@ impl Block<'_> {
                 continue;
             }
             if let Operation::Compute(compute) = &instruction.operation {
-                compute(registers, operands, mask);
+                // Lanes that have ended need no protection, and a whole warp is faster.
+                compute(registers, operands, mask | !warp.live);
                 *at += 1;
                 continue;
             }
             if let Some(members) = instruction.members {
                 let members = registers.get::<u32>(members);
-                if !self.gathered(warp, instruction, &members, *at, mask)? {
+                let all_here = mask == ALL && members == [ALL; LANES];
+                if !all_here && !self.gathered(warp, instruction, &members, *at, mask)? {
                     warp.add(*at + 1, active & !mask, State::Ready);
                     return Ok(());
                 }
@@ -176,6 +178,7 @@ impl Block<'_> {
     }
 
     /// Whether all the live lanes that an instruction names are here. If not, those that are here wait.
+    #[inline(never)]
     fn gathered(
         &mut self,
         warp: &mut Warp,
@@ -213,6 +216,7 @@ impl Block<'_> {
         Ok(false)
     }
 
+    #[inline(never)]
     fn special(&self, warp: &Warp, special: Special, mask: Mask) -> Lanes<u32> {
         let uniform = match special {
             Special::Thread(axis) => return warp.thread_index[axis],

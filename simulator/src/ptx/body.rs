@@ -6,7 +6,7 @@ use super::tokens::{Declaration, Tokens};
 use super::{Function, Kernel, Names, SHARED_VARIABLE_BITS, SharedVariable, flow};
 use crate::instructions::{Class, Instruction, Opcode, Operation, Special, Type, binary, unary};
 use crate::machine::global::{LOCAL_WINDOW, PARAMETER_WINDOW, WINDOW_BITS};
-use crate::machine::registers::{LANES, Operand, Row};
+use crate::machine::registers::{LANES, Operand, Registers, Row};
 
 #[derive(Clone, Copy)]
 enum Symbol<'a> {
@@ -56,7 +56,7 @@ pub fn read(kernel: &mut Kernel, names: &Names) -> Result<(), String> {
     }
     kernel.smallest_shared_store = 16;
     let (symbols, constants, shared, branches) = Default::default();
-    let carry = Operand { row: 0, wide: false, constant: false };
+    let carry = Operand::default();
     let mut body = Body {
         kernel,
         names,
@@ -192,7 +192,7 @@ impl<'a> Body<'a, '_> {
 
     pub fn register(&mut self, of: Type) -> Operand {
         self.registers.push(of);
-        Operand { row: self.registers.len() as u32 - 1, wide: of.bits() == 64, constant: false }
+        Operand { row: self.registers.len() as u32 - 1, wide: of.bits() == 64, ..Operand::default() }
     }
 
     pub fn is_predicate(&self, operand: Operand) -> bool {
@@ -201,14 +201,13 @@ impl<'a> Body<'a, '_> {
 
     pub fn constant(&mut self, bits: u64) -> Operand {
         *self.constants.entry(bits).or_insert_with(|| {
-            self.kernel.constants.extend([bits, bits >> 32].map(|word| Row([word as u32; LANES])));
-            Operand { row: self.kernel.constants.len() as u32 - 2, wide: true, constant: true }
+            self.kernel.constants.extend(Row::constant(bits));
+            Operand { row: self.kernel.constants.len() as u32 - 3, constant: true, ..Operand::default() }
         })
     }
 
     pub fn constant_value(&self, operand: Operand) -> Option<u64> {
-        let word = |index: u32| u64::from(self.kernel.constants[(operand.row + index) as usize].0[0]);
-        operand.constant.then(|| word(1) << 32 | word(0))
+        operand.constant.then(|| Registers { rows: &mut [], constants: &self.kernel.constants }.get(operand)[0])
     }
 
     pub fn emit(

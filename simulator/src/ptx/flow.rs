@@ -1,11 +1,12 @@
 //! What follows from a kernel's control flow: the order in which divergent lanes run, and which of its thousands of
 //! registers can share a row, so that a warp's registers stay in the processor's cache.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::Kernel;
 use crate::instructions::{Instruction, Operation, Type};
-use crate::machine::registers::{Operand, lanes};
+use crate::machine::registers::{Operand, SPARE_ROWS, lanes};
 
 struct BasicBlock {
     code: Range<usize>,
@@ -140,14 +141,23 @@ fn share_rows(kernel: &mut Kernel, registers: &[Type], blocks: &[BasicBlock], or
         let rank = instruction.rank;
         registers_of(instruction).for_each(|operand| extend(operand.row as usize, rank));
     }
+    // Lanes give way to others only between blocks and where they wait. Registers that never live across such a place
+    // get rows apart, in which no idle lane keeps anything.
+    let waits =
+        kernel.code.iter().filter(|one| one.members.is_some() || matches!(one.operation, Operation::Barrier { .. }));
+    let waits: BTreeSet<_> = waits.map(|instruction| instruction.rank).collect();
+    let mut fleeting: Vec<_> =
+        spans.iter().map(|span| waits.range(span.0..).next().is_none_or(|&wait| wait > span.1)).collect();
+    (0..blocks.len()).flat_map(live_at).for_each(|register| fleeting[register] = false);
     let used = spans.iter().enumerate().filter(|(_, span)| span.0 != u32::MAX);
     let mut events: Vec<_> =
         used.flat_map(|(register, span)| [(span.0, false, register), (span.1, true, register)]).collect();
     events.sort_unstable();
     let width = |register: usize| registers[register].bits().div_ceil(32);
-    let (mut rows, mut free) = (vec![0; registers.len()], [Vec::new(), Vec::new()]);
+    let (mut rows, mut free) = (vec![0; registers.len()], [const { Vec::new() }; 4]);
+    kernel.rows = SPARE_ROWS;
     for (_, ends, register) in events {
-        let free = &mut free[width(register) as usize - 1];
+        let free = &mut free[2 * usize::from(fleeting[register]) + width(register) as usize - 1];
         if ends {
             free.push(rows[register]);
         } else if let Some(row) = free.pop() {
@@ -158,5 +168,10 @@ fn share_rows(kernel: &mut Kernel, registers: &[Type], blocks: &[BasicBlock], or
         }
     }
     kernel.unset_rows = live_at(0).flat_map(|register| rows[register]..rows[register] + width(register)).collect();
-    kernel.code.iter_mut().flat_map(registers_of).for_each(|operand| operand.row = rows[operand.row as usize]);
+    for instruction in &mut kernel.code {
+        let always = instruction.guard.is_none();
+        for operand in registers_of(instruction) {
+            (operand.fleeting, operand.row) = (always && fleeting[operand.row as usize], rows[operand.row as usize]);
+        }
+    }
 }

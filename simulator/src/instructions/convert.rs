@@ -1,6 +1,6 @@
 //! Moves, conversions and comparisons.
 
-use super::float::{Finish, Rounding, pack, to_odd, unpack};
+use super::float::{Finish, Rounding, lanewise, pack, to_odd, unpack};
 use super::{Compute, Opcode, Type, binary, by_type, unary};
 use crate::machine::global::{LOCAL_WINDOW, SHARED_WINDOW, WINDOW_BITS};
 use crate::machine::registers::{LANES, Lanes, Operand, Registers, each};
@@ -74,14 +74,26 @@ pub fn cvt(opcode: &mut Opcode) -> Option<Compute> {
             let whole = whole?;
             // A NaN becomes zero, but for the top bit if either type has 64 bits.
             let nan = if from == Type::F64 || to.bits() == 64 { to.integer(1 << (to.bits() - 1)) } else { 0 };
+            let [least, most] = [i128::MIN, i128::MAX].map(|extreme| to.saturate(extreme) as f64);
             Box::new(move |registers, operands, mask| {
                 let values = integral(doubles(registers, operands[1], from, 0, finish), whole);
-                let integer = |value: f64| if value.abs() < 1e18 { i128::from(value as i64) } else { value as i128 };
-                let integers =
-                    each(|lane| if values[lane].is_nan() { nan } else { to.saturate(integer(values[lane])) } as u64);
-                registers.set(operands[0], mask, integers);
+                let integer = |value: f64| {
+                    if to == Type::Unsigned(64) { value as u64 } else { value.max(least).min(most) as i64 as u64 }
+                };
+                registers.set(
+                    operands[0],
+                    mask,
+                    each(|lane| if values[lane].is_nan() { nan as u64 } else { integer(values[lane]) }),
+                );
             })
         }
+        (Type::F32, true) if from == Type::F32 => match whole {
+            None => lanewise(to, finish, |a, _, _| a),
+            Some(Rounding::Nearest) => lanewise(to, finish, |a, _, _| a.round_ties_even()),
+            Some(Rounding::Zero) => lanewise(to, finish, |a, _, _| a.trunc()),
+            Some(Rounding::Down) => lanewise(to, finish, |a, _, _| a.floor()),
+            Some(Rounding::Up) => lanewise(to, finish, |a, _, _| a.ceil()),
+        },
         (_, true) if plain && whole.is_none() && to != Type::F64 && from != Type::F64 => {
             Box::new(move |registers, operands, mask| {
                 let part = |operand| pack(to, &unpack(from, &registers.get(operand), 0));

@@ -73,14 +73,9 @@ impl Finish {
 
     #[inline(always)]
     pub fn output(self, value: f32) -> f32 {
-        let zero = self.saturate && value.is_nan() || (self.saturate || self.relu) && value <= 0.0;
-        if zero {
-            0.0
-        } else if self.saturate && value > 1.0 {
-            1.0
-        } else {
-            self.input(value)
-        }
+        let zero = self.saturate & value.is_nan() | (self.saturate | self.relu) & (value <= 0.0);
+        let value = if self.saturate & (value > 1.0) { 1.0 } else { self.input(value) };
+        if zero { 0.0 } else { value }
     }
 }
 
@@ -100,17 +95,15 @@ impl Rounding {
 
     /// The step, in the bits of a sign-and-magnitude format, from the nearest value to the one that is wanted.
     /// `error` has the sign of the exact value less the nearest.
+    #[inline(always)]
     pub fn step(self, negative: bool, error: f64) -> i32 {
-        let outwards = if negative { error < 0.0 } else { error > 0.0 };
-        let inwards = if negative { error > 0.0 } else { error < 0.0 };
-        match (self, negative) {
-            (Self::Nearest, _) => 0,
-            (Self::Up, false) | (Self::Down, true) => outwards.into(),
-            _ => -i32::from(inwards),
-        }
+        let outwards = if negative { -error } else { error };
+        let away = (self == Self::Up) & !negative | (self == Self::Down) & negative;
+        i32::from(away & (outwards > 0.0)) - i32::from(!away & (self != Self::Nearest) & (outwards < 0.0))
     }
 
     /// Rounds `value + rest`, where `rest` is too small to change `value`.
+    #[inline(always)]
     pub fn single(self, value: f64, rest: f64) -> f32 {
         let nearest = value as f32;
         let step = self.step(nearest.is_sign_negative(), value - f64::from(nearest) + rest);
@@ -122,6 +115,7 @@ impl Rounding {
     }
 
     /// A sum that cancels is negative zero only when rounding down.
+    #[inline(always)]
     fn sum(self, a: f64, b: f64) -> (f64, f64) {
         let sum = if self == Self::Down { -(-a - b) } else { a + b };
         let from_b = sum - a;
@@ -134,11 +128,7 @@ impl Rounding {
 pub fn to_odd(value: f64) -> f32 {
     let nearest = value as f32;
     let (back, bits) = (f64::from(nearest), nearest.to_bits());
-    if back == value || value.is_nan() {
-        nearest
-    } else {
-        f32::from_bits((bits - u32::from(back.abs() > value.abs())) | 1)
-    }
+    f32::from_bits((bits - u32::from(back.abs() > value.abs())) | u32::from(back != value))
 }
 
 /// `min` and `max` ignore a NaN, and take +0 to be above -0.
@@ -165,11 +155,16 @@ pub fn arithmetic(opcode: &mut Opcode, of: Type) -> Option<Compute> {
         return double(opcode, rounding, approximate);
     }
     let finish = Finish::take(opcode, of);
-    if rounding != Rounding::Nearest {
+    if rounding != Rounding::Nearest && matches!(opcode.name, "fma" | "mad") {
+        // Apart from the rest so that it is vectorized, as `expf` uses it.
+        return Some(lanewise(of, finish, move |a, b, c| {
+            let (value, rest) = rounding.sum(f64::from(a) * f64::from(b), c.into());
+            rounding.single(value, rest)
+        }));
+    } else if rounding != Rounding::Nearest {
         let exact: fn(Rounding, [f64; 3]) -> (f64, f64) = match opcode.name {
             "add" => |rounding, [a, b, _]| rounding.sum(a, b),
             "sub" => |rounding, [a, b, _]| rounding.sum(a, -b),
-            "fma" | "mad" => |rounding, [a, b, c]| rounding.sum(a * b, c),
             "mul" => |_, [a, b, _]| (a * b, 0.0),
             "div" => |_, [a, b, _]| (a / b, 0.0),
             "rcp" => |_, [a, ..]| (a.recip(), 0.0),
@@ -220,7 +215,7 @@ pub fn arithmetic(opcode: &mut Opcode, of: Type) -> Option<Compute> {
 }
 
 /// An operation with up to three inputs, in any format but `f64`.
-fn lanewise(of: Type, finish: Finish, f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Compute {
+pub fn lanewise(of: Type, finish: Finish, f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Compute {
     if of == Type::F32 && finish == Finish::default() {
         return Box::new(move |registers, operands, mask| {
             let last = operands.len() - 1;
@@ -239,11 +234,16 @@ fn in_format(of: Type, finish: Finish, f: OnLanes) -> Compute {
         let (mut result, mut inputs) = ([0; LANES], [[0.0; LANES]; 3]);
         for half in 0..1 + usize::from(of.is_pair()) {
             for (input, &operand) in inputs.iter_mut().zip(&operands[1..]) {
-                let values = unpack(of, &registers.get(operand), half);
-                *input = each(|lane| finish.input(values[lane]));
+                *input = unpack(of, &registers.get(operand), half);
+                if finish.least != 0.0 {
+                    input.iter_mut().for_each(|value| *value = finish.input(*value));
+                }
             }
-            let values = f(&inputs);
-            let words = pack(of, &each(|lane| finish.output(values[lane])));
+            let mut values = f(&inputs);
+            if finish != Finish::default() {
+                values.iter_mut().for_each(|value| *value = finish.output(*value));
+            }
+            let words = pack(of, &values);
             result = each(|lane| result[lane] | words[lane] << (16 * half));
         }
         registers.set(operands[0], mask, result);

@@ -189,23 +189,19 @@ impl Block<'_> {
         Ok(&mut self.seen[index])
     }
 
-    fn shared_offset(&self, pointer: *mut u8) -> usize {
-        pointer.addr() - self.scratch.shared.as_ptr().addr()
-    }
-
+    /// Tells the race check of those of the lanes that are in shared memory.
     #[inline(always)]
-    fn touch(&mut self, touch: Touch, warp: &Warp, lane: usize, pointer: *mut u8, size: usize) -> Result<(), Fault> {
-        let offset = self.shared_offset(pointer);
-        self.scratch.races.touch(touch, warp.index, lane, offset, size).map_err(|cause| fault(1 << lane, cause))
+    fn touch(&mut self, touch: Touch, warp: &Warp, places: &Places, mask: Mask, size: usize) -> Result<(), Fault> {
+        let start = self.scratch.shared.as_ptr().addr();
+        self.scratch
+            .races
+            .touch(touch, warp.index, places.shared & mask, size, |lane| places.pointer(lane).addr() - start)
     }
 
     #[inline(always)]
     fn locate_reads(&mut self, warp: &Warp, places: &mut Places, mask: Mask, access: Access) -> Result<(), Fault> {
         self.locate(warp, places, mask, access, access.size().into(), false)?;
-        for lane in lanes(places.shared) {
-            self.touch(Touch::Read, warp, lane, places.pointer(lane), access.size() as usize)?;
-        }
-        Ok(())
+        self.touch(Touch::Read, warp, places, mask, access.size() as usize)
     }
 
     #[inline(never)]
@@ -260,11 +256,8 @@ impl Block<'_> {
                 }
             };
         }
-        for lane in lanes(places.shared) {
-            let touch = if has(changed, lane) { Touch::Write } else { Touch::Rewrite };
-            self.touch(touch, warp, lane, places.pointer(lane), size)?;
-        }
-        Ok(())
+        self.touch(Touch::Write, warp, &places, changed, size)?;
+        self.touch(Touch::Rewrite, warp, &places, !changed, size)
     }
 
     #[inline(never)]
@@ -281,11 +274,9 @@ impl Block<'_> {
         let mut places = Places::new(registers, operands[1], mask, access);
         self.locate(warp, &mut places, mask, access, size as u64, true)?;
         let (b, c) = (registers.get::<u64>(operands[2]), registers.get::<u64>(operands[operands.len() - 1]));
+        self.touch(Touch::Atomic, warp, &places, mask, size)?;
         let mut old = [0; LANES];
         for lane in in_order(LANES, self.backwards).filter(|&lane| has(mask, lane)) {
-            if has(places.shared, lane) {
-                self.touch(Touch::Atomic, warp, lane, places.pointer(lane), size)?;
-            }
             // SAFETY: `locate` checked these bytes.
             let bytes = unsafe { std::slice::from_raw_parts_mut(places.pointer(lane), size) };
             old[lane] = bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
@@ -353,12 +344,12 @@ impl Block<'_> {
         }
         let mut places = Places::new(registers, operands[0], mask, to);
         self.locate(warp, &mut places, mask, to, size as u64, true)?;
-        let offsets = each(|lane| self.shared_offset(places.pointer(lane)) as u32);
+        let offsets = each(|lane| (places.pointer(lane).addr() - self.scratch.shared.as_ptr().addr()) as u32);
         for lane in lanes(mask) {
             let bytes = &mut self.scratch.shared[offsets[lane] as usize..][..size];
             let touch = if *bytes == data[lane][..size] { Touch::Rewrite } else { Touch::Write };
             bytes.copy_from_slice(&data[lane][..size]);
-            self.touch(touch, warp, lane, places.pointer(lane), size)?;
+            self.touch(touch, warp, &places, 1 << lane, size)?;
             self.scratch.races.start_copy(offsets[lane] as usize, size);
         }
         warp.copies.push(PendingCopy { lanes: mask, offsets, size, groups: warp.committed });

@@ -1,6 +1,7 @@
 //! Finds races in shared memory, by remembering who last touched each cell and who has met whom since.
 
 use super::registers::{ALL, LANES, Lanes, Mask, first, has, lanes, mask_where};
+use super::{Fault, fault};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Touch {
@@ -50,7 +51,12 @@ impl Meetings {
     #[inline(always)]
     fn strangers(&self, party: usize, others: Mask, time: u32) -> Mask {
         let others = if self.all > time { 0 } else { others & !(1 << party) };
-        if self.some <= time { others } else { others & mask_where(|other| self.pairs[party][other] <= time) }
+        if self.some <= time { others } else { others & self.unmet(party, time) }
+    }
+
+    #[cold]
+    fn unmet(&self, party: usize, time: u32) -> Mask {
+        mask_where(|other| self.pairs[party][other] <= time)
     }
 }
 
@@ -93,51 +99,21 @@ impl Races {
         offset >> self.cell_bits..((offset + size - 1) >> self.cell_bits) + 1
     }
 
+    /// Records that some of a warp's lanes touch `size` bytes each.
     #[inline(always)]
-    pub fn touch(&mut self, touch: Touch, warp: usize, lane: usize, offset: usize, size: usize) -> Result<(), String> {
-        let (cells, now, barrier) = (self.cells_of(offset, size), self.now, self.warps.all);
-        let (warps, lanes) = (&self.warps, &self.lanes[warp]);
-        let alone = Visitors { time: now, warps: 1 << warp, lanes: 1 << lane };
-        let check = |earlier: Visitors, verb: &str| {
-            if earlier.time < barrier { Ok(()) } else { ordered(warps, lanes, warp, lane, earlier, verb) }
-        };
-        // A visit stands for all those that are ordered before it.
-        let join = |earlier: Visitors| Visitors {
-            time: now,
-            warps: alone.warps | warps.strangers(warp, earlier.warps, earlier.time),
-            lanes: alone.lanes
-                | if earlier.time >= barrier && has(earlier.warps, warp) {
-                    lanes.strangers(lane, earlier.lanes, earlier.time)
-                } else {
-                    0
-                },
-        };
-        for cell in &mut self.cells[cells] {
-            if cell.in_flight && touch != Touch::Rewrite {
-                return Err("shared memory is used while a cp.async to it has not been waited for".into());
-            }
-            let writers = cell.writers;
-            match touch {
-                Touch::Read => {
-                    // Threads that all stored one value may each read it back.
-                    if writers.time >= barrier
-                        && (cell.atomic || !has(writers.warps, warp) || !has(writers.lanes, lane))
-                    {
-                        check(writers, "wrote")?;
-                    }
-                    cell.readers = join(cell.readers);
-                }
-                Touch::Rewrite if check(writers, "wrote").is_ok() => {}
-                Touch::Rewrite => cell.writers = join(writers),
-                Touch::Atomic if cell.atomic => {
-                    check(cell.readers, "read")?;
-                    cell.writers = join(writers);
-                }
-                Touch::Write | Touch::Atomic => {
-                    check(writers, "wrote")?;
-                    check(cell.readers, "read")?;
-                    *cell = Cell { writers: alone, atomic: touch == Touch::Atomic, ..Cell::default() };
-                }
+    pub fn touch(
+        &mut self,
+        touch: Touch,
+        warp: usize,
+        mask: Mask,
+        size: usize,
+        offset: impl Fn(usize) -> usize,
+    ) -> Result<(), Fault> {
+        for lane in lanes(mask) {
+            let cells = self.cells_of(offset(lane), size);
+            let thread = Thread { warp, lane, now: self.now, warps: &self.warps, lanes: &self.lanes[warp] };
+            for cell in &mut self.cells[cells] {
+                thread.touch(touch, cell)?;
             }
         }
         Ok(())
@@ -156,20 +132,80 @@ impl Races {
     }
 }
 
-fn ordered(
-    warps: &Meetings,
-    lanes: &Meetings,
+struct Thread<'a> {
     warp: usize,
     lane: usize,
-    earlier: Visitors,
-    verb: &str,
-) -> Result<(), String> {
-    let other_warps = warps.strangers(warp, earlier.warps, earlier.time);
-    let other_lanes = if has(earlier.warps, warp) { lanes.strangers(lane, earlier.lanes, earlier.time) } else { 0 };
-    let (who, barrier) = match (other_warps, other_lanes) {
-        (0, 0) => return Ok(()),
-        (0, _) => (format!("lane {} of this warp", first(other_lanes)), "bar.warp.sync"),
-        _ => (format!("warp {}", first(other_warps)), "bar.sync"),
+    now: u32,
+    warps: &'a Meetings,
+    lanes: &'a Meetings,
+}
+
+impl Thread<'_> {
+    #[inline(always)]
+    fn touch(&self, touch: Touch, cell: &mut Cell) -> Result<(), Fault> {
+        if cell.in_flight && touch != Touch::Rewrite {
+            return Err(fault(1 << self.lane, "shared memory is used while a cp.async to it has not been waited for"));
+        }
+        let writers = cell.writers;
+        match touch {
+            Touch::Read => {
+                // Threads that all stored one value may each read it back.
+                let wrote = || !cell.atomic && has(writers.warps, self.warp) && has(writers.lanes, self.lane);
+                if writers.time >= self.warps.all && !wrote() {
+                    self.follow(writers, "wrote")?;
+                }
+                cell.readers = self.join(cell.readers);
+            }
+            Touch::Rewrite if self.unordered(writers) == (0, 0) => {}
+            Touch::Rewrite => cell.writers = self.join(writers),
+            Touch::Atomic if cell.atomic => {
+                self.follow(cell.readers, "read")?;
+                cell.writers = self.join(writers);
+            }
+            Touch::Write | Touch::Atomic => {
+                self.follow(writers, "wrote")?;
+                self.follow(cell.readers, "read")?;
+                let writers = Visitors { time: self.now, warps: 1 << self.warp, lanes: 1 << self.lane };
+                *cell = Cell { writers, atomic: touch == Touch::Atomic, ..Cell::default() };
+            }
+        }
+        Ok(())
+    }
+
+    /// The other warps, and the other lanes of this one, whose visits may not have come before this thread's.
+    #[inline(always)]
+    fn unordered(&self, earlier: Visitors) -> (Mask, Mask) {
+        if earlier.time < self.warps.all {
+            return (0, 0);
+        }
+        let lanes = if has(earlier.warps, self.warp) { earlier.lanes } else { 0 };
+        (
+            self.warps.strangers(self.warp, earlier.warps, earlier.time),
+            self.lanes.strangers(self.lane, lanes, earlier.time),
+        )
+    }
+
+    /// This visit stands for all those that are ordered before it.
+    #[inline(always)]
+    fn join(&self, earlier: Visitors) -> Visitors {
+        let (warps, lanes) = self.unordered(earlier);
+        Visitors { time: self.now, warps: warps | 1 << self.warp, lanes: lanes | 1 << self.lane }
+    }
+
+    #[inline(always)]
+    fn follow(&self, earlier: Visitors, verb: &str) -> Result<(), Fault> {
+        match self.unordered(earlier) {
+            (0, 0) => Ok(()),
+            (warps, lanes) => Err(race(self.lane, warps, lanes, verb)),
+        }
+    }
+}
+
+#[cold]
+fn race(lane: usize, warps: Mask, lanes: Mask, verb: &str) -> Fault {
+    let (who, barrier) = match warps {
+        0 => (format!("lane {} of this warp", first(lanes)), "bar.warp.sync"),
+        _ => (format!("warp {}", first(warps)), "bar.sync"),
     };
-    Err(format!("race in shared memory: {who} {verb} these bytes, with no {barrier} since"))
+    fault(1 << lane, format!("race in shared memory: {who} {verb} these bytes, with no {barrier} since"))
 }

@@ -89,6 +89,10 @@ impl Block<'_> {
     ) -> Result<(), Fault> {
         let code = &self.kernel.code[..];
         loop {
+            if self.profile.is_none() {
+                // Lanes that have ended need no protection, and a whole warp is faster.
+                *at += run_arithmetic(&code[*at..], registers, active | !warp.live, limit);
+            }
             let instruction = &code[*at];
             if instruction.rank >= limit {
                 warp.add(*at, active, State::Ready);
@@ -103,12 +107,6 @@ impl Block<'_> {
                 Some((predicate, negated)) => active & (registers.holds(predicate) ^ if negated { ALL } else { 0 }),
             };
             if mask == 0 {
-                *at += 1;
-                continue;
-            }
-            if let Operation::Compute(compute) = &instruction.operation {
-                // Lanes that have ended need no protection, and a whole warp is faster.
-                compute(registers, operands, mask | !warp.live);
                 *at += 1;
                 continue;
             }
@@ -230,4 +228,18 @@ impl Block<'_> {
         };
         [uniform; LANES]
     }
+}
+
+/// Runs the plain arithmetic at the start of the code, which is most of any kernel, and says how much there was.
+#[inline(never)]
+fn run_arithmetic(code: &[Instruction], registers: &mut Registers, mask: Mask, limit: u32) -> usize {
+    for (index, instruction) in code.iter().enumerate() {
+        match &instruction.operation {
+            Operation::Compute(compute) if instruction.guard.is_none() && instruction.rank < limit => {
+                compute(registers, &instruction.operands, mask)
+            }
+            _ => return index,
+        }
+    }
+    unreachable!("a kernel ends with an exit")
 }

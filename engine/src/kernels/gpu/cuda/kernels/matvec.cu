@@ -115,6 +115,12 @@ struct Block {
         return found;
     }
 
+    __forceinline__ uint first_byte(const Item& item) const {
+        return (a.first_column / S::WEIGHTS + item.first_span) / 4 * QUAD;
+    }
+
+    __forceinline__ uint step_bytes() const { return lanes / 4 * QUAD; }
+
     __forceinline__ void find_matrices() const {
         uint count = is_summed() ? a.slots_to_a_block : a.is_apart ? 2 : 1;
         if (threadIdx.x < count) {
@@ -138,7 +144,7 @@ struct Block {
             return;
         }
         Item next = item(next_item);
-        uint start = (a.first_column / S::WEIGHTS + next.first_span) / 4 * QUAD;
+        uint start = first_byte(next);
         bytes_left = int(a.end_column / RUN * F::BYTES / (F::WEIGHTS / RUN) - start);
 #pragma unroll
         for (uint r = 0; r < 2; r++) {
@@ -153,24 +159,23 @@ struct Block {
         }
     }
 
-    static __forceinline__ uint skew(const uchar* bytes) {
-        return F::ALIGNMENT == 16 ? 0 : uint(reinterpret_cast<ulong>(bytes)) % 16;
-    }
+    static __forceinline__ uint skew(uint address) { return F::ALIGNMENT == 16 ? 0 : address % 16; }
 
     // Starts the copies of the team's next step. After its last there are only empty groups.
     __forceinline__ void request(uint stage) {
         if (next_step == 0) {
             begin_item();
         }
-        const int length = lanes / 4 * QUAD;
+        const int length = step_bytes();
         if (bytes_left > 0) {
             constexpr uint COPIES = (QUAD_ROOM + 63) / 64;
             uchar* to = ring + stage * STAGE + 16 * member;
             Copies<2 * COPIES> copies;
 #pragma unroll
             for (uint r = 0; r < 2; r++) {
-                const uchar* from = next_bytes[r] - skew(next_bytes[r]) + 16 * member;
-                int wanted = min(length, bytes_left) + int(skew(next_bytes[r]) - 16 * member);
+                int ahead = int(16 * member - skew(uint(reinterpret_cast<ulong>(next_bytes[r]))));
+                const uchar* from = next_bytes[r] + ahead;
+                int wanted = min(length, bytes_left) - ahead;
 #pragma unroll
                 for (uint c = 0; c < COPIES; c++) {
                     uint at = 16 * c * lanes;
@@ -188,39 +193,40 @@ struct Block {
         }
     }
 
+    // In one input, with the zeros that fill its last span.
+    __forceinline__ uint eights() const { return a.spans * (S::WEIGHTS / 8); }
+
     // A norm's weights are applied here. Its factor is one number for each token, so it can wait for the results.
-    __forceinline__ void load_inputs() const {
-        constexpr uint BATCH = 4;
-        const uint eights = a.spans * (S::WEIGHTS / 8), all = eights * a.slots_to_a_block;
-        const uint inputs = min(a.slots_to_a_block, a.slots - first_slot);
-        const float* values = a.x.values + ulong(first_slot / a.slots_to_an_input) * a.columns;
-        const Divisor by_eights(eights);
+    __forceinline__ void load_inputs(uint first_input, Divisor by_eights) const {
+        // A thread has so many eights on their way at once. With a norm, the later half are its weights.
+        constexpr uint LOADS = 4, HALF = LOADS / 2;
+        const bool is_normed = a.x.norm_weights != nullptr;
+        const uint all = eights() * a.slots_to_a_block, inputs = min(a.slots_to_a_block, a.slots - first_slot);
+        const float* values = a.x.values + ulong(first_input) * a.columns;
         float squares[TOKENS] = {};
-        for (uint start = 0; start < all; start += BATCH * THREADS) {
-            float4 loaded[BATCH][2] = {}, weights[BATCH][2] = {};
+        for (uint start = threadIdx.x; start - threadIdx.x < all; start += (is_normed ? HALF : LOADS) * THREADS) {
+            float4 loaded[LOADS][2] = {};
 #pragma unroll
-            for (uint k = 0; k < BATCH; k++) {
-                uint number = start + k * THREADS + threadIdx.x, input = by_eights.into(number);
-                uint column = a.first_column + 8 * (number - input * eights);
+            for (uint k = 0; k < LOADS; k++) {
+                const bool is_weights = is_normed && k >= HALF;
+                uint number = start + (is_weights ? k - HALF : k) * THREADS, input = by_eights.into(number);
+                uint column = a.first_column + 8 * (number - input * eights());
                 if (input < inputs && column < a.end_column) {
-                    const float4* from = reinterpret_cast<const float4*>(values + input * a.columns + column);
-                    loaded[k][0] = from[0], loaded[k][1] = from[1];
-                    if (a.x.norm_weights != nullptr) {
-                        from = reinterpret_cast<const float4*>(a.x.norm_weights + column);
-                        weights[k][0] = from[0], weights[k][1] = from[1];
-                    }
+                    const float* from = (is_weights ? a.x.norm_weights : values + input * a.columns) + column;
+                    loaded[k][0] = reinterpret_cast<const float4*>(from)[0];
+                    loaded[k][1] = reinterpret_cast<const float4*>(from)[1];
                 }
             }
 #pragma unroll
-            for (uint k = 0; k < BATCH; k++) {
-                uint number = start + k * THREADS + threadIdx.x, input = by_eights.into(number);
-                if (number - threadIdx.x % LANES >= all) {
+            for (uint k = 0; k < LOADS; k++) {
+                uint number = start + k * THREADS, input = by_eights.into(number);
+                if (number - threadIdx.x % LANES >= all || (is_normed && k >= HALF)) {
                     break;
                 }
                 float x[8], w[8], square = 0.0f;
                 memcpy(x, loaded[k], sizeof x);
-                memcpy(w, weights[k], sizeof w);
-                if (a.x.norm_weights != nullptr) {
+                if (is_normed && k < HALF) {
+                    memcpy(w, loaded[k % HALF + HALF], sizeof w);
 #pragma unroll
                     for (uint i = 0; i < 8; i++) {
                         square += x[i] * x[i];
@@ -231,11 +237,11 @@ struct Block {
                         squares[t] += TOKENS == 1 || input == t ? square : 0.0f;
                     }
                 }
-                S::store_eight(arena + input * a.input_stride, number - input * eights, x, number < all);
+                S::store_eight(arena + input * a.input_stride, number - input * eights(), x, number < all);
             }
         }
 #pragma unroll
-        for (uint t = 0; t < TOKENS && a.x.norm_weights != nullptr; t++) {
+        for (uint t = 0; t < TOKENS && is_normed; t++) {
             float sum = simd_sum(squares[t]);
             if (threadIdx.x % LANES == 0) {
                 warp_squares[t][threadIdx.x / LANES] = sum;
@@ -257,20 +263,26 @@ struct Block {
             const Item own = item(min(number, items - 1));
             const uint spans = number < items ? a.spans : 0;
             const uint4* input = arena + own.input * a.input_stride;
+            // Only the lowest bits of where the step starts in each row.
+            uint starts[2];
+#pragma unroll
+            for (uint r = 0; r < 2; r++) {
+                starts[r] = uint(reinterpret_cast<ulong>(own.rows[r].codes)) + first_byte(own);
+            }
             float sums[TOKENS][2] = {};
 #pragma unroll 1
             for (uint step = 0, span = own.first_span + member; step < a.steps; step++, span += lanes) {
                 await_oldest(a.stages);
                 __syncwarp();
                 if (span < spans) {
-                    uint in_row = a.first_column / S::WEIGHTS + span, start = (in_row - member) / 4 * QUAD;
+                    const uint in_row = a.first_column / S::WEIGHTS + span;
                     const uchar* room = ring + stage * STAGE;
-                    const uchar* const bytes[2] = {room + skew(own.rows[0].codes + start),
-                                                   room + ROW_ROOM + skew(own.rows[1].codes + start)};
+                    const uchar* const bytes[2] = {room + skew(starts[0]), room + ROW_ROOM + skew(starts[1])};
                     S::multiply(bytes, member, own.rows, in_row, a.columns, input + S::piece(span, 0), a.input_stride, sums);
                 }
                 __syncwarp();
                 request(stage);
+                starts[0] += step_bytes(), starts[1] += step_bytes();
                 stage = stage + 1 == a.stages ? 0 : stage + 1;
             }
 #pragma unroll
@@ -361,10 +373,14 @@ struct Block {
         for (uint stage = 0; stage < a.stages; stage++) {
             request(stage);
         }
+        // Divisions are slow, so they too come before the wait.
+        const uint first_input = kept(first_slot / a.slots_to_an_input);
+        Divisor by_eights(eights());
+        by_eights.reciprocal = kept(by_eights.reciprocal);
         if (a.chosen == nullptr) {
             await_predecessor();
         }
-        load_inputs();
+        load_inputs(first_input, by_eights);
         multiply();
         store_results();
     }

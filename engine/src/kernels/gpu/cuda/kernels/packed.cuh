@@ -288,7 +288,7 @@ struct decode_q6_k : Format<256, 210, 2, 16> {
 
     UNPACK {
         IN_SUPER_BLOCK;
-        auto low = load<16, 2>(b, (run & 8) * 8 + (run & 3) * 16), high = load<16, 2>(b, 128 + (run & 8) * 4 + j);
+        auto low = load<16, 2>(b, (run & 8) * 8 + (run & 2) * 16 + j), high = load<16, 2>(b, 128 + (run & 8) * 4 + j);
         Run out = {{}, half_at(b, 208) / 4 * float(static_cast<signed char>(b[192 + n]))};
         EACH_WORD {
             uint middle = (run & 4) == 0 ? low[i] << 2 : low[i] >> 2;

@@ -1,6 +1,7 @@
 //! What the decoders of `kernels/packed.cuh` need of a matrix, and the check that its layout gives them that.
 
 use super::super::arguments::{RUN, Stored, TYPE_F32};
+use super::super::decoders::Decoder;
 use super::super::weights::Stack;
 use super::{Group, Stream};
 use crate::kernels::{BlockType, Format};
@@ -14,20 +15,26 @@ pub struct Packing {
     pub weights: usize,
     pub bytes: usize,
     pub is_float: bool,
+    /// Whether its scales lie in a plane apart.
+    pub is_planar: bool,
 }
 
 impl Packing {
-    /// Or why the decoders cannot read every matrix of the group, which then has exactly one stack.
-    pub fn of(group: &Group) -> Result<Self, &'static str> {
-        let [stack] = &group.stacks[..] else { return Err("its matrices differ in format") };
-        let format = group.first.matrix.format();
+    pub fn new(format: Format) -> Self {
         let (weights, bytes) = match format {
             Format::Float(kind) => (RUN, RUN * kind.bytes()),
             Format::Blocks(kind) => (kind.weights(), kind.bytes()),
             Format::ScaledNvfp4Blocks(_) => (BlockType::Nvfp4.weights(), BlockType::Nvfp4.bytes()),
             _ => (32, format.row_bytes(32)[0]),
         };
-        let packing = Self { name: stack.decoder.name(), weights, bytes, is_float: format.is_float() };
+        let (name, is_planar) = (Decoder::for_format(format).name(), format.row_bytes(weights)[1] > 0);
+        Self { name, weights, bytes, is_float: format.is_float(), is_planar }
+    }
+
+    /// Or why the decoders cannot read every matrix of the group, which then has exactly one stack.
+    pub fn of(group: &Group) -> Result<Self, &'static str> {
+        let [stack] = &group.stacks[..] else { return Err("its matrices differ in format") };
+        let packing = Self::new(group.first.matrix.format());
         // A layer has hundreds of experts, and this is asked for each token.
         let obstacle = stack.obstacle.get_or_init(|| {
             stack.layouts.iter().try_for_each(|layout| packing.require_readable(group, stack, layout)).err()
@@ -61,6 +68,8 @@ impl Packing {
             Format::Int4(_) => (1, 4, it.group_size, 16),
         };
         require(to_a_scale.is_multiple_of(least_group), "its groups are too small")?;
+        let divides = matches!(matrix.format(), Format::Int4(_));
+        require(divides || to_a_scale.is_power_of_two(), "its groups are no power of two")?;
         let whole_rows = it.scale_stride >= it.columns.div_ceil(to_a_scale) * scale_bytes;
         let bytes = (it.skipped_rows + matrix.rows()).div_ceil(it.rows_to_a_scale) * it.scale_stride;
         let starts = [(it.scales_high << 32 | it.scales_low, scales), (it.biases_high << 32 | it.biases_low, biases)];

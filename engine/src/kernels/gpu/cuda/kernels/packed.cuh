@@ -116,13 +116,14 @@ __forceinline__ uint spread_nibbles(uint word, uint half) {
     return permute(word & NIBBLES, word >> 4 & NIBBLES, half == 0 ? 0x5140 : 0x7362);
 }
 
-// Sixteen signed bytes, for codes of four bits.
-template <uint A, uint B, uint C, uint D>
+// Sixteen entries, for codes of four bits. `permute` finds one of eight bytes, and if the code's top bit is set gives the
+// sign of that byte instead. With bytes under 128 that is zero, so each half of a table answers only its own codes.
+template <class Entries>
 struct Table {
     // The entries for the word's nibbles from `4 * half` on.
     static __forceinline__ uint in_order(uint word, uint half) {
-        uint entries = (word & 0x77777777u) >> 16 * half, sides = ((word >> 1 & 0x44444444u) | 0x32103210u) >> 16 * half;
-        return permute(permute(A, B, entries), permute(C, D, entries), sides);
+        uint codes = word >> 16 * half;
+        return Entries::joined(codes, codes ^ 0x8888);
     }
 
     // The entries for the low nibble of each byte, or for the high one.
@@ -131,9 +132,19 @@ struct Table {
     }
 };
 
-// In halves.
-typedef Table<0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu> E2m1;
-typedef Table<0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u> Iq4;
+// In sixteenths. The bytes of the negative entries are halved.
+struct E2m1 : Table<E2m1> {
+    static __forceinline__ uint joined(uint lower, uint upper) {
+        return permute(0x18100800u, 0x60403020u, lower) + 2 * permute(0x74787C00u, 0x50606870u, upper);
+    }
+};
+
+// The lower half is negative.
+struct Iq4 : Table<Iq4> {
+    static __forceinline__ uint joined(uint lower, uint upper) {
+        return (SIGNS - permute(0x4153687Fu, 0x0A162331u, lower) + permute(0x26190D01u, 0x71594535u, upper)) ^ SIGNS;
+    }
+};
 
 // GGUF's blocks of 32 or 64 weights.
 
@@ -202,7 +213,7 @@ struct decode_mxfp4_blocks : Format<32, 17, 1, 32> {
     UNPACK {
         const uchar* b = block(bytes, run);
         auto q = load<16, 1>(b + 1);
-        Run out = {{}, from_e8m0(b[0]) / 2};
+        Run out = {{}, from_e8m0(b[0]) / 16};
         EACH_WORD out.codes[i] = E2m1::by_byte(q[i], run % 2);
         return out;
     }
@@ -212,7 +223,7 @@ struct decode_nvfp4_blocks : Format<64, 36, 4, 16> {
     UNPACK {
         const uchar* b = block(bytes, run);
         auto q = load<8, 4>(b + 4 + run % 4 * 8);
-        Run out = {{}, from_e4m3(b[run % 4]) * (row.factor / 2)};
+        Run out = {{}, from_e4m3(b[run % 4]) * (row.factor / 16)};
         EACH_WORD out.codes[i] = E2m1::by_byte(q[i % 2], i / 2);
         return out;
     }
@@ -438,8 +449,9 @@ struct Stream : Format<32, 4 * BITS, BITS == 8 ? 16 : 4 * BITS & -(4 * BITS), TO
         return min(first / TO_A_SCALE, (row.columns - 1) / TO_A_SCALE);
     }
 
+    // For groups whose size is a power of two.
     static __forceinline__ uint group(const Row& row, uint first) {
-        return stretch(row, first) / (row.group_size / TO_A_SCALE);
+        return stretch(row, first) >> (31 - __clz(row.group_size / TO_A_SCALE));
     }
 };
 
@@ -481,7 +493,7 @@ struct decode_affine : Stream<BITS, 32, true> {
 struct decode_mxfp4 : Stream<4, 32> {
     UNPACK {
         auto q = words(bytes, run);
-        Run out = {{}, from_e8m0(__ldg(row.scales + stretch(row, first))) / 2};
+        Run out = {{}, from_e8m0(__ldg(row.scales + stretch(row, first))) / 16};
         EACH_WORD out.codes[i] = E2m1::in_order(q[i / 2], i % 2);
         return out;
     }
@@ -490,7 +502,7 @@ struct decode_mxfp4 : Stream<4, 32> {
 struct decode_nvfp4 : Stream<4, 16> {
     UNPACK {
         auto q = words(bytes, run);
-        Run out = {{}, from_e4m3(__ldg(row.scales + stretch(row, first))) * (row.factor / 2)};
+        Run out = {{}, from_e4m3(__ldg(row.scales + stretch(row, first))) * (row.factor / 16)};
         EACH_WORD out.codes[i] = E2m1::in_order(q[i / 2], i % 2);
         return out;
     }
@@ -506,7 +518,7 @@ struct decode_int8 : Stream<8, 32> {
 struct decode_int4 : Stream<4, 16> {
     UNPACK {
         auto q = words(bytes, run);
-        Run out = {{}, plane_number(row.scales, TYPE_F32, group(row, first)) / 16};
+        Run out = {{}, plane_number(row.scales, TYPE_F32, stretch(row, first) / (row.group_size / RUN)) / 16};
         EACH_WORD {
             uint word = q[i / 2];
             out.codes[i] = permute(signed_bits(word << 4, ~NIBBLES), signed_bits(word, ~NIBBLES), i % 2 == 0 ? 0x5140 : 0x7362);

@@ -21,7 +21,6 @@ const MOST_TOKENS: usize = 8;
 const TOKENS_AT_ONCE: usize = 4;
 
 arguments! {
-    const WARPS = 8;
     const MOST_PARTS = 4;
     const MOST_STAGES = 4;
     const MOST_SUMMED = 16;
@@ -137,11 +136,12 @@ impl<'a> Job<'a> {
         shape.plan(machine)
     }
 
-    fn program(&self, tokens: usize) -> Program {
+    fn program(&self, plan: &Plan, tokens: usize) -> Program {
         let first = self.targets[0].packing;
         let mut settings = vec![
             ("FORMAT", Setting::Name(first.name)),
             ("TOKENS", Setting::Number(tokens)),
+            ("WARPS", Setting::Number(plan.warps)),
             ("EXACT", Setting::Number((self.is_exact && !first.is_float).into())),
         ];
         let other = self.targets.iter().find(|it| it.packing != first);
@@ -290,7 +290,7 @@ impl Cuda {
         for (job, (program, plan, tokens)) in jobs.iter().zip(plans) {
             let (mut arguments, across) = job.arguments(&plan, tokens);
             let down = arguments.slots.div_ceil(arguments.slots_to_a_block);
-            let grid = Grid { blocks: [across, down, 1], threads: WARPS * LANES, shared_bytes: plan.shared_bytes };
+            let grid = Grid { blocks: [across, down, 1], threads: plan.warps * LANES, shared_bytes: plan.shared_bytes };
             for first in (0..job.columns()).step_by(plan.columns_to_a_launch) {
                 let end = job.columns().min(first + plan.columns_to_a_launch);
                 (arguments.first_column, arguments.end_column) = (first, end);
@@ -318,7 +318,7 @@ impl Cuda {
             self.decline_group(group, "its inputs do not fit in shared memory");
             return None;
         };
-        let program = job.program(tokens);
+        let program = job.program(&plan, tokens);
         self.may_run(&program).then_some((program, plan, tokens))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::super::super::arguments::LANES;
 use super::super::packed::Packing;
-use super::{MOST_STAGES, WARPS};
+use super::MOST_STAGES;
 
 /// A block's static arrays, and what the driver keeps of each block's shared memory.
 const RESERVED_BYTES: usize = 2560;
@@ -10,6 +10,8 @@ const RESERVED_BYTES: usize = 2560;
 const MOST_SUMS: usize = 2048;
 /// Columns are divided between launches at multiples of this, which is four spans or more of any format.
 const COLUMN_STEP: usize = 256;
+/// An A100 has more, and no card for desktops does.
+const LARGE_SHARED_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Machine {
@@ -47,6 +49,7 @@ pub struct Plan {
     pub columns_to_a_launch: usize,
     /// For each part.
     pub pairs_to_a_block: Vec<usize>,
+    pub warps: usize,
     pub team: usize,
     pub shares: usize,
     pub steps: usize,
@@ -68,9 +71,9 @@ fn quad_bytes(packing: Packing) -> usize {
     4 * span(packing) / packing.weights * packing.bytes
 }
 
-/// For all of a block's warps.
+/// Of one warp.
 fn stage_bytes(packing: Packing) -> usize {
-    WARPS * 2 * LANES / 4 * (quad_bytes(packing) + 16 - packing.alignment()).next_multiple_of(16)
+    2 * LANES / 4 * (quad_bytes(packing) + 16 - packing.alignment()).next_multiple_of(16)
 }
 
 impl Shape<'_> {
@@ -100,10 +103,26 @@ impl Shape<'_> {
         (1..).find_map(in_waves).expect("with enough waves, a block has one pair")
     }
 
+    /// Only the largest GPUs bring a multiprocessor bytes faster than eight warps decode them. More warps must still fit
+    /// half of it, with their registers and two stages each. Sizes play no part in this, as it chooses the program.
+    fn warps(&self, machine: Machine) -> usize {
+        if machine.shared_bytes < LARGE_SHARED_BYTES || self.tokens > 1 || self.is_exact {
+            return 8;
+        }
+        let most = |packing: Packing| match stage_bytes(packing) {
+            _ if packing.is_float && !packing.is_planar => 8,
+            ..=2560 if !packing.is_planar => 16,
+            ..=3584 => 12,
+            _ => 8,
+        };
+        self.parts.iter().map(|part| most(part.packing)).fold(usize::MAX, usize::min)
+    }
+
     fn plan_launch(&self, machine: Machine, columns: usize, pairs_to_a_block: Vec<usize>) -> Option<Plan> {
         let packing = self.parts[0].packing;
         let (spans, pairs) = (columns.div_ceil(span(packing)), *pairs_to_a_block.iter().max()?);
-        let (team, stretches) = self.quickest_teams(pairs, spans);
+        let warps = self.warps(machine);
+        let (team, stretches) = self.quickest_teams(warps, pairs, spans);
         let (shares, steps) = (self.summed * stretches, spans.div_ceil(team * stretches));
 
         let pieces = if packing.is_float || self.is_exact { span(packing) / 4 } else { 5 };
@@ -111,8 +130,8 @@ impl Shape<'_> {
         let sums_start = input_stride * self.tokens * self.summed;
         let rings_start = (sums_start + (2 * pairs * shares * self.tokens).div_ceil(4)).next_multiple_of(8);
 
-        let stage = self.parts.iter().map(|part| stage_bytes(part.packing)).max()?;
-        let wanted = MOST_STAGES.min(steps * (pairs * shares).div_ceil(WARPS * LANES / team));
+        let stage = warps * self.parts.iter().map(|part| stage_bytes(part.packing)).max()?;
+        let wanted = MOST_STAGES.min(steps * (pairs * shares).div_ceil(warps * LANES / team));
         let stages_in = |bytes: usize| wanted.min(bytes.saturating_sub(RESERVED_BYTES + 16 * rings_start) / stage);
         // In half of the memory, the block leaves room for one of the next kernel.
         let beside_another = stages_in(machine.shared_bytes / 2);
@@ -120,6 +139,7 @@ impl Shape<'_> {
         (stages > 0).then_some(Plan {
             columns_to_a_launch: columns,
             pairs_to_a_block,
+            warps,
             team,
             shares,
             steps,
@@ -133,15 +153,72 @@ impl Shape<'_> {
     }
 
     /// The lanes of a team, and the stretches that a row is cut into, with which the busiest warp has least to do.
-    fn quickest_teams(&self, pairs: usize, spans: usize) -> (usize, usize) {
+    fn quickest_teams(&self, warps: usize, pairs: usize, spans: usize) -> (usize, usize) {
         // In sixteenths of a step. A small team's copies are short, and so fetch more sectors twice.
         let cost = |&(team, stretches): &(usize, usize)| {
-            let rounds = (pairs * self.summed * stretches).div_ceil(WARPS * LANES / team);
+            let rounds = (pairs * self.summed * stretches).div_ceil(warps * LANES / team);
             rounds * (spans.div_ceil(team * stretches) * (16 + 16 / team) + 6)
         };
         let may_cut =
-            |&stretches: &usize| stretches == 1 || self.summed == 1 && pairs * stretches <= 2 * WARPS * LANES / 4;
+            |&stretches: &usize| stretches == 1 || self.summed == 1 && pairs * stretches <= 2 * warps * LANES / 4;
         let choices = [1, 2, 4, 8].into_iter().filter(may_cut).flat_map(|it| [32, 16, 8, 4].map(|team| (team, it)));
         choices.min_by_key(cost).expect("a row may always stay whole")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::formats::tests::all_formats;
+    use crate::kernels::{BlockType, Format};
+
+    const H100: Machine = Machine { multiprocessors: 132, shared_bytes: 227 << 10 };
+    const T4: Machine = Machine { multiprocessors: 40, shared_bytes: 64 << 10 };
+
+    fn pairs(format: Format, count: usize) -> Pairs {
+        Pairs { packing: Packing::new(format), count }
+    }
+
+    fn dense(parts: &[Pairs], columns: usize) -> Shape<'_> {
+        Shape { parts, columns, is_exact: false, tokens: 1, summed: 1, repeats: 1, is_divisible: false }
+    }
+
+    #[test]
+    fn common_products_fill_an_h100_once_and_leave_room_for_the_next() {
+        let [q4, q6] = [BlockType::Q4K, BlockType::Q6K].map(|it| move |count| pairs(Format::Blocks(it), count));
+        for shape in [
+            dense(&[q4(2048), q4(512), q6(512)], 4096),
+            dense(&[q4(2048)], 4096),
+            dense(&[q4(14336)], 4096),
+            dense(&[q4(2048)], 14336),
+            dense(&[q6(2048)], 14336),
+            dense(&[q6(64128)], 4096),
+            dense(&[q4(1024), q4(256), q6(256)], 2048),
+            dense(&[q4(1024)], 2048),
+            dense(&[q4(8192)], 2048),
+            dense(&[q6(1024)], 8192),
+            Shape { repeats: 8, ..dense(&[q4(768)], 2048) },
+            Shape { summed: 8, ..dense(&[q6(1024)], 768) },
+        ] {
+            let plan = shape.plan(H100).unwrap();
+            let across =
+                shape.parts.iter().zip(&plan.pairs_to_a_block).map(|(part, &pairs)| part.count.div_ceil(pairs));
+            let blocks = across.sum::<usize>() * shape.repeats;
+            println!("{blocks} {plan:?}");
+            assert!((120..=132).contains(&blocks), "{blocks} blocks for {plan:?}");
+            assert!(plan.shared_bytes + RESERVED_BYTES <= H100.shared_bytes / 2 && !plan.is_cramped, "{plan:?}");
+        }
+    }
+
+    #[test]
+    fn every_format_and_width_fits_a_small_card() {
+        for (format, columns) in all_formats().into_iter().flat_map(|it| [(it, 256), (it, 4096), (it, 53_248)]) {
+            let parts = [pairs(format, 100_000)];
+            for (tokens, summed) in [(1, 1), (4, 1), (1, 8)] {
+                let shape = Shape { tokens, summed, is_divisible: true, ..dense(&parts, columns) };
+                let plan = shape.plan(T4).unwrap_or_else(|| panic!("{format} by {columns}"));
+                assert!(plan.shared_bytes + RESERVED_BYTES <= T4.shared_bytes, "{format}: {plan:?}");
+            }
+        }
     }
 }

@@ -3,8 +3,12 @@
 use super::super::arguments::{RUN, Stored, TYPE_F32};
 use super::super::decoders::Decoder;
 use super::super::weights::Stack;
+use super::program::source;
 use super::{Group, Stream};
 use crate::kernels::{BlockType, Format};
+
+/// The decoders, as one of a kernel's files.
+pub const DECODERS: &str = concat!(source!("packed.cuh"), source!("packed_blocks.cuh"), source!("packed_streams.cuh"));
 
 /// The facts of a decoder's `Format` there.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,7 +55,8 @@ impl Packing {
         let require = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
         let (matrix, [codes, scales, biases]) = (&group.first.matrix, &stack.planes);
         require(it.present && it.columns == matrix.columns(), "its matrices differ in shape")?;
-        require(it.columns > 0 && it.columns.is_multiple_of(RUN), "its rows are no multiple of 16 weights")?;
+        require(matrix.rows() > 0 && it.columns > 0, "it is empty")?;
+        require(it.columns.is_multiple_of(RUN), "its rows are no multiple of 16 weights")?;
         let code_start = it.codes_high << 32 | it.codes_low;
         require((code_start | it.code_stride).is_multiple_of(self.alignment()), "its rows are not aligned")?;
         let whole_rows = it.code_stride * self.weights >= it.columns * self.bytes;

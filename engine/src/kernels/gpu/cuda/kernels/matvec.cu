@@ -25,7 +25,15 @@ __forceinline__ uint kept(uint value) {
 
 __forceinline__ void await_oldest(uint stages) {
     static_assert(MOST_STAGES == 4);
-    stages == 4 ? await_copies<3>() : stages == 3 ? await_copies<2>() : stages == 2 ? await_copies<1>() : await_copies<0>();
+    if (stages <= 2) {
+        stages == 2 ? await_copies<1>() : await_copies<0>();
+    } else {
+        stages == 4 ? await_copies<3>() : await_copies<2>();
+    }
+}
+
+__forceinline__ uint first_pair_of(const Part& part, uint block) {
+    return (block - part.first_block) * part.pairs_to_a_block + min(block - part.first_block, part.longer_blocks);
 }
 
 // Turing copies through registers, and would wait for each copy in turn unless all the loads come first.
@@ -56,7 +64,8 @@ template <class F>
 struct Block {
     typedef Spans<F> S;
     // Four spans are whole blocks. In a stage they have room to lie as they do against 16-byte bounds.
-    static constexpr uint QUAD = 4 * S::WEIGHTS / F::WEIGHTS * F::BYTES, QUAD_ROOM = (QUAD + 31 - F::ALIGNMENT) / 16 * 16;
+    static constexpr uint QUAD = 4 * S::WEIGHTS / F::WEIGHTS * F::BYTES;
+    static constexpr uint QUAD_ROOM = (QUAD + 31 - F::ALIGNMENT) / 16 * 16;
     static constexpr uint ROW_ROOM = LANES / 4 * QUAD_ROOM, STAGE = 2 * ROW_ROOM;
 
     struct Item {
@@ -82,18 +91,21 @@ struct Block {
 
     __forceinline__ Block(const Matvec& a, uint part_number)
         : a(a), part_number(part_number), part(a.parts[part_number]),
-          first_pair((blockIdx.x - part.first_block) * part.pairs_to_a_block),
-          pairs(min(part.pairs_to_a_block, part.pairs - first_pair)), first_slot(blockIdx.y * a.slots_to_a_block),
+          first_pair(first_pair_of(part, blockIdx.x)),
+          pairs(first_pair_of(part, blockIdx.x + 1) - first_pair), first_slot(blockIdx.y * a.slots_to_a_block),
           items(pairs * a.shares), lanes(kept(1 << a.team_bits)), member(kept(threadIdx.x & (lanes - 1))),
           teams(THREADS >> a.team_bits), by_pairs(pairs),
           ring(reinterpret_cast<uchar*>(arena)
-               + kept(16 * a.rings_start + threadIdx.x / LANES * a.stages * STAGE + (threadIdx.x % LANES - member) / 4 * QUAD_ROOM)),
+               + kept(16 * a.rings_start + threadIdx.x / LANES * a.stages * STAGE
+                      + (threadIdx.x % LANES - member) / 4 * QUAD_ROOM)),
           next_item(threadIdx.x >> a.team_bits) {}
 
     __forceinline__ bool is_summed() const { return TOKENS == 1 && a.weights != nullptr; }
 
     // Of a pair's first row or its second.
-    __forceinline__ const Source& source(uint r) const { return a.parts[r == 1 && a.is_apart ? 1 : part_number].source; }
+    __forceinline__ const Source& source(uint r) const {
+        return a.parts[r == 1 && a.is_apart ? 1 : part_number].source;
+    }
 
     __forceinline__ uint row_number(uint pair, uint r) const {
         return a.is_apart ? first_pair + pair : min(2 * (first_pair + pair) + r, part.rows - 1);
@@ -149,8 +161,10 @@ struct Block {
 #pragma unroll
         for (uint r = 0; r < 2; r++) {
             next_bytes[r] = next.rows[r].codes + start;
+            // Scales that lie apart do not pass through the ring.
+            const uint scale_bytes = F::IS_PLANAR ? layouts[a.is_apart ? r : next.input].scale_stride : 0;
 #pragma unroll 1
-            for (uint at = 32 * member; F::IS_PLANAR && at < layouts[a.is_apart ? r : next.input].scale_stride; at += 32 * lanes) {
+            for (uint at = 32 * member; at < scale_bytes; at += 32 * lanes) {
                 expect(next.rows[r].scales + at);
                 if (F::HAS_OFFSETS) {
                     expect(next.rows[r].biases + at);
@@ -278,7 +292,8 @@ struct Block {
                     const uint in_row = a.first_column / S::WEIGHTS + span;
                     const uchar* room = ring + stage * STAGE;
                     const uchar* const bytes[2] = {room + skew(starts[0]), room + ROW_ROOM + skew(starts[1])};
-                    S::multiply(bytes, member, own.rows, in_row, a.columns, input + S::piece(span, 0), a.input_stride, sums);
+                    const uint4* x = input + S::piece(span, 0);
+                    S::multiply(bytes, member, own.rows, in_row, a.columns, x, a.input_stride, sums);
                 }
                 __syncwarp();
                 request(stage);
@@ -289,7 +304,8 @@ struct Block {
             for (uint t = 0; t < TOKENS; t++) {
                 // Even lanes sum the first row, and odd ones the second.
                 bool is_odd = member % 2 != 0;
-                float sum = (is_odd ? sums[t][1] : sums[t][0]) + __shfl_xor_sync(ALL_LANES, is_odd ? sums[t][0] : sums[t][1], 1);
+                float sum = is_odd ? sums[t][1] : sums[t][0];
+                sum += __shfl_xor_sync(ALL_LANES, is_odd ? sums[t][0] : sums[t][1], 1);
 #pragma unroll
                 for (uint distance = 2; distance < LANES; distance *= 2) {
                     float other = __shfl_xor_sync(ALL_LANES, sum, distance);

@@ -109,8 +109,9 @@ struct Spans {
     template <uint COUNT>
     static __forceinline__ float add_rounded(const packed::Run (&w)[COUNT], const uint4* x, uint i, float sum) {
         static_assert(!F::HAS_OFFSETS || F::IS_STRIDED || COUNT == 2, "the stored sums are of 32");
-        uint4 words = x[8 * RUNS];
-        float last[4] = {as_type<float>(words.x), as_type<float>(words.y), as_type<float>(words.z), as_type<float>(words.w)};
+        const uint4 words = x[8 * RUNS];
+        float last[4];
+        memcpy(last, &words, sizeof last);
         int dot = 0;
 #pragma unroll
         for (uint k = 0; k < COUNT; k++) {

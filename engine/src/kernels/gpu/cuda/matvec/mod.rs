@@ -7,7 +7,7 @@ use std::sync::Arc;
 use self::plan::{Machine, Pairs, Plan, Shape, span};
 use super::super::arguments::{Gate, LANES, Stored};
 use super::arguments::{In, Out, arguments};
-use super::packed::Packing;
+use super::packed::{DECODERS, Packing};
 use super::product::{Destination, GatedProduct, Product};
 use super::program::{Kernel, Program, Setting, source};
 use super::value::{Operand, Pending};
@@ -34,6 +34,8 @@ arguments! {
         rows: usize,
         pairs: usize,
         pairs_to_a_block: usize,
+        /// So many of its first blocks have one pair more.
+        longer_blocks: usize,
         first_block: usize,
         has_other_format: bool,
     }
@@ -72,11 +74,8 @@ arguments! {
     }
 }
 
-static MATVEC: Kernel = Kernel {
-    name: "matvec",
-    declarations,
-    files: &[source!("packed.cuh"), source!("spans.cuh"), source!("matvec.cu")],
-};
+static MATVEC: Kernel =
+    Kernel { name: "matvec", declarations, files: &[DECODERS, source!("spans.cuh"), source!("matvec.cu")] };
 
 /// A group that the kernel can read, and where its results go.
 #[derive(Clone, Copy)]
@@ -149,25 +148,27 @@ impl<'a> Job<'a> {
         Program { kernel: &MATVEC, settings }
     }
 
-    /// For all the columns. With the blocks across.
-    fn arguments(&self, plan: &Plan, tokens: usize) -> (Matvec, usize) {
+    /// All but the columns.
+    fn arguments(&self, plan: &Plan, tokens: usize) -> Matvec {
         let (mut parts, mut blocks) = (<[Part; MOST_PARTS]>::default(), 0);
-        for ((part, target), &pairs_to_a_block) in parts.iter_mut().zip(self.targets).zip(&plan.pairs_to_a_block) {
+        for ((part, target), &own_blocks) in parts.iter_mut().zip(self.targets).zip(&plan.blocks) {
+            let pairs = self.pairs(target);
             *part = Part {
                 source: source_of(target.group),
                 out: target.out.memory().into(),
                 rows: target.group.first.outputs(),
-                pairs: self.pairs(target),
-                pairs_to_a_block,
+                pairs,
+                pairs_to_a_block: pairs / own_blocks,
+                longer_blocks: pairs % own_blocks,
                 first_block: blocks,
                 has_other_format: target.packing != self.targets[0].packing,
             };
-            blocks += part.pairs.div_ceil(pairs_to_a_block);
+            blocks += own_blocks;
         }
         if let Some((_, up)) = self.gate {
             parts[1].source = source_of(up);
         }
-        let arguments = Matvec {
+        Matvec {
             x: self.x.operand(),
             parts,
             part_count: self.targets.len(),
@@ -190,8 +191,7 @@ impl<'a> Job<'a> {
             sums_start: plan.sums_start,
             rings_start: plan.rings_start,
             ..Matvec::default()
-        };
-        (arguments, blocks)
+        }
     }
 }
 
@@ -272,7 +272,7 @@ impl Cuda {
 
     /// `None` also for what is another kernel's work: many tokens, and transposed matrices.
     fn readable(&self, group: &Group, slots: &Slots) -> Option<Packing> {
-        if slots.tokens > MOST_TOKENS || group.first.transposed {
+        if !(1..=MOST_TOKENS).contains(&slots.tokens) || group.first.transposed {
             return None;
         }
         Packing::of(group).inspect_err(|reason| self.decline_group(group, reason)).ok()
@@ -288,7 +288,7 @@ impl Cuda {
         let plans: Option<Vec<_>> = jobs.iter().map(|job| self.permitted_plan(job)).collect();
         let Some(plans) = plans else { return Ok(false) };
         for (job, (program, plan, tokens)) in jobs.iter().zip(plans) {
-            let (mut arguments, across) = job.arguments(&plan, tokens);
+            let (mut arguments, across) = (job.arguments(&plan, tokens), plan.blocks.iter().sum());
             let down = arguments.slots.div_ceil(arguments.slots_to_a_block);
             let grid = Grid { blocks: [across, down, 1], threads: plan.warps * LANES, shared_bytes: plan.shared_bytes };
             for first in (0..job.columns()).step_by(plan.columns_to_a_launch) {
@@ -305,12 +305,11 @@ impl Cuda {
     /// With the tokens that share a block's weights.
     fn permitted_plan(&self, job: &Job) -> Option<(Program, Plan, usize)> {
         let (card, group) = (self.stream().card, job.targets[0].group);
-        let is_one_input = job.x.rows.width == job.columns();
         if job.summed() > MOST_SUMMED {
             self.decline_group(group, &format!("a token has more than {MOST_SUMMED} experts"));
             return None;
         }
-        assert!(job.x.norm.is_none() || is_one_input && job.weights.is_none(), "a norm is of one matrix's inputs");
+        assert!(job.x.norm.is_none() || job.weights.is_none(), "what experts sum is never normed");
         let machine = Machine { multiprocessors: card.multiprocessors, shared_bytes: card.shared_bytes };
         let shares_weights = job.slots.tokens > 1 && job.slots.chosen.is_none() && group.count == 1;
         let choices = if shares_weights { &[TOKENS_AT_ONCE, 1][..] } else { &[1] };

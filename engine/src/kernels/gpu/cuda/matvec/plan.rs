@@ -2,7 +2,7 @@
 
 use super::super::super::arguments::LANES;
 use super::super::packed::Packing;
-use super::MOST_STAGES;
+use super::{MOST_PARTS, MOST_STAGES};
 
 /// A block's static arrays, and what the driver keeps of each block's shared memory.
 const RESERVED_BYTES: usize = 2560;
@@ -48,7 +48,7 @@ pub struct Shape<'a> {
 pub struct Plan {
     pub columns_to_a_launch: usize,
     /// For each part.
-    pub pairs_to_a_block: Vec<usize>,
+    pub blocks: [usize; MOST_PARTS],
     pub warps: usize,
     pub team: usize,
     pub shares: usize,
@@ -79,32 +79,51 @@ fn stage_bytes(packing: Packing) -> usize {
 impl Shape<'_> {
     /// `None` if the activations leave no room for weights.
     pub fn plan(&self, machine: Machine) -> Option<Plan> {
-        let pairs_to_a_block = self.pairs_to_a_block(machine.multiprocessors);
+        let blocks = self.blocks(machine.multiprocessors);
         let most_launches = if self.is_divisible { self.columns.div_ceil(COLUMN_STEP) } else { 1 };
         let with = |launches: usize| {
             let columns = self.columns.div_ceil(launches).next_multiple_of(COLUMN_STEP).min(self.columns);
-            self.plan_launch(machine, columns, pairs_to_a_block.clone())
+            self.plan_launch(machine, columns, blocks)
         };
         (1..=most_launches).filter_map(with).find(|plan| !plan.is_cramped).or_else(|| with(1))
     }
 
-    /// Every block reads about as many bytes, and the blocks nearly fill each multiprocessor a whole number of times.
-    fn pairs_to_a_block(&self, multiprocessors: usize) -> Vec<usize> {
-        let all: usize = self.parts.iter().map(|part| part.count * quad_bytes(part.packing)).sum();
+    /// They fill each multiprocessor a whole number of times, or nearly. One that stayed empty could be given two of
+    /// the next kernel's blocks, which would then end last.
+    fn blocks(&self, multiprocessors: usize) -> [usize; MOST_PARTS] {
         let in_waves = |waves: usize| {
-            let blocks = waves * multiprocessors / self.repeats;
-            // Each part's last block may be nearly empty.
-            let bytes = all.div_ceil(blocks.saturating_sub(self.parts.len() - 1).max(1));
-            let pairs: Vec<_> =
-                self.parts.iter().map(|part| bytes.div_ceil(quad_bytes(part.packing)).min(part.count)).collect();
-            let fits = pairs.iter().all(|pairs| 2 * pairs * self.tokens * self.summed <= MOST_SUMS);
-            (fits && 8 * blocks * self.repeats >= 7 * waves * multiprocessors).then_some(pairs)
+            let across = waves * multiprocessors / self.repeats;
+            let blocks = self.share_out(across);
+            let fits = 2 * self.most_pairs(blocks) * self.tokens * self.summed <= MOST_SUMS;
+            (fits && 8 * across * self.repeats >= 7 * waves * multiprocessors).then_some(blocks)
         };
         (1..).find_map(in_waves).expect("with enough waves, a block has one pair")
     }
 
-    /// Only the largest GPUs bring a multiprocessor bytes faster than eight warps decode them. More warps must still fit
-    /// half of it, with their registers and two stages each. Sizes play no part in this, as it chooses the program.
+    /// So that every block reads about as many bytes. A part has at least one, and no more than it has pairs.
+    fn share_out(&self, across: usize) -> [usize; MOST_PARTS] {
+        let bytes = |part: &Pairs| part.count * quad_bytes(part.packing);
+        let (all, mut blocks) = (self.parts.iter().map(bytes).sum::<usize>(), [0; MOST_PARTS]);
+        let spare = across.saturating_sub(self.parts.len());
+        for (own, part) in blocks.iter_mut().zip(self.parts) {
+            *own = part.count.min(1 + spare * bytes(part) / all);
+        }
+        for _ in (blocks.iter().sum()..across).take(MOST_PARTS) {
+            let open = self.parts.iter().zip(&mut blocks).filter(|(part, own)| **own < part.count);
+            if let Some((_, own)) = open.max_by_key(|(part, own)| bytes(part) / **own) {
+                *own += 1;
+            }
+        }
+        blocks
+    }
+
+    /// That any block has.
+    fn most_pairs(&self, blocks: [usize; MOST_PARTS]) -> usize {
+        self.parts.iter().zip(blocks).map(|(part, own)| part.count.div_ceil(own)).fold(0, usize::max)
+    }
+
+    /// Only the largest GPUs bring a multiprocessor bytes faster than eight warps decode them. More warps must still
+    /// fit half of it, with their registers and two stages each. Sizes play no part in this, as it chooses the program.
     fn warps(&self, machine: Machine) -> usize {
         if machine.shared_bytes < LARGE_SHARED_BYTES || self.tokens > 1 || self.is_exact {
             return 8;
@@ -118,9 +137,9 @@ impl Shape<'_> {
         self.parts.iter().map(|part| most(part.packing)).fold(usize::MAX, usize::min)
     }
 
-    fn plan_launch(&self, machine: Machine, columns: usize, pairs_to_a_block: Vec<usize>) -> Option<Plan> {
+    fn plan_launch(&self, machine: Machine, columns: usize, blocks: [usize; MOST_PARTS]) -> Option<Plan> {
         let packing = self.parts[0].packing;
-        let (spans, pairs) = (columns.div_ceil(span(packing)), *pairs_to_a_block.iter().max()?);
+        let (spans, pairs) = (columns.div_ceil(span(packing)), self.most_pairs(blocks));
         let warps = self.warps(machine);
         let (team, stretches) = self.quickest_teams(warps, pairs, spans);
         let (shares, steps) = (self.summed * stretches, spans.div_ceil(team * stretches));
@@ -138,7 +157,7 @@ impl Shape<'_> {
         let stages = if beside_another >= wanted.min(2) { beside_another } else { stages_in(machine.shared_bytes) };
         (stages > 0).then_some(Plan {
             columns_to_a_launch: columns,
-            pairs_to_a_block,
+            blocks,
             warps,
             team,
             shares,
@@ -201,11 +220,7 @@ mod tests {
             Shape { summed: 8, ..dense(&[q6(1024)], 768) },
         ] {
             let plan = shape.plan(H100).unwrap();
-            let across =
-                shape.parts.iter().zip(&plan.pairs_to_a_block).map(|(part, &pairs)| part.count.div_ceil(pairs));
-            let blocks = across.sum::<usize>() * shape.repeats;
-            println!("{blocks} {plan:?}");
-            assert!((120..=132).contains(&blocks), "{blocks} blocks for {plan:?}");
+            assert_eq!(plan.blocks.iter().sum::<usize>(), H100.multiprocessors / shape.repeats, "{plan:?}");
             assert!(plan.shared_bytes + RESERVED_BYTES <= H100.shared_bytes / 2 && !plan.is_cramped, "{plan:?}");
         }
     }

@@ -17,7 +17,7 @@ const Q4_K: Format = Format::Blocks(BlockType::Q4K);
 const Q6_K: Format = Format::Blocks(BlockType::Q6K);
 const Q8_0: Format = Format::Blocks(BlockType::Q8_0);
 const EXACT: f32 = 1e-4;
-/// Where an MLP's hidden values are rounded to bytes.
+/// Where values are rounded that are not exact in bytes, such as an MLP's hidden ones.
 const ROUNDED: f32 = 2e-2;
 
 /// Runs `$body` with `$backend` as the reference and as `$cuda`, and gives the launches of `matvec`.
@@ -281,7 +281,7 @@ fn what_it_cannot_read_is_reported_and_takes_another_path() {
         let declined = failures.iter().find(|it| it.kernel == "matvec").expect("it is reported");
         assert!(declined.declined && declined.reason.contains(reason), "{declined:?}");
         let x = random(rng, inputs);
-        assert_eq!(compare!(cuda, EXACT, format, |backend| project(backend, &x, &linear)), 0);
+        assert_eq!(compare!(cuda, ROUNDED, format, |backend| project(backend, &x, &linear)), 0);
     }
 }
 

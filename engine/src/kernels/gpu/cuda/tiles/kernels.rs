@@ -4,7 +4,7 @@ use super::super::super::arguments::{Gate, Stored};
 use super::super::super::decoders::Decoder;
 use super::super::super::weights::Stack;
 use super::super::arguments::{In, Out, arguments};
-use super::super::packed::Packing;
+use super::super::packed::{DECODERS, Packing};
 use super::super::product::Destination;
 use super::super::program::{Kernel, Program, Setting, WANTS_CACHE, source};
 use super::super::value::Operand;
@@ -141,11 +141,10 @@ macro_rules! kernel {
         Kernel { name: $name, declarations, files: &[TENSOR, PIECES, source!($file)] }
     };
     ($name:literal, $file:literal, reads weights) => {
-        Kernel { name: $name, declarations, files: &[TENSOR, PIECES, PACKED, READERS, source!($file)] }
+        Kernel { name: $name, declarations, files: &[TENSOR, PIECES, DECODERS, READERS, source!($file)] }
     };
 }
 
-const PACKED: &str = source!("packed.cuh");
 const READERS: &str = source!("readers.cuh");
 
 pub static NARROW: Kernel = kernel!("narrow_rows", "narrow.cu");

@@ -161,14 +161,19 @@ struct Block {
 #pragma unroll
         for (uint r = 0; r < 2; r++) {
             next_bytes[r] = next.rows[r].codes + start;
-            // Scales that lie apart do not pass through the ring.
-            const uint scale_bytes = F::IS_PLANAR ? layouts[a.is_apart ? r : next.input].scale_stride : 0;
+            if constexpr (F::IS_PLANAR) {
+                expect_scales(next.rows[r], layouts[a.is_apart ? r : next.input].scale_stride);
+            }
+        }
+    }
+
+    // Those that lie apart do not pass through the ring.
+    __forceinline__ void expect_scales(const Row& row, uint bytes) const {
 #pragma unroll 1
-            for (uint at = 32 * member; at < scale_bytes; at += 32 * lanes) {
-                expect(next.rows[r].scales + at);
-                if (F::HAS_OFFSETS) {
-                    expect(next.rows[r].biases + at);
-                }
+        for (uint at = 32 * member; at < bytes; at += 32 * lanes) {
+            expect(row.scales + at);
+            if (F::HAS_OFFSETS) {
+                expect(row.biases + at);
             }
         }
     }

@@ -10,6 +10,12 @@ struct Divisor {
     __forceinline__ uint into(uint dividend) const { return __umulhi(2 * dividend, reciprocal); }
 };
 
+// Adds the products of four signed bytes with four. NVRTC 12.0 has no `__dp4a`.
+__forceinline__ int dot_four(uint a, uint b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
 template <class F>
 struct Spans {
     static constexpr bool ROUNDS = !F::IS_FLOAT && !EXACT;
@@ -45,7 +51,7 @@ struct Spans {
             float peak = as_type<float>(across_lanes<4>(bits, [](uint a, uint b) { return max(a, b); }));
             float scale = peak * (1.0f / 127), inverse = peak > 1e-30f ? __fdividef(1.0f, scale) : 0.0f;
             uint2 codes = make_uint2(round_four(x, inverse), round_four(x + 4, inverse));
-            int sum = __dp4a(int(codes.x), int(packed::ONES), __dp4a(int(codes.y), int(packed::ONES), 0));
+            int sum = dot_four(codes.x, packed::ONES, dot_four(codes.y, packed::ONES, 0));
             if constexpr (F::HAS_OFFSETS && !F::IS_STRIDED) {
                 sum = across_lanes<4>(sum, [](int a, int b) { return a + b; });
             }
@@ -101,8 +107,8 @@ struct Spans {
     }
 
     static __forceinline__ int dot_bytes(const uint (&codes)[4], uint4 x, int sum) {
-        sum = __dp4a(int(codes[1]), int(x.y), __dp4a(int(codes[0]), int(x.x), sum));
-        return __dp4a(int(codes[3]), int(x.w), __dp4a(int(codes[2]), int(x.z), sum));
+        sum = dot_four(codes[1], x.y, dot_four(codes[0], x.x, sum));
+        return dot_four(codes[3], x.w, dot_four(codes[2], x.z, sum));
     }
 
     // Runs from the span's `i`th on, which share a scale.

@@ -47,12 +47,22 @@ impl<T> Doing<T> for std::result::Result<T, DriverError> {
     fn doing(self, what: &str) -> Result<T> {
         self.map_err(|error| match error.0 {
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => fault(format!("{what} ran {OUT_OF_MEMORY}")),
+            sys::CUresult::CUDA_ERROR_STUB_LIBRARY => stub("libcuda"),
             _ => {
                 let cause = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
-                fault(format!("{what} failed: {cause} (CUDA error {})", error.0 as u32))
+                let code = error.0 as u32;
+                // A kernel's faults and its timeout, after which the driver refuses the process everything.
+                let lasts = matches!(code, 700 | 702 | 710 | 714..=719);
+                let more = if lasts { ", which lasts until sconce is started again" } else { "" };
+                fault(format!("{what} failed: {cause} (CUDA error {code}{more})"))
             }
         })
     }
+}
+
+/// The toolkit has one for each library, to link against.
+pub fn stub(library: &str) -> candle_core::Error {
+    fault(format!("the {library} that was found is only a stub: take the toolkit's stubs folder off the library path"))
 }
 
 pub fn version_name(version: usize) -> String {

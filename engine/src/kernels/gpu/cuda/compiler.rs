@@ -1,6 +1,6 @@
 //! From a kernel's text to a function on the device, through NVRTC and a cache on disk.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_int};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use hashbrown::HashMap;
 
 use super::super::fault;
 use super::super::shaders::first_error;
-use super::card::{Card, Doing, Handle, version_name};
+use super::card::{Card, Doing, Handle, stub, version_name};
 use super::program::{Entry, WANTS_CACHE};
 use crate::kernels::Result;
 
@@ -36,24 +36,38 @@ fn refused(error: nvrtc::NvrtcError) -> candle_core::Error {
     fault(format!("NVRTC failed with {:?}", error.0))
 }
 
+/// Comes before any other call to NVRTC. cudarc takes the first that it finds, and panics if that lacks a function.
+fn nvrtc_version() -> Result<usize> {
+    // SAFETY: this loads NVIDIA's library, whose initializers ask nothing of the caller.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(fault("NVRTC, the library of the CUDA toolkit that compiles the kernels, was not found"));
+    }
+    // The stub's status is none of those that cudarc's enum may hold.
+    type Version = unsafe extern "C" fn(&mut c_int, &mut c_int) -> c_int;
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: that is its type in nvrtc.h.
+    match unsafe { sys::culib().get::<Version>(b"nvrtcVersion").map(|ask| ask(&mut major, &mut minor)) } {
+        Ok(0) => Ok((1000 * major + 10 * minor) as usize),
+        _ => Err(stub("NVRTC")),
+    }
+}
+
+/// The latest capability that NVRTC compiles for, up to the card's.
+fn best_target(card: &Card) -> Result<Option<c_int>> {
+    let mut count = 0;
+    // SAFETY: it writes one integer.
+    unsafe { sys::nvrtcGetNumSupportedArchs(&mut count) }.result().map_err(refused)?;
+    let mut targets = vec![0; count as usize];
+    // SAFETY: it writes as many as it has just asked for.
+    unsafe { sys::nvrtcGetSupportedArchs(targets.as_mut_ptr()) }.result().map_err(refused)?;
+    Ok(targets.into_iter().filter(|&target| target as usize <= card.capability).max())
+}
+
 impl Compiler {
     pub fn new(card: &'static Card, cache: Option<&Path>) -> Result<Self> {
-        // SAFETY: this loads NVIDIA's library, whose initializers ask nothing of the caller.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(fault("NVRTC, the library of the CUDA toolkit that compiles the kernels, was not found"));
-        }
-        let (mut major, mut minor, mut count) = (0, 0, 0);
-        // SAFETY: each call writes as many integers as it is given room for.
-        let targets = unsafe {
-            sys::nvrtcVersion(&mut major, &mut minor).result().map_err(refused)?;
-            sys::nvrtcGetNumSupportedArchs(&mut count).result().map_err(refused)?;
-            let mut targets = vec![0; count as usize];
-            sys::nvrtcGetSupportedArchs(targets.as_mut_ptr()).result().map_err(refused)?;
-            targets
-        };
-        let version = (1000 * major + 10 * minor) as usize;
-        let target = targets.into_iter().filter(|&target| target as usize <= card.capability).max();
-        let Some(target) = target.filter(|_| (12..=card.driver / 1000).contains(&(major as usize))) else {
+        let version = nvrtc_version()?;
+        let fits_the_driver = (12..=card.driver / 1000).contains(&(version / 1000));
+        let Some(target) = (if fits_the_driver { best_target(card)? } else { None }) else {
             let (nvrtc, driver) = (version_name(version), version_name(card.driver));
             return Err(fault(format!("NVRTC {nvrtc} does not fit the {} and a driver for CUDA {driver}", card.name)));
         };

@@ -2,6 +2,8 @@
 
 mod attention;
 mod launches;
+#[cfg(target_os = "linux")]
+mod libraries;
 mod matvec;
 mod norm;
 mod sample;

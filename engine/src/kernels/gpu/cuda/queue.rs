@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::ptr::null_mut;
+use std::sync::Mutex;
 
 use cudarc::driver::result::{graph, stream};
 use cudarc::driver::sys;
@@ -14,6 +15,9 @@ use crate::kernels::Result;
 /// With experts on the CPU, each layer is a queue.
 const REMEMBERED: usize = 256;
 const LEAST_FOR_A_GRAPH: usize = 3;
+
+/// A call that waits for the whole GPU spoils any thread's capture, whatever its mode. Both hold this lock.
+pub static CAPTURE: Mutex<()> = Mutex::new(());
 
 #[derive(PartialEq)]
 pub struct Command {
@@ -62,6 +66,7 @@ struct Graph(Handle<sys::CUgraphExec>);
 
 impl Graph {
     fn capture(commands: &[Command], stream: sys::CUstream) -> Result<Self> {
+        let _alone = CAPTURE.lock();
         // SAFETY: the stream is alive. The capture is ended whatever happens in it, and its graph is destroyed once.
         unsafe {
             stream::begin_capture(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)

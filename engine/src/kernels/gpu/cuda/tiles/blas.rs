@@ -10,6 +10,7 @@ use super::super::super::arguments::{LANES, WIDE};
 use super::super::super::{OUT_OF_MEMORY, fault};
 use super::super::card::{Card, Handle};
 use super::super::product::Destination;
+use super::super::queue::CAPTURE;
 use super::super::{Cuda, Group, Memory, Slots};
 use super::kernels::{CUBLAS, EXPAND, Expansion, Matrices, Reader, TILE_ROWS, UNIT, program};
 use super::{Narrowed, PROBED_TOKENS, wide};
@@ -26,7 +27,8 @@ pub struct Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        // SAFETY: it is destroyed once. cuBLAS waits for its own work.
+        let _alone = CAPTURE.lock();
+        // SAFETY: it is destroyed once. cuBLAS first waits for the whole GPU.
         let _ = self.card.bind().map(|()| unsafe { result::destroy_handle(self.handle.0) });
     }
 }

@@ -55,7 +55,7 @@ pub struct Stream {
     graphs: RefCell<Graphs>,
     /// The ends of the batches that the host has not waited for.
     batch_ends: RefCell<VecDeque<Handle<sys::CUevent>>>,
-    /// From sending a batch, for `wait` to report.
+    /// From sending launches early, for `wait` to report.
     failure: RefCell<Option<candle_core::Error>>,
     heap: Arc<Heap>,
 }
@@ -121,7 +121,13 @@ impl Stream {
     /// Sends what is queued, so that a library can add its own work to the stream.
     pub fn flushed(&self) -> Result<sys::CUstream> {
         self.card.bind()?;
-        send_each(&self.queue.take(), self.handle.0).map(|()| self.handle.0)
+        // What is lost may belong to earlier steps, which count as done.
+        send_each(&self.queue.take(), self.handle.0).inspect_err(|error| self.note_failure(error))?;
+        Ok(self.handle.0)
+    }
+
+    fn note_failure(&self, error: &candle_core::Error) {
+        self.failure.borrow_mut().get_or_insert_with(|| fault(error.to_string()));
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -235,7 +241,7 @@ impl Driver for Stream {
 
     fn catch_up(&self, batches: usize) {
         if let Err(error) = self.end_batch(batches) {
-            self.failure.borrow_mut().get_or_insert(error);
+            self.note_failure(&error);
         }
     }
 

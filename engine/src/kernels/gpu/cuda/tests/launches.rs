@@ -3,11 +3,12 @@
 use fastrand::Rng;
 
 use super::super::compiler::{read_image, write_image};
-use super::super::program::{Kernel, Program};
+use super::super::program::{Entry, Kernel, PLAIN_WORDS, Program};
 use super::super::{Cuda, Grid};
 use super::{open, unchecked};
 use crate::kernels::formats::tests::{assert_close, random_matrix};
 use crate::kernels::gpu::Workload;
+use crate::kernels::gpu::shaders::Shader;
 use crate::kernels::*;
 
 fn step<B: Backend>(backend: &B, table: &Matrix, position: usize) -> Result<Vec<f32>> {
@@ -78,6 +79,17 @@ fn a_compiler_error_names_its_file_and_line() {
     let grid = Grid { blocks: [1; 3], threads: 32, shared_bytes: 0 };
     let error = cuda.launch(Program { kernel: &TORN, settings: Vec::new() }, grid, &0usize).unwrap_err().to_string();
     assert!(error.contains("torn.cu(2): error: identifier \"y\" is undefined"), "{error}");
+}
+
+#[test]
+fn launches_that_a_refusal_took_with_it_are_not_forgotten() {
+    let Some(cuda) = open() else { return };
+    let mut x = cuda.upload(&[1.0; 4], 4).unwrap();
+    let too_wide = Grid { blocks: [1; 3], threads: 2048, shared_bytes: 0 };
+    cuda.stream().enqueue(Entry::Plain(Shader::Map, None), too_wide, vec![0; PLAIN_WORDS]).unwrap();
+    cuda.map(&mut x, Pointwise::Scale(2.0)).unwrap();
+    assert!(cuda.stream().flushed().is_err());
+    assert!(cuda.download(&x).unwrap_err().to_string().starts_with("launching a kernel failed"));
 }
 
 #[test]

@@ -173,10 +173,15 @@ impl Shape<'_> {
 
     /// The lanes of a team, and the stretches that a row is cut into, with which the busiest warp has least to do.
     fn quickest_teams(&self, warps: usize, pairs: usize, spans: usize) -> (usize, usize) {
+        // Blocks such as Q6_K's are read word by word. In one long row they start in different banks of shared memory,
+        // but the first blocks of several rows all start in the same.
+        let clashes =
+            spans >= LANES && self.parts.iter().any(|it| it.packing.weights == 256 && it.packing.alignment() < 4);
         // In sixteenths of a step. A small team's copies are short, and so fetch more sectors twice.
         let cost = |&(team, stretches): &(usize, usize)| {
             let rounds = (pairs * self.summed * stretches).div_ceil(warps * LANES / team);
-            rounds * (spans.div_ceil(team * stretches) * (16 + 16 / team) + 6)
+            let step = 16 + 16 / team + if clashes && team < LANES { 10 } else { 0 };
+            rounds * (spans.div_ceil(team * stretches) * step + 6)
         };
         let may_cut =
             |&stretches: &usize| stretches == 1 || self.summed == 1 && pairs * stretches <= 2 * warps * LANES / 4;

@@ -10,7 +10,7 @@ pub struct Settings {
     pub memory: u64,
     pub driver_version: u32,
     pub no_device: bool,
-    pub skip_kernels: bool,
+    pub skip_replays: bool,
     pub profile: bool,
 }
 
@@ -34,7 +34,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         memory: u64::from(number("SCONCE_SIMULATE_MEMORY_MIB", 8192)) << 20,
         driver_version: number("SCONCE_SIMULATE_DRIVER", 13000),
         no_device,
-        skip_kernels: number("SCONCE_SIMULATE_SKIP", 0) != 0,
+        skip_replays: number("SCONCE_SIMULATE_SKIP", 0) != 0,
         profile: number("SCONCE_SIMULATE_PROFILE", 0) != 0,
     }
 });

@@ -1,7 +1,7 @@
 //! Streams, copies, events and graphs. Work runs at once, on the thread that submits it.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::{self, ThreadId};
 
@@ -44,7 +44,11 @@ struct Event {
 }
 
 struct Graph(Vec<Work>);
-struct Executable(Vec<Work>);
+
+struct Executable {
+    work: Vec<Work>,
+    launches: AtomicUsize,
+}
 
 static STREAMS: Handles<Mutex<Stream>> = Handles::new();
 static DEFAULT_STREAM: LazyLock<Handle> = LazyLock::new(|| STREAMS.add(Mutex::default()));
@@ -91,7 +95,6 @@ impl Stream {
         };
         let ran = match *work {
             _ if self.fault.is_some() => Ok(()),
-            Work::Kernel(_) | Work::Product(_) if SETTINGS.skip_kernels => Ok(()),
             Work::Kernel(ref launch) => {
                 // This sequence has no period, so a kernel in a repeated series of launches runs both ways.
                 self.launches += 1;
@@ -230,7 +233,9 @@ extern "C" fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, _flags: u64) -> Code {
-    in_context(|| executable.give(EXECUTABLES.add(Executable(GRAPHS.get(graph)?.0.clone()))))
+    in_context(|| {
+        executable.give(EXECUTABLES.add(Executable { work: GRAPHS.get(graph)?.0.clone(), launches: 0.into() }))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -238,7 +243,9 @@ extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> Code {
     in_context(|| {
         on_stream(stream, |stream| {
             stream.not_capturing("cuGraphLaunch")?;
-            EXECUTABLES.get(executable)?.0.iter().try_for_each(|work| stream.run(work))
+            let Executable { work, launches } = &*EXECUTABLES.get(executable)?;
+            let skipped = launches.fetch_add(1, Relaxed) >= 2 && SETTINGS.skip_replays;
+            if skipped { Ok(()) } else { work.iter().try_for_each(|work| stream.run(work)) }
         })
     })
 }

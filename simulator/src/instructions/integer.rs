@@ -1,7 +1,7 @@
 //! Integer and bit instructions.
 
 use super::{Compute, Opcode, Type, binary, by_type, ternary, unary};
-use crate::machine::registers::{LANES, each, lanes};
+use crate::machine::registers::{LANES, each};
 
 pub fn arithmetic(opcode: &mut Opcode, of: Type) -> Option<Compute> {
     if matches!(opcode.name, "addc" | "subc" | "madc") || opcode.modifiers.contains(&"cc") {
@@ -122,12 +122,14 @@ pub fn arithmetic(opcode: &mut Opcode, of: Type) -> Option<Compute> {
             }
         }
         ("lop3", None) => Box::new(|registers, operands, mask| {
-            let [a, b, c, table] = [1, 2, 3, 4].map(|index| registers.get::<u32>(operands[index]));
-            let mut result = [0; LANES];
-            for entry in lanes(table[0] & 255) {
-                let [x, y, z] = [4, 2, 1].map(|bit| if entry & bit == 0 { !0 } else { 0 });
-                result = each(|lane| result[lane] | (a[lane] ^ x) & (b[lane] ^ y) & (c[lane] ^ z));
-            }
+            let (a, b, c) = (registers.get(operands[1]), registers.get(operands[2]), registers.get(operands[3]));
+            let table = registers.get::<u32>(operands[4])[0];
+            let entry = |index: u32| (table >> index & 1).wrapping_neg();
+            let choose = |bits: u32, clear: u32, set: u32| clear ^ (clear ^ set) & bits;
+            let result = each(|lane| {
+                let by_c = |index| choose(c[lane], entry(index), entry(index + 1));
+                choose(a[lane], choose(b[lane], by_c(0), by_c(2)), choose(b[lane], by_c(4), by_c(6)))
+            });
             registers.set(operands[0], mask, result);
         }),
         ("prmt", None) => ternary(|a: u32, b: u32, selectors: u32| {

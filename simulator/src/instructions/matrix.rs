@@ -4,11 +4,17 @@
 //! upper and lower 8 rows for the first 16 bytes of k, then for the next. B's are the same for its 8 columns.
 //! In C, lane `l` has columns `2 * (l % 4)` and the next, of row `l / 4` and then of the row 8 below.
 
-use super::float::{pack, unpack};
+use std::hint::black_box;
+
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+
+use super::float::pack;
 use super::{Compute, Opcode, Type};
 use crate::machine::registers::{ALL, LANES, Lanes, Operand, Registers, each};
 
 /// Transposes an 8 by 8 matrix of 16-bit elements.
+#[inline(never)]
 pub fn transposed(fragment: Lanes<u32>) -> Lanes<u32> {
     let element = |row: usize, column: usize| fragment[4 * row + column / 2] >> (16 * (column % 2)) & 0xFFFF;
     each(|lane| element(2 * (lane % 4), lane / 4) | element(2 * (lane % 4) + 1, lane / 4) << 16)
@@ -44,34 +50,53 @@ pub fn mma(opcode: &mut Opcode, operands: usize) -> Option<Compute> {
     }))
 }
 
-fn floats(registers: &mut Registers, [d, a, b, c]: [&[Operand]; 4], [output, input, _]: [Type; 3]) {
-    // Each is indexed by the lower or upper 8 rows, then by the even or odd column, then by lane.
-    let mut sums = [[[0.0; LANES]; 2]; 2];
-    for (index, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
-        *sum = unpack(output, &registers.get(c[index * c.len() / 4]), index % 2);
+/// The rows of the 8 by 8 matrix in a register.
+#[inline(never)]
+fn rows_of(of: Type, words: &Lanes<u32>) -> [[f32; 8]; 8] {
+    let mut rows = [[0.0; 8]; 8];
+    // SAFETY: 32 words are 64 halves, and on a little-endian host they are in order.
+    let halves: &[u16; 64] = unsafe { &*words.as_ptr().cast() };
+    if of == Type::F16 {
+        halves.reinterpret_cast::<f16>().convert_to_f32_slice(rows.as_flattened_mut());
+    } else {
+        rows.as_flattened_mut()
+            .iter_mut()
+            .zip(halves)
+            .for_each(|(value, &bits)| *value = f32::from_bits(u32::from(bits) << 16));
     }
-    for (step, &b) in b.iter().enumerate() {
-        for half in 0..2 {
-            let b = unpack(input, &registers.get(b), half);
-            let a = [0, 1].map(|rows| unpack(input, &registers.get(a[2 * step + rows]), half));
-            for word in 0..4 {
-                let columns = [0, 1].map(|odd| each(|lane| b[4 * (2 * (lane % 4) + odd) + word]));
-                for (sums, a) in sums.iter_mut().zip(&a) {
-                    let rows = each(|lane| a[lane / 4 * 4 + word]);
-                    for (sum, columns) in sums.iter_mut().zip(&columns) {
-                        *sum = each(|lane| rows[lane].mul_add(columns[lane], sum[lane]));
-                    }
-                }
-            }
+    rows
+}
+
+#[inline(never)]
+fn add_product(sums: &mut [[f32; 8]; 8], a: &[[f32; 8]; 8], b: &[[f32; 8]; 8]) {
+    for (a, sums) in a[..black_box(8)].iter().zip(sums) {
+        *sums = a.iter().zip(b).fold(*sums, |sums, (a, b)| std::array::from_fn(|n| a.mul_add(b[n], sums[n])));
+    }
+}
+
+fn floats(registers: &mut Registers, [d, a, b, c]: [&[Operand]; 4], [output, input, _]: [Type; 3]) {
+    // The upper and the lower 8 rows.
+    let mut sums = [[[0.0; 8]; 8]; 2];
+    for (sums, c) in sums.iter_mut().zip(c.chunks(c.len() / 2)) {
+        if let &[even, odd] = c {
+            let (even, odd) = (registers.get::<f32>(even), registers.get::<f32>(odd));
+            sums.as_flattened_mut().as_chunks_mut().0.copy_from_slice(&each(|lane| [even[lane], odd[lane]]));
+        } else {
+            *sums = rows_of(output, &registers.get(c[0]));
         }
     }
-    for (rows, [even, odd]) in sums.iter().enumerate() {
-        let (even, odd) = (pack(output, even), pack(output, odd));
+    for (a, &b) in a.chunks(2).zip(b) {
+        let b = rows_of(input, &transposed(registers.get(b)));
+        sums.iter_mut().zip(a).for_each(|(sums, &a)| add_product(sums, &rows_of(input, &registers.get(a)), &b));
+    }
+    for (sums, d) in sums.iter().zip(d.chunks(d.len() / 2)) {
+        let sums = sums.as_flattened();
+        let (even, odd) = (pack(output, &each(|lane| sums[2 * lane])), pack(output, &each(|lane| sums[2 * lane + 1])));
         if output == Type::F16 {
-            registers.set(d[rows], ALL, each(|lane| odd[lane] << 16 | even[lane]));
+            registers.set(d[0], ALL, each(|lane| odd[lane] << 16 | even[lane]));
         } else {
-            registers.set(d[2 * rows], ALL, even);
-            registers.set(d[2 * rows + 1], ALL, odd);
+            registers.set(d[0], ALL, even);
+            registers.set(d[1], ALL, odd);
         }
     }
 }

@@ -11,7 +11,10 @@ pub fn together(opcode: &mut Opcode, outputs: usize) -> Option<Compute> {
         "shfl" => {
             let mode = opcode.one_of(&["up", "down", "bfly", "idx"])?.as_bytes()[0];
             Box::new(move |registers, operands, mask| {
-                let [values, b, c, members] = [0, 1, 2, 3].map(|index| registers.get::<u32>(operands[outputs + index]));
+                let (values, b) =
+                    (registers.get::<u32>(operands[outputs]), registers.get::<u32>(operands[outputs + 1]));
+                let (c, members) =
+                    (registers.get::<u32>(operands[outputs + 2]), registers.get::<u32>(operands[outputs + 3]));
                 let sources = each(|lane| {
                     let (own, b, segment) = (lane as i32, b[lane] as i32 & 31, c[lane] as i32 >> 8 & 31);
                     let bound = own & segment | c[lane] as i32 & 31 & !segment;

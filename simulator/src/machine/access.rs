@@ -326,7 +326,7 @@ impl Block<'_> {
     ) -> Result<(), Fault> {
         let size = to.size() as usize;
         let lengths = registers.get::<u32>(operands[2]);
-        let mut data = [[0; 16]; LANES];
+        let mut data = [0; LANES];
         let mut left = mask & mask_where(|lane| lengths[lane] != 0);
         while left != 0 {
             let length = lengths[first(left)];
@@ -338,20 +338,26 @@ impl Block<'_> {
             self.locate(warp, &mut sources, alike, from, length.into(), false)?;
             for lane in lanes(alike) {
                 // SAFETY: `locate` checked that many bytes, which are at most sixteen.
-                unsafe { sources.pointer(lane).copy_to_nonoverlapping(data[lane].as_mut_ptr(), length as usize) };
+                data[lane] = unsafe { read_bytes(sources.pointer(lane), length as usize) };
             }
             left &= !alike;
         }
         let mut places = Places::new(registers, operands[0], mask, to);
         self.locate(warp, &mut places, mask, to, size as u64, true)?;
         let offsets = each(|lane| (places.pointer(lane).addr() - self.scratch.shared.as_ptr().addr()) as u32);
+        let mut changed = 0;
         for lane in lanes(mask) {
             let bytes = &mut self.scratch.shared[offsets[lane] as usize..][..size];
-            let touch = if *bytes == data[lane][..size] { Touch::Rewrite } else { Touch::Write };
-            bytes.copy_from_slice(&data[lane][..size]);
-            self.touch(touch, warp, &places, 1 << lane, size)?;
-            self.scratch.races.start_copy(offsets[lane] as usize, size);
+            // SAFETY: the slice has that many bytes.
+            changed |= u32::from(unsafe { read_bytes(bytes.as_ptr(), size) } != data[lane]) << lane;
+            match bytes.first_chunk_mut() {
+                Some(whole) => *whole = data[lane].to_le_bytes(),
+                None => bytes.copy_from_slice(&data[lane].to_le_bytes()[..size]),
+            }
         }
+        self.touch(Touch::Write, warp, &places, changed, size)?;
+        self.touch(Touch::Rewrite, warp, &places, !changed, size)?;
+        lanes(mask).for_each(|lane| self.scratch.races.start_copy(offsets[lane] as usize, size));
         warp.copies.push(PendingCopy { lanes: mask, offsets, size, groups: warp.committed });
         Ok(())
     }
@@ -368,6 +374,16 @@ impl Block<'_> {
             copy.lanes != 0
         });
     }
+}
+
+/// Up to sixteen bytes, which must be readable.
+#[inline(always)]
+unsafe fn read_bytes(pointer: *const u8, size: usize) -> u128 {
+    // SAFETY: the caller vouches for the bytes.
+    let bytes = unsafe { std::slice::from_raw_parts(pointer, size) };
+    bytes
+        .try_into()
+        .map_or_else(|_| bytes.iter().rfold(0, |value, &byte| value << 8 | u128::from(byte)), u128::from_le_bytes)
 }
 
 /// Reads element `index` of the vector that each lane points at, which must be readable.

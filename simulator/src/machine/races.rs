@@ -47,16 +47,30 @@ impl Meetings {
         }
     }
 
+    fn summary(&self) -> Summary<'_> {
+        Summary { all: self.all, some: self.some, pairs: &self.pairs }
+    }
+}
+
+/// A copy that the compiler can keep in registers.
+#[derive(Clone, Copy)]
+struct Summary<'a> {
+    all: u32,
+    some: u32,
+    pairs: &'a Lanes<Lanes<u32>>,
+}
+
+impl Summary<'_> {
     /// Those of `others` whom `party` has not met since `time`.
     #[inline(always)]
     fn strangers(&self, party: usize, others: Mask, time: u32) -> Mask {
         let others = if self.all > time { 0 } else { others & !(1 << party) };
-        if self.some <= time { others } else { others & self.unmet(party, time) }
+        if self.some <= time { others } else { others & Self::unmet(&self.pairs[party], time) }
     }
 
     #[cold]
-    fn unmet(&self, party: usize, time: u32) -> Mask {
-        mask_where(|other| self.pairs[party][other] <= time)
+    fn unmet(met: &Lanes<u32>, time: u32) -> Mask {
+        mask_where(|other| met[other] <= time)
     }
 }
 
@@ -109,10 +123,13 @@ impl Races {
         size: usize,
         offset: impl Fn(usize) -> usize,
     ) -> Result<(), Fault> {
+        let (warps, own_lanes) = (self.warps.summary(), self.lanes[warp].summary());
+        let (now, cell_bits, cells) = (self.now, self.cell_bits, &mut self.cells[..]);
+        // Accesses are aligned to their size.
+        let count = (size >> cell_bits).max(1);
         for lane in lanes(mask) {
-            let cells = self.cells_of(offset(lane), size);
-            let thread = Thread { warp, lane, now: self.now, warps: &self.warps, lanes: &self.lanes[warp] };
-            for cell in &mut self.cells[cells] {
+            let thread = Thread { warp, lane, now, warps, lanes: own_lanes };
+            for cell in &mut cells[offset(lane) >> cell_bits..][..count] {
                 thread.touch(touch, cell)?;
             }
         }
@@ -136,8 +153,8 @@ struct Thread<'a> {
     warp: usize,
     lane: usize,
     now: u32,
-    warps: &'a Meetings,
-    lanes: &'a Meetings,
+    warps: Summary<'a>,
+    lanes: Summary<'a>,
 }
 
 impl Thread<'_> {

@@ -15,6 +15,8 @@ use crate::ptx::SHARED_VARIABLE_BITS;
 
 /// Where each lane's bytes are. Idle lanes have the address of an active one.
 struct Places {
+    mask: Mask,
+    access: Access,
     addresses: Lanes<u64>,
     /// Once they are located, what to add to an address to get the host's.
     origin: u64,
@@ -37,7 +39,7 @@ impl Places {
             let leader = [addresses[first(mask)]; LANES];
             blend(&mut addresses, !mask, &leader);
         }
-        Self { addresses, origin: 0, shared: 0 }
+        Self { mask, access, addresses, origin: 0, shared: 0 }
     }
 
     /// Whether all are aligned, and at most `last` bytes after `start`. A negative `last` admits none.
@@ -78,17 +80,10 @@ pub struct PendingCopy {
 }
 
 impl Block<'_> {
-    /// Checks an access of `size` bytes in each lane, aligned as `access` needs, and finds the bytes on the host.
+    /// Checks an access of `size` bytes in each lane, aligned as the access needs, and finds the bytes on the host.
     #[inline(always)]
-    fn locate(
-        &mut self,
-        warp: &Warp,
-        places: &mut Places,
-        mask: Mask,
-        access: Access,
-        size: u64,
-        write: bool,
-    ) -> Result<(), Fault> {
+    fn locate(&mut self, warp: &Warp, places: &mut Places, size: u64, write: bool) -> Result<(), Fault> {
+        let Places { mask, access, .. } = *places;
         if let Some(profile) = &mut self.profile {
             profile.access(&places.addresses, mask, size, write);
         }
@@ -97,7 +92,7 @@ impl Block<'_> {
         let region = self.region(warp, leader, access, write).map_err(|cause| fault(mask, cause))?;
         let may_overlap = region.overlap.is_some() && (warp.waited & mask != mask || access.read_only);
         if may_overlap || !places.within(region.start, region.size.wrapping_sub(size), access.size()) {
-            return self.locate_each(warp, places, mask, access, size, write);
+            return self.locate_each(warp, places, size, write);
         }
         if region.stride != 0 {
             places.addresses = each(|lane| places.addresses[lane] + (lane * region.stride) as u64);
@@ -108,15 +103,8 @@ impl Block<'_> {
     }
 
     #[cold]
-    fn locate_each(
-        &mut self,
-        warp: &Warp,
-        places: &mut Places,
-        mask: Mask,
-        access: Access,
-        size: u64,
-        write: bool,
-    ) -> Result<(), Fault> {
+    fn locate_each(&mut self, warp: &Warp, places: &mut Places, size: u64, write: bool) -> Result<(), Fault> {
+        let Places { mask, access, .. } = *places;
         for (lane, address) in places.addresses.into_iter().enumerate() {
             let fault = |cause| fault(if has(mask, lane) { 1 << lane } else { mask }, cause);
             let region = self.region(warp, address, access, write).map_err(fault)?;
@@ -199,8 +187,9 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn locate_reads(&mut self, warp: &Warp, places: &mut Places, mask: Mask, access: Access) -> Result<(), Fault> {
-        self.locate(warp, places, mask, access, access.size().into(), false)?;
+    fn locate_reads(&mut self, warp: &Warp, places: &mut Places) -> Result<(), Fault> {
+        let Places { mask, access, .. } = *places;
+        self.locate(warp, places, access.size().into(), false)?;
         self.touch(Touch::Read, warp, places, mask, access.size() as usize)
     }
 
@@ -214,7 +203,7 @@ impl Block<'_> {
         access: Access,
     ) -> Result<(), Fault> {
         let mut places = Places::new(registers, operands[access.count as usize], mask, access);
-        self.locate_reads(warp, &mut places, mask, access)?;
+        self.locate_reads(warp, &mut places)?;
         for (index, &output) in operands[..access.count as usize].iter().enumerate() {
             // SAFETY: `locate` checked the whole vector's bytes in every lane.
             unsafe { gather(registers, output, mask, access.element, index, |lane| places.pointer(lane)) };
@@ -243,7 +232,7 @@ impl Block<'_> {
     ) -> Result<(), Fault> {
         let (size, width) = (access.size() as usize, access.element.bytes() as usize);
         let mut places = Places::new(registers, operands[0], mask, access);
-        self.locate(warp, &mut places, mask, access, size as u64, true)?;
+        self.locate(warp, &mut places, size as u64, true)?;
         let mut changed = 0;
         for (index, &input) in operands[1..].iter().enumerate() {
             // SAFETY: `locate` checked the whole vector's bytes in every lane.
@@ -272,7 +261,7 @@ impl Block<'_> {
     ) -> Result<(), Fault> {
         let size = access.size() as usize;
         let mut places = Places::new(registers, operands[1], mask, access);
-        self.locate(warp, &mut places, mask, access, size as u64, true)?;
+        self.locate(warp, &mut places, size as u64, true)?;
         let (b, c) = (registers.get::<u64>(operands[2]), registers.get::<u64>(operands[operands.len() - 1]));
         self.touch(Touch::Atomic, warp, &places, mask, size)?;
         let mut old = [0; LANES];
@@ -299,7 +288,7 @@ impl Block<'_> {
         let (&base, outputs) = operands.split_last().expect("ldmatrix has an address");
         let givers = !0 >> (LANES - 8 * outputs.len());
         let mut places = Places::new(registers, base, givers, access);
-        self.locate_reads(warp, &mut places, givers, access)?;
+        self.locate_reads(warp, &mut places)?;
         if places.shared != givers {
             return Err(fault(givers & !places.shared, "ldmatrix reads only shared memory"));
         }
@@ -335,7 +324,7 @@ impl Block<'_> {
             }
             let alike = left & mask_where(|lane| lengths[lane] == length);
             let mut sources = Places::new(registers, operands[1], alike, from);
-            self.locate(warp, &mut sources, alike, from, length.into(), false)?;
+            self.locate(warp, &mut sources, length.into(), false)?;
             for lane in lanes(alike) {
                 // SAFETY: `locate` checked that many bytes, which are at most sixteen.
                 data[lane] = unsafe { read_bytes(sources.pointer(lane), length as usize) };
@@ -343,7 +332,7 @@ impl Block<'_> {
             left &= !alike;
         }
         let mut places = Places::new(registers, operands[0], mask, to);
-        self.locate(warp, &mut places, mask, to, size as u64, true)?;
+        self.locate(warp, &mut places, size as u64, true)?;
         let offsets = each(|lane| (places.pointer(lane).addr() - self.scratch.shared.as_ptr().addr()) as u32);
         let mut changed = 0;
         for lane in lanes(mask) {

@@ -15,6 +15,24 @@ pub fn require_routable(experts: &Experts) -> Result<()> {
     }
 }
 
+pub fn routes(experts: &Experts) -> Result<Routes> {
+    require_routable(experts)?;
+    let Experts { routing, choice_bias, output_scales, .. } = experts;
+    let (group_size, groups_kept, score) = routing.mask.map_or((0, 0, GroupScore::Best), |mask| mask.parts());
+    Ok(Routes {
+        experts: experts.router.outputs(),
+        chosen: routing.chosen,
+        softmax: routing.scoring == Scoring::Softmax,
+        normalized: routing.normalize,
+        scale: routing.scale,
+        group_size,
+        groups_kept,
+        best_two: score == GroupScore::BestTwo,
+        has_choice_bias: choice_bias.is_some(),
+        has_output_scales: output_scales.is_some(),
+    })
+}
+
 impl<D: Driver> Gpu<D> {
     pub(super) fn mix_experts(&self, x: &Rows<D>, routed_by: &Rows<D>, experts: &Experts) -> Result<Rows<D>> {
         let router = self.group([&experts.router].into_iter())?;
@@ -34,21 +52,8 @@ impl<D: Driver> Gpu<D> {
 
     /// With each slot's weight.
     pub(super) fn route(&self, logits: &Rows<D>, experts: &Experts) -> Result<(Slots<D>, Memory<D>)> {
-        require_routable(experts)?;
         let (Experts { routing, choice_bias, output_scales, .. }, tokens) = (experts, logits.tokens);
-        let (group_size, groups_kept, score) = routing.mask.map_or((0, 0, GroupScore::Best), |mask| mask.parts());
-        let routes = Routes {
-            experts: logits.width,
-            chosen: routing.chosen,
-            softmax: routing.scoring == Scoring::Softmax,
-            normalized: routing.normalize,
-            scale: routing.scale,
-            group_size,
-            groups_kept,
-            best_two: score == GroupScore::BestTwo,
-            has_choice_bias: choice_bias.is_some(),
-            has_output_scales: output_scales.is_some(),
-        };
+        let routes = routes(experts)?;
         let (bias, scales) = (self.vector(choice_bias.as_ref())?, self.vector(output_scales.as_ref())?);
         let slots = tokens * routing.chosen;
         let (chosen, weights) = (self.scratch(4 * slots)?, self.scratch(4 * slots)?);

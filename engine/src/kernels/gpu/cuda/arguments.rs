@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::super::arguments::{Arguments, Gate, Rotation, Stored, Word};
+use super::super::arguments::{Arguments, Delta, Gate, Rotation, Routes, Stored, Word};
 use super::Memory;
 
 pub trait Field: Default {
@@ -42,7 +42,7 @@ macro_rules! fields {
     };
 }
 
-fields!(words: usize, bool, f32; structs: Gate, Rotation, Stored);
+fields!(words: usize, bool, f32; structs: Delta, Gate, Rotation, Routes, Stored);
 
 impl Field for u64 {
     const ALIGNMENT: usize = 2;

@@ -121,7 +121,7 @@ impl Backend for Cuda {
 
     fn delta(&self, qkv: &Value, [a, b]: [&Value; 2], rule: &DeltaRule, memory: &mut Value) -> Result<Value> {
         let (qkv, a, b) = (self.ready(qkv)?, self.ready(a)?, self.ready(b)?);
-        Ok(self.plain.apply_rule([&qkv, &a, &b], rule, &*self.exclusive(memory)?)?.into())
+        Ok(self.apply_rule([&qkv, &a, &b], rule, &*self.exclusive(memory)?)?.into())
     }
 
     fn rotate(&self, x: &mut Value, heads: usize, angles: &Value, pairing: Pairing) -> Result<()> {

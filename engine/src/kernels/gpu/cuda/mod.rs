@@ -7,6 +7,7 @@ mod backend;
 mod card;
 mod check;
 mod compiler;
+mod delta;
 mod inputs;
 mod matvec;
 mod norm;
@@ -15,6 +16,7 @@ mod probes;
 mod product;
 mod program;
 mod queue;
+mod routing;
 mod sample;
 mod stream;
 #[cfg(test)]

@@ -35,6 +35,7 @@ pub fn run(checker: &Checker, workload: &Workload) -> Result<()> {
     })?;
     super::sample::probe::run(checker)?;
     super::norm::probe(checker, random)?;
+    super::delta::probe(checker, random, workload)?;
     super::attention::probes::run(checker, random, workload)?;
 
     let sets: Vec<_> = workload.projections.iter().collect();

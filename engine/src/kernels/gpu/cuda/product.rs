@@ -117,7 +117,7 @@ impl Cuda {
 
     pub(super) fn mix_experts(&self, x: &Pending, routed_by: Pending, experts: &Experts) -> Result<Product> {
         let router = self.dense(routed_by, self.plain.group([&experts.router].into_iter())?);
-        let (slots, weights) = self.plain.route(&self.route_logits(&router)?, experts)?;
+        let (slots, weights) = self.route(&self.route_logits(&router)?, experts)?;
         self.feed(x, &experts.mlps, slots, Some(weights))
     }
 

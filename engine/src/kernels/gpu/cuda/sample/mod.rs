@@ -89,7 +89,7 @@ macro_rules! kernel {
         Kernel {
             name: $name,
             declarations,
-            files: &[source!("sample/ranking.cuh"), source!("sample/logits.cuh"), $(source!($file)),*],
+            files: &[source!("keys.cuh"), source!("sample/ranking.cuh"), source!("sample/logits.cuh"), $(source!($file)),*],
         }
     };
 }

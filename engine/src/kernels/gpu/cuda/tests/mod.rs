@@ -1,11 +1,13 @@
 //! These need a driver: a GPU's, or that of `simulator/`. Whole models are tested in `model/device`.
 
 mod attention;
+mod delta;
 mod launches;
 #[cfg(target_os = "linux")]
 mod libraries;
 mod matvec;
 mod norm;
+mod routing;
 mod sample;
 mod tiles;
 mod values;

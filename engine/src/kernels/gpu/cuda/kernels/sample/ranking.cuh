@@ -10,12 +10,6 @@ constexpr uint ID_MASK = (1u << ID_BITS) - 1;
 constexpr Rank BELOW_ALL = 0;
 constexpr Rank ABOVE_ALL = ~0ull;
 
-// Keys are in the order of their scores. That of a finite score is not zero.
-inline uint key_of(float score) {
-    uint bits = __float_as_uint(score);
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
 inline Rank rank_of(uint key, uint id) {
     return (ulong)key << ID_BITS | (ID_MASK - id);
 }
@@ -28,10 +22,6 @@ inline uint key_in(Rank rank) {
     return (uint)(rank >> ID_BITS);
 }
 
-inline float score_of(uint key) {
-    return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFu : ~key);
-}
-
 inline float score_in(Rank rank) {
     return score_of(key_in(rank));
 }
@@ -39,24 +29,6 @@ inline float score_in(Rank rank) {
 template <class T>
 inline T warp_total(T value) {
     return across_lanes(value, [](T a, T b) { return a + b; });
-}
-
-inline uint warp_most(uint value) {
-#if __CUDA_ARCH__ >= 800
-    return __reduce_max_sync(ALL_LANES, value);
-#else
-    return across_lanes(value, [](uint a, uint b) { return max(a, b); });
-#endif
-}
-
-inline ulong warp_most(ulong value) {
-    uint high = warp_most(uint(value >> 32));
-    return (ulong)high << 32 | warp_most(value >> 32 == high ? (uint)value : 0);
-}
-
-template <class T>
-inline T warp_least(T value) {
-    return ~warp_most(~value);
 }
 
 template <class T, class AcrossWarp>

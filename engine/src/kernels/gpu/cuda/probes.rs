@@ -15,6 +15,8 @@ use crate::kernels::{Backend, Experts, Linear, Matrix, Mlp, Norm, Pointwise, Res
 const DISTINCT_TOKENS: usize = 7;
 /// An output matrix is cut to this, to spare memory.
 const MOST_ROWS: usize = 16384;
+/// The inputs that share a scale when they are rounded to bytes.
+const ROUNDED_TOGETHER: usize = 32;
 
 /// Runs `$body` with `$backend` as the plain path and as the whole back end.
 macro_rules! probe {
@@ -135,12 +137,25 @@ fn to_unit(values: &[f32]) -> f32 {
     if peak > 1e-20 { peak.recip() } else { 1.0 }
 }
 
+/// Rows that rounding to bytes leaves as they are. A trained MLP can have a neuron that magnifies that rounding far past
+/// the tolerance, and a sound kernel would be blamed. The scales differ, so that taking the wrong one shows.
+fn whole_bytes(random: &mut Random, width: usize) -> Vec<f32> {
+    let mut x = random.values(DISTINCT_TOKENS * width);
+    for run in x.chunks_mut(width).flat_map(|row| row.chunks_mut(ROUNDED_TOGETHER)) {
+        let (to_byte, step) = (127.0 * to_unit(run), (0.5 + random.0.f32()) / 127.0);
+        run.iter_mut().for_each(|it| *it = (*it * to_byte).round() * step);
+    }
+    x
+}
+
 /// With a norm before it, and without. One of the two is added to a residual.
 fn products(checker: &Checker, random: &mut Random, work: Work) -> Result<()> {
     let (cuda, width) = (checker.cuda, work.width());
-    let x = random.values(DISTINCT_TOKENS * width);
-    let norm = Norm { weights: random.vector(width)?, epsilon: 0.01, bias: None };
-    for (norm, adds) in [(Some(&norm), false), (None, true)] {
+    let x = whole_bytes(random, width);
+    let norm = Norm { weights: random.vector(width)?.map(|_, it| (it + it.signum()) / 2.0), epsilon: 0.01, bias: None };
+    // The norm makes whole bytes of these again.
+    let unweighted = x.iter().zip(norm.weights.values().iter().cycle()).map(|(it, weight)| it / weight).collect();
+    for (x, norm, adds) in [(unweighted, Some(&norm), false), (x, None, true)] {
         let outputs = work.run(&cuda.plain, &x, norm)?;
         let outputs = outputs.iter().map(|rows| cuda.plain.download(rows)).collect::<Result<Vec<_>>>()?;
         let residuals: Vec<_> = outputs.iter().map(|it| random.values(it.len())).collect();
@@ -172,4 +187,18 @@ fn products(checker: &Checker, random: &mut Random, work: Work) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probes_inputs_are_not_changed_by_rounding_to_bytes() {
+        let x = whole_bytes(&mut Random(Rng::with_seed(1)), 80);
+        for run in x.chunks(80).flat_map(|row| row.chunks(32)) {
+            let step = run.iter().fold(0.0, |peak, it| it.abs().max(peak)) / 127.0;
+            assert!(run.iter().all(|it| (it / step - (it / step).round()).abs() < 1e-4), "{run:?}");
+        }
+    }
 }

@@ -41,6 +41,7 @@ impl Engine {
             }
             Err(internal_error(&*panic).into())
         });
+        self.loaded.iter().flat_map(|it| it.model.new_fallbacks()).for_each(|diagnostic| job.report(diagnostic));
         match result {
             Ok(outcome) => outcome,
             Err(Stop::Cancelled) => Outcome::Cancelled,

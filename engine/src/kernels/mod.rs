@@ -116,6 +116,11 @@ pub trait Backend: Send + 'static {
         Ok(None)
     }
 
+    /// The kernels that have begun to leave work to slower ones, since the load or the last call.
+    fn new_fallbacks(&self) -> Vec<gpu::Failure> {
+        Vec::new()
+    }
+
     fn cache_bytes(shape: CacheShape, positions: usize) -> u64;
     fn cache(&self, shape: CacheShape, positions: usize) -> Result<Self::Cache>;
     /// Writes from `position` on, over whatever was there. `values` are given if the cache has its own.

@@ -257,6 +257,10 @@ impl<G: Backend> Backend for Split<G> {
         run!(self, self.side_that_has(logits), |half| half.backend.choose(half.read(logits)?, row, draw))
     }
 
+    fn new_fallbacks(&self) -> Vec<super::gpu::Failure> {
+        self.gpu.new_fallbacks()
+    }
+
     fn cache_bytes(shape: CacheShape, positions: usize) -> u64 {
         G::cache_bytes(shape, positions).max(Cpu::cache_bytes(shape, positions))
     }

@@ -10,6 +10,7 @@ use super::streaming::{Certainty, Fetcher};
 use super::weights::{Delta, Joining, Layer, LayerInputs, Mixer, OwnInput, Weights};
 use crate::family::Spec;
 use crate::kernels::choice::{Draw, Drawn};
+use crate::kernels::gpu::Failure;
 use crate::kernels::{Backend, Experts, Gating, Norm, Part, Pointwise, Result};
 
 /// A decoder on any back end.
@@ -29,6 +30,7 @@ pub trait Decode: Send {
     fn mark(&mut self) -> Result<()>;
     /// From now on, experts are asked for before they are used.
     fn fetch_experts(&mut self, fetcher: Fetcher);
+    fn new_fallbacks(&self) -> Vec<Failure>;
     fn export(&self, out: &mut dyn Write) -> Result<()>;
     fn import(&mut self, length: usize, input: &mut dyn Read) -> Result<()>;
 }
@@ -109,6 +111,10 @@ impl<B: Backend> Decode for Decoder<B> {
 
     fn fetch_experts(&mut self, fetcher: Fetcher) {
         self.fetcher = Some(fetcher);
+    }
+
+    fn new_fallbacks(&self) -> Vec<Failure> {
+        self.backend.new_fallbacks()
     }
 
     fn export(&self, out: &mut dyn Write) -> Result<()> {

@@ -37,6 +37,8 @@ pub enum Halt {
 pub struct Model {
     decoder: Box<dyn Decode>,
     device: Device,
+    /// The name of the GPU, or of the instruction set.
+    hardware: String,
     tokens: Vec<u32>,
     vocabulary: usize,
     context: usize,
@@ -117,6 +119,12 @@ impl Model {
         }
         self.tokens.extend(tokens);
         Ok(())
+    }
+
+    /// For slower paths that were first taken after the load, or after the last call.
+    pub fn new_fallbacks(&self) -> Vec<Diagnostic> {
+        let failures = self.decoder.new_fallbacks().into_iter();
+        failures.map(|failure| device::kernel_fallback(self.device, failure, &self.hardware)).collect()
     }
 
     fn halt(&self, error: candle_core::Error) -> Halt {

@@ -148,6 +148,7 @@ impl Plan {
     pub fn start(mut self) -> Result<Model, Halt> {
         self.gpu.take_if(|gpu| !gpu.checked);
         let report = self.report();
+        let hardware = self.report().instruction_set;
         let Self { mut spec, mut weights, set, gpu, .. } = self;
         fold_divisors(&spec, &mut weights, set);
         // Changing frequencies in mid-conversation would void the cache, so the context decides once.
@@ -188,7 +189,18 @@ impl Plan {
             Halt::Failed(Diagnostic::new(Code::MemoryShort, "memory", message, hint))
         })?;
         let tokens = Vec::new();
-        Ok(Model { decoder, device, tokens, vocabulary, context, chunk, needs_snapshots, diffusion, step_costs })
+        Ok(Model {
+            decoder,
+            device,
+            hardware,
+            tokens,
+            vocabulary,
+            context,
+            chunk,
+            needs_snapshots,
+            diffusion,
+            step_costs,
+        })
     }
 }
 

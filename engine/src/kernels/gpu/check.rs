@@ -86,7 +86,7 @@ pub struct Workload<'a> {
 }
 
 /// A shortcut that will not be taken.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     pub kernel: String,
     pub reason: String,

@@ -11,8 +11,8 @@ pub use accelerator::{Api, BUILT_IN, Blueprint};
 pub use placement::Placement;
 use placement::WORKING_MEMORY_FACTOR;
 use sconce_protocol::{Code, Device, Diagnostic, Division, Kernels, LoadOptions, LoadReport, Memory, format_bytes};
-pub use words::failure;
-use words::{REPORT_IT, name, take_less};
+pub use words::{failure, kernel_fallback};
+use words::{name, take_less};
 
 use super::memory::Needs;
 use super::weights::Weights;
@@ -174,7 +174,7 @@ impl Candidate {
     ) -> Option<Self> {
         let Opened { gpu, device, .. } = &self.opened;
         let (api, workload) = (name(*device), self.placement.workload(weights));
-        let machine = format!("{}, sconce {}", gpu.name(), env!("CARGO_PKG_VERSION"));
+        let machine = words::machine(gpu.name());
         let no_room = |error| {
             let reason =
                 format!("{api} could not hold the weights and a cache of {context} tokens: {error} ({machine}).");
@@ -182,7 +182,7 @@ impl Candidate {
         };
         let unfit = |error| {
             let reason = format!("{api} failed its check: {error} ({machine}).");
-            self.opened.give_up(Code::DeviceUnavailable, reason, REPORT_IT)
+            self.opened.give_up(Code::DeviceUnavailable, reason, &words::after_failed_check(*device))
         };
         let prepared = gpu.prepare(&workload, cancelled);
         let prepared = prepared.map_err(|error| if is_out_of_memory(&error) { no_room(error) } else { unfit(error) });
@@ -190,7 +190,7 @@ impl Candidate {
         for failure in settled.map_err(|diagnostic| findings.add(diagnostic)).ok()? {
             // A fault must not be lost among kernels that only declined.
             let cause = if failure.declined { "declined" } else { "" };
-            findings.add_for(cause, words::kernel_fallback(*device, failure, &machine));
+            findings.add_for(cause, kernel_fallback(*device, failure, gpu.name()));
         }
         Some(Self { checked: true, ..self })
     }

@@ -6,7 +6,7 @@ use sconce_protocol::{Code, Device, Diagnostic};
 
 use crate::kernels::gpu::{Failure, is_out_of_memory};
 
-pub const REPORT_IT: &str = "Please report this, with all of the message and the model's name.";
+const REPORT_IT: &str = "Please report this, with all of the message and the model's name.";
 const OTHER_BUILD: &str = "For CUDA, take the release's cuda archive, or build sconce with --features cuda.";
 /// Files that NVIDIA's driver has on Linux, under WSL, and on Windows.
 const NVIDIA_FILES: [&str; 3] =
@@ -56,8 +56,20 @@ pub fn not_built_in(device: Device, nvidia_driver: bool) -> Option<Diagnostic> {
     }
 }
 
-/// `machine` names the GPU and the release.
-pub fn kernel_fallback(device: Device, Failure { kernel, reason, declined }: Failure, machine: &str) -> Diagnostic {
+/// For a report of a fault.
+pub fn machine(gpu: &str) -> String {
+    format!("{gpu}, sconce {}", env!("CARGO_PKG_VERSION"))
+}
+
+pub fn after_failed_check(device: Device) -> String {
+    match device {
+        Device::Cuda => format!("If it names kernels, try SCONCE_CUDA_WITHOUT=NAME to run without one. {REPORT_IT}"),
+        _ => REPORT_IT.into(),
+    }
+}
+
+pub fn kernel_fallback(device: Device, Failure { kernel, reason, declined }: Failure, gpu: &str) -> Diagnostic {
+    let machine = machine(gpu);
     let what = if declined { "does not take some of this model's work" } else { "failed its check" };
     let message = format!("{}'s {kernel} {what}, so a plainer path runs: {reason} ({machine}).", name(device));
     let mut hint = "The answers are the same, but may be slower.".to_owned();

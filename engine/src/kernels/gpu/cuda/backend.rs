@@ -3,9 +3,9 @@
 use std::io::{Read, Write};
 use std::ops::Range;
 
-use super::super::Gpu;
 use super::super::arguments::{Rotation, Runs};
 use super::super::rows::Change;
+use super::super::{Failure, Gpu};
 use super::product::Destination;
 use super::value::{Pending, State, Value};
 use super::{Cache, Cuda, Rows, Slots, Stream};
@@ -145,6 +145,10 @@ impl Backend for Cuda {
 
     fn choose(&self, logits: &Value, row: usize, draw: &Draw) -> Result<Option<Drawn>> {
         self.sample(&*self.ready(logits)?, row, draw)
+    }
+
+    fn new_fallbacks(&self) -> Vec<Failure> {
+        self.untold_failures()
     }
 
     fn cache_bytes(shape: CacheShape, positions: usize) -> u64 {

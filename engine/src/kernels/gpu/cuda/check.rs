@@ -25,6 +25,8 @@ pub struct Permits {
     /// While a probe runs: what it has asked for.
     pub(super) on_trial: Option<Vec<Program>>,
     failures: Vec<Failure>,
+    /// How many of those have been handed out.
+    told: usize,
     #[cfg(test)]
     pub watch: super::tests::Watch,
 }
@@ -105,11 +107,9 @@ impl Checker<'_> {
         for (name, switch, _) in ways.into_iter().filter(|&(name, _, can)| can && cuda.permits.borrow().is_wanted(name))
         {
             switch.set(true);
-            let before = stream.counts.get().graph_launches;
             let verdict = cuda.afresh(&|| probes::chain(cuda)).and_then(|found| {
                 require_close(&found, &expected, ROUNDED_TOLERANCE)?;
-                let uncaptured = stream.uses_graphs.get() && stream.counts.get().graph_launches == before;
-                if uncaptured { Err(fault("no graph could be captured")) } else { Ok(()) }
+                stream.capture_failure().map_or(Ok(()), |error| Err(fault(error)))
             });
             if let Err(error) = verdict {
                 switch.set(false);
@@ -140,7 +140,16 @@ impl Cuda {
         // Nothing that the probes took is kept.
         stream.inputs.take();
         stream.wait()?;
-        Ok(std::mem::take(&mut self.permits.borrow_mut().failures))
+        Ok(self.untold_failures())
+    }
+
+    /// Each is given once.
+    pub(super) fn untold_failures(&self) -> Vec<Failure> {
+        let permits = &mut *self.permits.borrow_mut();
+        if let Some(error) = self.stream().capture_failure() {
+            permits.report(GRAPHS, || error, true);
+        }
+        permits.failures[std::mem::replace(&mut permits.told, permits.failures.len())..].to_vec()
     }
 
     /// A kernel that wrote nothing must not pass on the results of an earlier attempt.
@@ -162,8 +171,7 @@ impl Cuda {
             return false;
         }
         let Some(asked) = &mut permits.on_trial else {
-            #[cfg(test)]
-            permits.watch.unchecked.push(format!("{program:?}"));
+            permits.report(program.kernel.name, || format!("the check at load did not reach {program:?}"), true);
             return false;
         };
         if !asked.contains(program) {
@@ -176,11 +184,8 @@ impl Cuda {
         self.permits.borrow().on_trial.is_some()
     }
 
-    /// Has the load report say why a kernel leaves its work to the plain path.
+    /// Has the user told why a kernel leaves its work to another.
     pub(super) fn decline(&self, kernel: &Kernel, reason: impl FnOnce() -> String) {
-        let mut permits = self.permits.borrow_mut();
-        if permits.on_trial.is_some() {
-            permits.report(kernel.name, reason, true);
-        }
+        self.permits.borrow_mut().report(kernel.name, reason, true);
     }
 }

@@ -21,6 +21,10 @@ impl Inputs {
         self.buffers.iter_mut().for_each(|(buffer, free)| *free = Arc::strong_count(buffer) == 1);
     }
 
+    pub fn give_back(&mut self) {
+        self.buffers.retain(|(_, free)| !free);
+    }
+
     fn take(&mut self, bytes: usize) -> Option<Arc<Buffer>> {
         let (buffer, free) = self.buffers.iter_mut().find(|(buffer, free)| *free && buffer.bytes == bytes)?;
         *free = false;

@@ -89,9 +89,13 @@ impl Drop for Graph {
     }
 }
 
-/// The latest first.
 #[derive(Default)]
-pub struct Graphs(VecDeque<(Vec<Command>, Option<Graph>)>);
+pub struct Graphs {
+    /// The latest first.
+    known: VecDeque<(Vec<Command>, Option<Graph>)>,
+    /// Why a capture failed. Its launches were sent one by one.
+    pub failure: Option<String>,
+}
 
 impl Graphs {
     /// True if it went as a graph.
@@ -99,10 +103,11 @@ impl Graphs {
         if commands.len() < LEAST_FOR_A_GRAPH {
             return send_each(&commands, stream).map(|()| false);
         }
-        let known = self.0.iter().position(|(known, _)| *known == commands).and_then(|place| self.0.remove(place));
+        let known =
+            self.known.iter().position(|(known, _)| *known == commands).and_then(|place| self.known.remove(place));
         let graph = match known {
-            // The check at load has shown that capturing works. If memory is too short for it now, nothing is lost.
-            Some((_, graph)) => graph.or_else(|| Graph::capture(&commands, stream).ok()),
+            Some((_, None)) => Graph::capture(&commands, stream).map_err(|it| self.failure = Some(it.to_string())).ok(),
+            Some((_, graph)) => graph,
             None => None,
         };
         let sent = match &graph {
@@ -110,8 +115,8 @@ impl Graphs {
             Some(graph) => unsafe { graph::launch(graph.0.0, stream) }.doing("launching a graph").map(|()| true),
             None => send_each(&commands, stream).map(|()| false),
         };
-        self.0.push_front((commands, graph));
-        self.0.truncate(REMEMBERED);
+        self.known.push_front((commands, graph));
+        self.known.truncate(REMEMBERED);
         sent
     }
 }

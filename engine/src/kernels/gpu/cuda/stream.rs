@@ -28,7 +28,7 @@ pub struct Grid {
     pub shared_bytes: usize,
 }
 
-/// What the stream has done, for the check at load and for tests.
+/// What the stream has done, for tests.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counts {
     pub launches: usize,
@@ -130,6 +130,11 @@ impl Stream {
         self.failure.borrow_mut().get_or_insert_with(|| fault(error.to_string()));
     }
 
+    /// Once for each.
+    pub fn capture_failure(&self) -> Option<String> {
+        self.graphs.borrow_mut().failure.take()
+    }
+
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
         unsafe { result::stream::synchronize(self.handle.0) }.doing("the GPU's work")
@@ -176,6 +181,7 @@ impl Driver for Stream {
                 return Err(error);
             }
             self.flushed().and_then(|_| self.synchronize())?;
+            self.inputs.borrow_mut().give_back();
             self.heap.collect();
             self.heap.allocate(bytes)
         })?;

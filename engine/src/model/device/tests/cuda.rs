@@ -4,7 +4,7 @@ use sconce_protocol::{Code, Device};
 
 use super::*;
 use crate::kernels::gpu::Cuda;
-use crate::kernels::gpu::cuda::tests::{self as driver, LAST_WATCH, kernel_cache};
+use crate::kernels::gpu::cuda::tests::{self as driver, kernel_cache};
 
 fn has_driver() -> bool {
     driver::open().is_some()
@@ -23,8 +23,9 @@ fn load(case: &str, gpu_free: u64) -> Loaded {
 fn assert_holds(case: &str, mut loaded: Loaded, expected: &[Code], bound: f64) {
     loaded.diagnostics.retain(|it| it.code != Code::KernelFallback || !it.message.contains("does not take"));
     assert_eq!(loaded.codes(), expected, "{case}: {:?}", loaded.diagnostics);
-    assert_scores_as_expected(case, &mut loaded.on(Device::Cuda), bound);
-    assert_eq!(LAST_WATCH.take().unchecked, [""; 0], "{case}");
+    let mut model = loaded.on(Device::Cuda);
+    assert_scores_as_expected(case, &mut model, bound);
+    assert_eq!(model.new_fallbacks(), [], "{case}");
 }
 
 fn assert_cases_hold(group: &str, bound: f64) {

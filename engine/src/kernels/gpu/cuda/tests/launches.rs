@@ -31,6 +31,7 @@ fn prepare(cuda: &Cuda, table: &Matrix) -> Result<Vec<gpu::Failure>> {
 fn a_step_that_repeats_is_one_graph_and_reads_its_new_inputs() {
     let (Some(cuda), table) = (open(), table()) else { return };
     assert!(prepare(&cuda, &table).unwrap().is_empty());
+    assert!(cuda.counts().graph_launches > 0, "the check has tried a graph");
     let run = |positions: std::ops::Range<usize>| {
         for position in positions {
             let [found, expected] = [step(&cuda, &table, position), step(&Reference, &table, position)];
@@ -57,11 +58,14 @@ fn a_kernel_that_writes_nothing_is_named_and_never_run_again() {
 }
 
 #[test]
-fn a_program_that_was_never_checked_does_not_run() {
+fn a_program_that_was_never_checked_does_not_run_and_is_reported_once() {
     let (Some(cuda), table) = (open(), table()) else { return };
     assert_close(&step(&cuda, &table, 4).unwrap(), &step(&Reference, &table, 4).unwrap(), 1e-5, "the plain path");
     assert!(cuda.watch().launched.is_empty());
-    assert_eq!(cuda.watch().unchecked, ["fill_angles"]);
+    let reasons: Vec<_> = cuda.new_fallbacks().into_iter().map(|it| it.reason).collect();
+    assert_eq!(reasons, ["the check at load did not reach fill_angles"]);
+    step(&cuda, &table, 5).unwrap();
+    assert!(cuda.new_fallbacks().is_empty());
 }
 
 #[test]

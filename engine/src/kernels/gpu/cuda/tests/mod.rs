@@ -24,8 +24,6 @@ use super::{Cuda, stream::Counts};
 pub struct Watch {
     /// The name of each fast kernel that was launched.
     pub launched: Vec<&'static str>,
-    /// Programs that were asked for after the check, which had never run them.
-    pub unchecked: Vec<String>,
     /// A kernel whose launches do nothing.
     pub idle: Option<&'static str>,
     /// Set when the back end is dropped.

@@ -23,6 +23,12 @@ pub enum LayerState<B: Backend> {
     Borrowed,
 }
 
+impl<B: Backend> LayerState<B> {
+    pub fn recurrent(&self) -> Option<&Recurrent<B>> {
+        if let Self::Recurrent(state) = self { Some(state) } else { None }
+    }
+}
+
 pub struct Cached<B: Backend> {
     pub attention: B::Cache,
     pub indexer: Option<B::Cache>,
@@ -230,7 +236,7 @@ impl<B: Backend> History<B> {
     }
 
     fn recurrent_states(&self) -> impl Iterator<Item = &Recurrent<B>> {
-        self.layers.iter().filter_map(|layer| if let LayerState::Recurrent(state) = layer { Some(state) } else { None })
+        self.layers.iter().filter_map(LayerState::recurrent)
     }
 
     fn zeros(&self) -> Vec<Vec<f32>> {

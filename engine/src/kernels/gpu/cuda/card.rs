@@ -18,7 +18,7 @@ const OVERLAPPING_DRIVER: usize = 12_030;
 static HELD_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// One of the driver's opaque pointers.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Handle<T>(pub T);
 
 // SAFETY: the driver's functions may be called from any thread, and nothing else looks behind a handle.

@@ -19,7 +19,7 @@ const OVERLAP: &str = "overlap";
 #[derive(Default)]
 pub struct Permits {
     /// The names in `SCONCE_CUDA_WITHOUT`.
-    unwanted: Vec<String>,
+    pub(super) unwanted: Vec<String>,
     passed: HashSet<Program, RandomState>,
     banned: Vec<Program>,
     /// While a probe runs: what it has asked for.

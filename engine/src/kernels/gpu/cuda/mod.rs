@@ -16,6 +16,7 @@ mod probes;
 mod product;
 mod program;
 mod queue;
+mod replay;
 mod routing;
 mod sample;
 mod stream;
@@ -49,6 +50,7 @@ pub struct Cuda {
     tables: RefCell<Vec<usize>>,
     /// Rotary frequencies, and their copies.
     ropes: RefCell<Vec<(Vec<f32>, Memory)>>,
+    replays: RefCell<replay::Replays>,
     seen: RefCell<Option<sample::Seen>>,
     attention: attention::Attention,
     tiles: tiles::Tiles,
@@ -63,6 +65,7 @@ impl Cuda {
             permits: Permits::new().into(),
             tables: RefCell::default(),
             ropes: RefCell::default(),
+            replays: RefCell::default(),
             seen: RefCell::default(),
             attention: Default::default(),
             tiles: tiles::Tiles::default(),

@@ -4,7 +4,7 @@ use sconce_protocol::{Code, Device};
 
 use super::*;
 use crate::kernels::gpu::Cuda;
-use crate::kernels::gpu::cuda::tests::{self as driver, kernel_cache};
+use crate::kernels::gpu::cuda::tests::{self as driver, LAST_WATCH, kernel_cache};
 
 fn has_driver() -> bool {
     driver::open().is_some()
@@ -89,6 +89,58 @@ fn rewinds_drafts_and_saved_caches_hold_whole_and_split() {
         for free in [u64::MAX, need(&splits[splits.len() / 2])] {
             assert_history_holds(case, &|| load(case, free).on(Device::Cuda));
         }
+    }
+}
+
+/// Runs of single tokens, between which drafts are undone, states move, and the pool is used otherwise.
+fn logits_of_a_rough_reply(model: &mut Model) -> Vec<Vec<f32>> {
+    let (mut rng, mut tokens, mut rows) = (fastrand::Rng::with_seed(5), vec![7], Vec::new());
+    for round in 0..6 {
+        for _ in 0..7 {
+            model.step(&tokens[model.tokens().len()..], 1, &|| false).unwrap();
+            rows.push(model.logits(0..1).unwrap());
+            tokens.push(rng.u32(..256));
+        }
+        match round % 3 {
+            0 => model.mark().unwrap(),
+            1 => {
+                model.mark().unwrap();
+                model.feed(&[1, 2, 3], &|| false).unwrap();
+                model.rewind(tokens.len() - 1);
+            }
+            _ => {
+                model.snapshot().unwrap();
+                model.step(&[4], 0, &|| false).unwrap();
+                model.feed(&[5], &|| false).unwrap();
+                model.rewind(tokens.len() - 1);
+            }
+        }
+    }
+    rows
+}
+
+#[test]
+fn replayed_tokens_give_the_same_logits_to_the_bit() {
+    if !has_driver() {
+        return;
+    }
+    // The last has no fast attention, so its launches name the position, and must never be replayed.
+    let cases = ["gemma4-shared-kv", "qwen3_5_moe", "gpt_oss", "deepseek_v32", "llama"];
+    for (case, idle) in cases.into_iter().zip([None, None, None, None, Some("attend_tiles")]) {
+        let [(replayed, replays), (worked_out, none)] = [true, false].map(|replays| {
+            let loaded = load_on(case, &options(Device::Cuda), Device::Cuda, &|| {
+                let cuda = Cuda::open(Some(&kernel_cache()))?;
+                cuda.watch().idle = idle;
+                if !replays {
+                    cuda.do_without("graphs");
+                }
+                Ok(Box::new(cuda))
+            });
+            let logits = logits_of_a_rough_reply(&mut loaded.on(Device::Cuda));
+            (logits, LAST_WATCH.take().final_counts.replays)
+        });
+        assert!(replayed == worked_out, "{case}");
+        assert_eq!((replays > 0, none), (idle.is_none(), 0), "{case}");
     }
 }
 

@@ -82,12 +82,12 @@ fn a_reply_equals_that_of_the_host_which_samples_once_a_kernel_has_failed() {
     }
 }
 
-/// What `work` costs for eight more tokens: waits, graphs, allocations, and bytes read.
-fn cost_of_eight_tokens(work: impl Fn(&mut Session, usize)) -> [usize; 4] {
-    let [fewer, more] = [6, 14].map(|tokens| {
+/// What `work` costs for eight more tokens: waits, graphs, launches that the host works out, allocations, and bytes read.
+fn cost_of_eight_tokens(work: impl Fn(&mut Session, usize)) -> [usize; 5] {
+    let [fewer, more] = [8, 16].map(|tokens| {
         work(&mut Session::with("llama"), tokens);
         let counts = LAST_WATCH.take().final_counts;
-        [counts.waits, counts.graph_launches, counts.allocations, counts.read_bytes]
+        [counts.waits, counts.graph_launches, counts.launches, counts.allocations, counts.read_bytes]
     });
     std::array::from_fn(|place| more[place] - fewer[place])
 }
@@ -105,7 +105,8 @@ fn a_token_takes_one_graph_and_one_wait_and_sends_back_sixteen_words() {
         (plan.prompt, plan.generate, plan.depth, plan.repeats) = (0, tokens, 0, 1);
         assert!(matches!(session.run(Request::Bench(plan)), Outcome::Benched(_)));
     });
-    assert_eq!([in_a_reply, in_a_benchmark], [[8, 8, 0, 8 * 64]; 2]);
+    // Angles, the embedding and the output matrix, and then the sampler's three or two.
+    assert_eq!([in_a_reply, in_a_benchmark], [6, 5].map(|launches| [8, 8, 8 * launches, 0, 8 * 64]));
 }
 
 #[test]

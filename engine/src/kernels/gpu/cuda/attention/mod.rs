@@ -114,6 +114,10 @@ struct Plan {
     merge: Option<Program>,
 }
 
+pub fn planned_depth(depth: usize) -> usize {
+    depth.next_power_of_two().max(LEAST_PLANNED_DEPTH)
+}
+
 impl Cuda {
     pub(super) fn attend_all(&self, queries: &Pending, cache: &Cache, how: &Attend) -> Result<Rows> {
         let (shape, tokens) = (cache.shape, queries.rows.tokens);
@@ -191,7 +195,7 @@ impl Cuda {
         let program = Some(Program { kernel: &ATTEND, settings: layout.settings() }).filter(|it| self.may_run(it))?;
 
         let (row_blocks, depth) = (rows.div_ceil(layout.block_rows()), how.position + queries.tokens);
-        let positions = depth.next_power_of_two().max(LEAST_PLANNED_DEPTH).min(how.window.unwrap_or(usize::MAX));
+        let positions = planned_depth(depth).min(how.window.unwrap_or(usize::MAX));
         let blocks = row_blocks * shape.heads;
         let best = || layout::parts(positions, blocks, card.multiprocessors);
         let parts = self.attention.forced_parts.get().unwrap_or_else(best);

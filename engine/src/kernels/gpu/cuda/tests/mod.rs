@@ -43,6 +43,11 @@ impl Cuda {
         std::cell::RefMut::map(self.permits.borrow_mut(), |permits| &mut permits.watch)
     }
 
+    /// As `SCONCE_CUDA_WITHOUT` does.
+    pub fn do_without(&self, name: &str) {
+        self.permits.borrow_mut().unwanted.push(name.into());
+    }
+
     pub fn counts(&self) -> Counts {
         self.stream().counts.get()
     }

@@ -231,4 +231,9 @@ impl Attend<'_> {
         let selected = self.selection.map_or(u64::MAX, |it| it.0[token].get(word).copied().unwrap_or(0));
         from(start) & !from(end) & selected
     }
+
+    /// The first `words` of [`Self::visible`] for each of so many `tokens`.
+    pub fn all_visible(&self, tokens: usize, words: usize) -> Vec<u64> {
+        (0..tokens * words).map(|i| self.visible(i / words, i % words)).collect()
+    }
 }

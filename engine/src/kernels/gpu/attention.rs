@@ -33,6 +33,10 @@ impl<D: Driver> Cache<D> {
         Entries { heads, capacity: self.capacity, key_width, value_stride }
     }
 
+    pub(super) fn require_room(&self, end: usize) -> Result<()> {
+        if end > self.capacity { Err(fault(format!("position {end} is past the end of the cache"))) } else { Ok(()) }
+    }
+
     /// The bytes that hold `positions`, head by head.
     pub(super) fn extents(&self, positions: Range<usize>) -> impl Iterator<Item = (&D::Buffer, Range<usize>)> {
         let planes = [(&self.keys, self.shape.key_width), (&self.values, self.shape.stored_value_width())];
@@ -78,9 +82,7 @@ impl<D: Driver> Gpu<D> {
         keys: &Rows<D>,
         values: Option<&Rows<D>>,
     ) -> Result<()> {
-        if position + keys.tokens > cache.capacity {
-            return Err(fault(format!("position {} is past the end of the cache", position + keys.tokens)));
-        }
+        cache.require_room(position + keys.tokens)?;
         let (shape, value_width) = (cache.shape, cache.shape.stored_value_width());
         let turned = self.take_over(keys, |change| match change {
             Change::Rotate(how) if how.heads == shape.heads => Some(how),
@@ -138,8 +140,7 @@ impl<D: Driver> Gpu<D> {
         let (tokens, last) = (queries.tokens - first, how.range(queries.tokens - 1));
         let (words, mut selected) = (last.end.div_ceil(64), self.nothing.clone());
         if how.selection.is_some() {
-            let bits: Vec<u64> = (0..queries.tokens * words).map(|i| how.visible(i / words, i % words)).collect();
-            selected = self.filled(&bits)?;
+            selected = self.filled(&how.all_visible(queries.tokens, words))?;
         }
         let (sinks, work) = (self.vector(how.sinks)?, tokens * last.len() * (queries.width + out.width));
         for (piece, work) in self.pieces(tokens, work) {

@@ -3,7 +3,8 @@
 use std::marker::PhantomData;
 
 use super::super::arguments::{Arguments, Delta, Gate, Rotation, Routes, Stored, Word};
-use super::Memory;
+use super::super::weights::Stack;
+use super::{Memory, Stream};
 
 pub trait Field: Default {
     /// Its alignment, in words of four bytes.
@@ -108,6 +109,14 @@ impl<T, const WRITES: bool> From<&Memory> for Pointer<T, WRITES> {
 impl<T, const WRITES: bool> From<Option<&Memory>> for Pointer<T, WRITES> {
     fn from(memory: Option<&Memory>) -> Self {
         memory.map_or_else(Self::default, Self::from)
+    }
+}
+
+impl Stack<Stream> {
+    /// In the order in which `find_row` takes them.
+    pub fn pointers(&self) -> [In<u8>; 4] {
+        let [codes, scales, biases] = &self.planes;
+        [codes, scales, biases, &self.codebook].map(In::from)
     }
 }
 

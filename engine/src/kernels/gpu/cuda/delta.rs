@@ -1,13 +1,13 @@
 //! The gated delta rule. `kernels/delta.cu` says how the kernel works.
 
 use super::super::Workload;
-use super::super::arguments::{Delta, WIDE};
+use super::super::arguments::Delta;
 use super::super::check::TOLERANCE;
 use super::super::probes::Random;
 use super::arguments::{In, Out, arguments};
 use super::check::Checker;
 use super::probes::probe;
-use super::program::{Kernel, Program, source};
+use super::program::{Kernel, source};
 use super::{Cuda, Grid, Rows};
 use crate::kernels::{Backend, DeltaRule, Result};
 
@@ -33,7 +33,7 @@ static RECALL: Kernel = Kernel { name: "recall_by_delta_rule", declarations, fil
 impl Cuda {
     pub(super) fn apply_rule(&self, [qkv, a, b]: [&Rows; 3], rule: &DeltaRule, memory: &Rows) -> Result<Rows> {
         let DeltaRule { key_heads, key_width, value_heads, value_width, tiled, .. } = *rule;
-        let program = Program { kernel: &RECALL, settings: Vec::new() };
+        let program = RECALL.program();
         let fits = key_width <= WIDEST_KEY && key_width % 4 == 0 && value_width % 4 == 0;
         if !fits {
             self.decline(&RECALL, || format!("keys of {key_width} values and values of {value_width}"));
@@ -55,7 +55,7 @@ impl Cuda {
             out: out.memory().into(),
         };
         let blocks = [value_width.div_ceil(BLOCK_COLUMNS), value_heads, 1];
-        self.launch(program, Grid { blocks, threads: WIDE, shared_bytes: 0 }, &recalling).map(|()| out)
+        self.launch(program, Grid::wide(blocks), &recalling).map(|()| out)
     }
 }
 

@@ -7,7 +7,7 @@ use super::arguments::{Out, arguments};
 use super::check::Checker;
 use super::probes::probe;
 use super::product::Destination;
-use super::program::{Kernel, Program, source};
+use super::program::{Kernel, source};
 use super::value::{Operand, Pending};
 use super::{Cuda, Grid};
 use crate::kernels::{Backend, Norm, Result};
@@ -27,7 +27,7 @@ impl Cuda {
     pub(super) fn fast_norm(&self, x: &Pending, to: Destination) -> Result<bool> {
         let Some(norm) = &x.norm else { return Ok(false) };
         let threads = norm.width.div_ceil(4 * NORM_QUADS).next_multiple_of(LANES);
-        let program = Program { kernel: &NORMALIZE, settings: Vec::new() };
+        let program = NORMALIZE.program();
         let fits = norm.width % 4 == 0 && threads <= MOST_NORM_THREADS && x.rows.count() == to.rows.count();
         if !fits || !self.may_run(&program) {
             return Ok(false);

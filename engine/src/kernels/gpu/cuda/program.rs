@@ -32,6 +32,13 @@ pub struct Kernel {
     pub files: &'static [&'static str],
 }
 
+impl Kernel {
+    /// For one that has no settings.
+    pub fn program(&'static self) -> Program {
+        Program { kernel: self, settings: Vec::new() }
+    }
+}
+
 impl PartialEq for Kernel {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{result, sys};
 
+use super::super::arguments::WIDE;
 use super::super::driver::{Binding, Driver, Facts, Kernel, Launch};
 use super::super::{fault, is_out_of_memory};
 use super::arguments::{align, push_address};
@@ -26,6 +27,17 @@ pub struct Grid {
     pub threads: usize,
     /// Dynamic shared memory.
     pub shared_bytes: usize,
+}
+
+impl Grid {
+    pub fn wide(blocks: [usize; 3]) -> Self {
+        Self { blocks, threads: WIDE, shared_bytes: 0 }
+    }
+
+    /// With one thread for each.
+    pub fn items(count: usize) -> Self {
+        Self::wide([count.div_ceil(WIDE), 1, 1])
+    }
 }
 
 /// What the stream has done.

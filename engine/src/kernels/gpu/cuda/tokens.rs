@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::super::arguments::{RUN, Stored, WIDE};
+use super::super::arguments::{RUN, Stored};
 use super::arguments::{In, Out, arguments};
 use super::program::{Kernel, Program, Setting, source};
 use super::{Cuda, Grid, Rows};
@@ -18,10 +18,6 @@ arguments! {
 static LOOK_UP: Kernel = Kernel { name: "look_up_tokens", declarations, files: &[source!("look_up.cu")] };
 static ANGLES: Kernel = Kernel { name: "fill_angles", declarations, files: &[source!("angles.cu")] };
 
-fn items(count: usize) -> Grid {
-    Grid { blocks: [count.div_ceil(WIDE), 1, 1], threads: WIDE, shared_bytes: 0 }
-}
-
 impl Cuda {
     /// `None` if the table is not on the device.
     pub(super) fn look_up(&self, table: &Matrix, tokens: &[u32], scale: f32) -> Result<Option<Rows>> {
@@ -36,17 +32,15 @@ impl Cuda {
         }
         let (ids, out) = (self.input(tokens)?, self.plain.rows(tokens.len(), table.columns())?);
         let count = out.tokens * out.width.div_ceil(RUN);
-        let [codes, scales, biases] = &stack.planes;
-        let planes = [codes, scales, biases, &stack.codebook].map(In::from);
         let lookup = Lookup {
             table: (&stack.table).into(),
-            planes,
+            planes: stack.pointers(),
             tokens: (&ids).into(),
             count,
             scale,
             out: out.memory().into(),
         };
-        self.launch(program, items(count), &lookup).map(|()| Some(out))
+        self.launch(program, Grid::items(count), &lookup).map(|()| Some(out))
     }
 
     pub(super) fn fill_angles(
@@ -55,19 +49,19 @@ impl Cuda {
         magnitude: f32,
         positions: Range<usize>,
     ) -> Result<Option<Rows>> {
-        let program = Program { kernel: &ANGLES, settings: Vec::new() };
+        let program = ANGLES.program();
         if !self.may_run(&program) {
             return Ok(None);
         }
         let mut ropes = self.ropes.borrow_mut();
-        if !ropes.iter().any(|(known, _)| known == frequencies) {
+        let place = ropes.iter().position(|(known, _)| known == frequencies).unwrap_or(ropes.len());
+        if place == ropes.len() {
             ropes.push((frequencies.to_vec(), self.plain.filled(frequencies)?));
         }
-        let Some((_, held)) = ropes.iter().find(|(known, _)| known == frequencies) else { return Ok(None) };
         let (pairs, position) = (frequencies.len(), self.position(positions.start)?);
         let (out, count) = (self.plain.rows(positions.len(), 2 * pairs)?, positions.len() * pairs);
-        let (frequencies, position) = (held.into(), (&position).into());
+        let (frequencies, position) = ((&ropes[place].1).into(), (&position).into());
         let angles = Angles { frequencies, pairs, magnitude, position, count, out: out.memory().into() };
-        self.launch(program, items(count), &angles).map(|()| Some(out))
+        self.launch(program, Grid::items(count), &angles).map(|()| Some(out))
     }
 }

@@ -10,7 +10,6 @@ use half::f16;
 use layout::{FEW_ROWS, Layout};
 use store::{WIDEST_HEAD, Write};
 
-use super::super::arguments::WIDE;
 use super::arguments::{In, Out, arguments};
 use super::program::{Kernel, Program, source};
 use super::value::{Operand, Pending};
@@ -176,8 +175,7 @@ impl Cuda {
         }
         self.attention.held.take();
         if let Some(merge) = plan.merge {
-            let blocks = [(rows * width / 4).div_ceil(WIDE), 1, 1];
-            self.launch(merge, Grid { blocks, threads: WIDE, shared_bytes: 0 }, &attending.parts)?;
+            self.launch(merge, Grid::items(rows * width / 4), &attending.parts)?;
         }
         Ok(out)
     }
@@ -205,15 +203,14 @@ impl Cuda {
         if parts == 1 || layout.few_rows && rounds <= MOST_MERGE_ROUNDS && blocks <= COUNTERS {
             return Some(plan);
         }
-        let merge = Program { kernel: &MERGE, settings: Vec::new() };
+        let merge = MERGE.program();
         Some(if self.may_run(&merge) { Plan { merge: Some(merge), ..plan } } else { Plan { parts: 1, ..plan } })
     }
 
     /// With the words of one token. It has one to spare, since a span of positions may start anywhere.
     fn selection_bits(&self, how: &Attend, tokens: usize) -> Result<Option<(Memory, usize)>> {
         let words = (how.position + tokens).div_ceil(64) + 1;
-        let bits = || (0..tokens * words).map(|i| how.visible(i / words, i % words)).collect::<Vec<_>>();
-        how.selection.map(|_| Ok((self.input(&bits())?, words))).transpose()
+        how.selection.map(|_| Ok((self.input(&how.all_visible(tokens, words))?, words))).transpose()
     }
 
     fn counters(&self) -> Result<Memory> {

@@ -2,7 +2,6 @@
 //! a cache sends it ahead, so that writes and reads keep their order.
 
 use super::super::super::arguments::WIDE;
-use super::super::super::fault;
 use super::super::program::{Kernel, Program, Setting, source};
 use super::super::value::{Operand, Pending};
 use super::super::{Cache, Cuda, Grid};
@@ -42,10 +41,6 @@ impl Cache {
         let Self { shape, capacity, ref keys, ref values } = *self;
         let (CacheShape { heads, key_width, .. }, value_width) = (shape, shape.stored_value_width());
         Planes { keys: keys.into(), values: values.into(), heads, capacity, key_width, value_width }
-    }
-
-    pub(super) fn require_room(&self, end: usize) -> Result<()> {
-        if end > self.capacity { Err(fault(format!("position {end} is past the end of the cache"))) } else { Ok(()) }
     }
 }
 
@@ -96,7 +91,7 @@ impl Cuda {
         let blocks = [(tokens * cache.shape.heads).div_ceil(WIDE / lanes), 1 + usize::from(values.is_some()), 1];
         let (keys, values) = write.operands();
         let store = Store { cache: cache.planes(), keys, values, position: (&position).into(), tokens };
-        self.launch(program, Grid { blocks, threads: WIDE, shared_bytes: 0 }, &store)
+        self.launch(program, Grid::wide(blocks), &store)
     }
 
     /// Runs what the kernels cannot do on their way: they take a norm of each head, and turn four pairs at a time.

@@ -197,11 +197,10 @@ impl<'a> Job<'a> {
 
 fn source_of(group: &Group) -> Source {
     let stack = &group.stacks[0];
-    let [codes, scales, biases] = &stack.planes;
     Source {
         first: stack.layouts[0],
         table: (&stack.table).into(),
-        planes: [codes, scales, biases, &stack.codebook].map(In::from),
+        planes: stack.pointers(),
         added: (&group.added).into(),
     }
 }

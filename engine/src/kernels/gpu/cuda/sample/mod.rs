@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::super::driver::Driver;
 use super::arguments::{Element, Field, In, Out, arguments};
-use super::program::{Kernel, Program, source};
+use super::program::{Kernel, source};
 use super::{Cuda, Grid, Memory, Rows, fault};
 use crate::kernels::Result;
 use crate::kernels::choice::{self, Choice, Drawn, Odds, Rules, Scored};
@@ -133,8 +133,7 @@ impl Cuda {
         assert!(row < logits.tokens, "the row is one of the logits");
         let vocabulary = logits.width;
         let kernels = kernels(&draw.rules, vocabulary);
-        let program = |kernel| Program { kernel, settings: Vec::new() };
-        if vocabulary > 1 << ID_BITS || !kernels.iter().all(|&kernel| self.may_run(&program(kernel))) {
+        if vocabulary > 1 << ID_BITS || !kernels.iter().all(|&kernel| self.may_run(&kernel.program())) {
             return Ok(None);
         }
         // It is put back once the device is known to have entered the newest token.
@@ -166,7 +165,7 @@ impl Cuda {
         };
         for (place, &kernel) in kernels.iter().enumerate() {
             let blocks = [if place + 1 < kernels.len() { count } else { 2 }, 1, 1];
-            self.launch(program(kernel), Grid { blocks, threads: THREADS, shared_bytes: 0 }, &sample)?;
+            self.launch(kernel.program(), Grid { blocks, threads: THREADS, shared_bytes: 0 }, &sample)?;
         }
         // Only an input that is let go before the wait serves the next token, as one graph needs.
         drop(input);

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::super::compiler::{read_image, write_image};
-use super::super::program::{Entry, Kernel, PLAIN_WORDS, Program};
+use super::super::program::{Entry, Kernel, PLAIN_WORDS};
 use super::super::{Cuda, Grid};
 use super::{open, unchecked};
 use crate::kernels::formats::tests::{assert_close, random_matrix};
@@ -81,7 +81,7 @@ fn a_compiler_error_names_its_file_and_line() {
         Kernel { name: "torn", declarations: String::new, files: &["#line 1 \"torn.cu\"\n\nint x = y;"] };
     let Some(cuda) = unchecked() else { return };
     let grid = Grid { blocks: [1; 3], threads: 32, shared_bytes: 0 };
-    let error = cuda.launch(Program { kernel: &TORN, settings: Vec::new() }, grid, &0usize).unwrap_err().to_string();
+    let error = cuda.launch(TORN.program(), grid, &0usize).unwrap_err().to_string();
     assert!(error.contains("torn.cu(2): error: identifier \"y\" is undefined"), "{error}");
 }
 

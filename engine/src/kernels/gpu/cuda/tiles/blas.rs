@@ -11,9 +11,9 @@ use super::super::super::{OUT_OF_MEMORY, fault};
 use super::super::card::{Card, Handle};
 use super::super::product::Destination;
 use super::super::queue::CAPTURE;
-use super::super::{Cuda, Group, Memory, Slots};
-use super::kernels::{CUBLAS, EXPAND, Expansion, Matrices, Reader, TILE_ROWS, UNIT, program};
-use super::{Narrowed, PROBED_TOKENS, wide};
+use super::super::{Cuda, Grid, Group, Memory, Slots};
+use super::kernels::{CUBLAS, EXPAND, Expansion, Matrices, Reader, TILE_ROWS, UNIT};
+use super::{Narrowed, PROBED_TOKENS};
 use crate::kernels::Result;
 
 /// What NVIDIA recommends for Hopper, which needs the most.
@@ -70,7 +70,7 @@ impl Cuda {
         let may_read =
             |it: &&Group| needs_no_expansion(it) || self.may_run(&Reader::of(it, &it.stacks[0]).program(&EXPAND));
         // Either can be left out to mend a probe, and the check blames the later one.
-        if !(groups.iter().all(may_read) && self.may_run(&program(&CUBLAS))) {
+        if !(groups.iter().all(may_read) && self.may_run(&CUBLAS.program())) {
             return false;
         }
         if let Err(cause) = self.tiles.blas.get_or_init(|| self.start_blas().map_err(|error| error.to_string())) {
@@ -117,7 +117,7 @@ impl Cuda {
                 let (w, rows) = (Matrices::new(group, stack), at_once.min(outputs - first_row));
                 let out = (&slab).into();
                 let expansion = Expansion { w, stored, first_row, rows, warps_to_a_row, stride: x.stride, out };
-                let grid = wide([(rows * warps_to_a_row).div_ceil(WIDE / LANES), 1, 1]);
+                let grid = Grid::wide([(rows * warps_to_a_row).div_ceil(WIDE / LANES), 1, 1]);
                 self.launch(Reader::of(group, stack).program(&EXPAND), grid, &expansion)?;
                 self.gemm(x, pointer(&slab, 0), first_row, rows, to)?;
             }
@@ -131,7 +131,7 @@ impl Cuda {
     /// Gives `count` outputs of each token, from `first` on. Rows of `weights` are as long as those of `x`.
     fn gemm(&self, x: &Narrowed, weights: *const c_void, first: usize, count: usize, to: Destination) -> Result<()> {
         #[cfg(test)]
-        if !self.permits.borrow_mut().note_launch(&program(&CUBLAS)) {
+        if !self.permits.borrow_mut().note_launch(&CUBLAS.program()) {
             return Ok(());
         }
         if self.stream().rehearsal.borrow().is_some() {

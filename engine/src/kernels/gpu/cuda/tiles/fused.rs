@@ -10,8 +10,8 @@ use super::super::product::Destination;
 use super::super::program::Program;
 use super::super::{Cuda, Grid, Group, Memory, Slots, Stream};
 use super::kernels::{FLIP, Flipping, MULTIPLY, Matrices, Reader, SORT, SORT_THREADS, STEP, Sorting};
-use super::kernels::{TILE_ROWS, TILE_TOKENS, Tiling, UNIT, program};
-use super::{MANY_TOKENS, Narrowed, wide};
+use super::kernels::{TILE_ROWS, TILE_TOKENS, Tiling, UNIT};
+use super::{MANY_TOKENS, Narrowed};
 use crate::kernels::Result;
 
 /// Tiles that run side by side, and so share each weight that comes from memory.
@@ -38,12 +38,12 @@ impl Cuda {
             (!transposed || self.may_run(&Reader::of(group, stack).program(&FLIP)))
                 && self.may_run(&multiplier(group, stack))
         };
-        (!routed || self.may_run(&program(&SORT))) && group.stacks.iter().all(may_read)
+        (!routed || self.may_run(&SORT.program())) && group.stacks.iter().all(may_read)
     }
 
     /// Sorts many slots once, for all three projections of their experts.
     pub(in super::super) fn with_members(&self, slots: Slots, experts: usize) -> Result<Slots> {
-        if slots.chosen.is_none() || slots.tokens < MANY_TOKENS || !self.may_run(&program(&SORT)) {
+        if slots.chosen.is_none() || slots.tokens < MANY_TOKENS || !self.may_run(&SORT.program()) {
             return Ok(slots);
         }
         Ok(Slots { members: self.members(&slots, experts)?, ..slots })
@@ -56,7 +56,7 @@ impl Cuda {
         let members = self.plain.scratch(LISTED_BYTES * tiles + 4 * slots.count())?;
         let (listed, order) = (Out::from(&members), Out::at(&members, LISTED_BYTES * tiles));
         let sorting = Sorting { chosen: chosen.into(), slots: slots.count(), tiles, listed, order };
-        self.launch(program(&SORT), Grid { threads: SORT_THREADS, ..wide([1; 3]) }, &sorting)?;
+        self.launch(SORT.program(), Grid { threads: SORT_THREADS, ..Grid::wide([1; 3]) }, &sorting)?;
         Ok(Some(members))
     }
 
@@ -68,7 +68,7 @@ impl Cuda {
         let (parts, steps) = self.cut_columns(tiles * across, x.stride.div_ceil(STEP), least_steps);
         let partial = (parts > 1).then(|| self.plain.rows(slots.count(), parts * outputs)).transpose()?;
         let bands = tiles.div_ceil(BAND);
-        let grid = wide([tiles.div_ceil(bands), across, bands * parts]);
+        let grid = Grid::wide([tiles.div_ceil(bands), across, bands * parts]);
 
         let multiply = |stack, matrices: Range<usize>, flipped: Option<&Memory>| {
             let mut w = Matrices::new(group, stack);
@@ -113,7 +113,7 @@ impl Cuda {
                     units,
                     out: (&slab).into(),
                 };
-                let grid = wide([(units * x.stride / 2).div_ceil(WIDE), matrices.len(), 1]);
+                let grid = Grid::wide([(units * x.stride / 2).div_ceil(WIDE), matrices.len(), 1]);
                 self.launch(Reader::of(group, stack).program(&FLIP), grid, &flipping)?;
                 multiply(stack, matrices, Some(&slab))?;
             }

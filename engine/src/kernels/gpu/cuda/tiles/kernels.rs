@@ -121,9 +121,7 @@ arguments! {
 
 impl Matrices {
     pub fn new(group: &Group, stack: &Stack<Stream>) -> Self {
-        let [codes, scales, biases] = &stack.planes;
-        let planes = [codes, scales, biases, &stack.codebook].map(In::from);
-        Self { table: (&stack.table).into(), planes, added: (&group.added).into() }
+        Self { table: (&stack.table).into(), planes: stack.pointers(), added: (&group.added).into() }
     }
 }
 
@@ -156,10 +154,6 @@ pub static FLIP: Kernel = kernel!("flip_weights", "flip.cu", reads weights);
 pub static LOGITS: Kernel = kernel!("router_logits", "logits.cu", reads weights);
 /// It stands for the library in the check, and is never compiled.
 pub static CUBLAS: Kernel = Kernel { name: "cublas", declarations, files: &[] };
-
-pub fn program(kernel: &'static Kernel) -> Program {
-    Program { kernel, settings: Vec::new() }
-}
 
 /// One of `readers.cuh`, with its argument.
 #[derive(Clone, Copy, PartialEq)]

@@ -10,9 +10,9 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use blas::Blas;
-use kernels::{NARROW, NARROW_THREADS, Narrowing, PIECE, SUM, Summing, program};
+use kernels::{NARROW, NARROW_THREADS, Narrowing, PIECE, SUM, Summing};
 
-use super::super::arguments::{Gate, LANES, WIDE};
+use super::super::arguments::{Gate, LANES};
 use super::product::{Destination, GatedProduct, Gates, Product};
 use super::value::Pending;
 use super::{Cuda, Grid, Group, Memory, Rows, Slots};
@@ -56,7 +56,7 @@ impl Default for Tiles {
 impl Cuda {
     pub(super) fn tiled_product(&self, product: &Product, to: Destination) -> Result<bool> {
         let Product { x, gates, group, slots, weights } = product;
-        if weights.is_some() && !self.may_run(&program(&SUM)) {
+        if weights.is_some() && !self.may_run(&SUM.program()) {
             return Ok(false);
         }
         let Some(path) = self.choose_path(slots, &[group]) else { return Ok(false) };
@@ -94,7 +94,7 @@ impl Cuda {
     }
 
     fn choose_path(&self, slots: &Slots, groups: &[&Group]) -> Option<Path> {
-        if !self.may_run(&program(&NARROW)) {
+        if !self.may_run(&NARROW.program()) {
             return None;
         }
         if groups.iter().all(|group| self.suits_blas(slots, group)) && self.may_take_blas(groups) {
@@ -129,7 +129,7 @@ impl Cuda {
             factors: factors.as_ref().into(),
         };
         let threads = (stride / PIECE).next_multiple_of(LANES).min(NARROW_THREADS);
-        self.launch(program(&NARROW), Grid { blocks: [rows, 1, 1], threads, shared_bytes: 0 }, &narrowing)?;
+        self.launch(NARROW.program(), Grid { blocks: [rows, 1, 1], threads, shared_bytes: 0 }, &narrowing)?;
         Ok(Narrowed { values, factors, rows, stride })
     }
 
@@ -138,7 +138,7 @@ impl Cuda {
         let (rows, width) = (from.tokens, from.width / parts);
         let summing =
             Summing { from: from.memory().into(), weights: weights.into(), rows, parts, width, to: to.into() };
-        self.launch(program(&SUM), wide([(rows * width.div_ceil(4)).div_ceil(WIDE), 1, 1]), &summing)
+        self.launch(SUM.program(), Grid::items(rows * width.div_ceil(4)), &summing)
     }
 
     /// Where `blocks` are too few to fill the GPU, the columns are cut into parts of at least `least` of their `steps`.
@@ -147,14 +147,10 @@ impl Cuda {
         const BLOCKS_AT_ONCE: usize = 3;
         let room = BLOCKS_AT_ONCE * self.stream().card.multiprocessors / blocks.max(1);
         let parts = room.min(steps / least);
-        if parts < 2 || !self.may_run(&program(&SUM)) {
+        if parts < 2 || !self.may_run(&SUM.program()) {
             return (1, steps);
         }
         let each = steps.div_ceil(parts);
         (steps.div_ceil(each), each)
     }
-}
-
-fn wide(blocks: [usize; 3]) -> Grid {
-    Grid { blocks, threads: WIDE, shared_bytes: 0 }
 }

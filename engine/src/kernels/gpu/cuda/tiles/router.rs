@@ -1,9 +1,9 @@
 //! A router's logits for many tokens. They keep to f32, since rounding would change the choice of experts.
 
 use super::super::product::{Destination, Product};
-use super::super::{Cuda, Rows};
+use super::super::{Cuda, Grid, Rows};
+use super::MANY_TOKENS;
 use super::kernels::{LOGIT_ROWS, LOGIT_TOKENS, LOGITS, Matrices, Reader, STEP, Scoring};
-use super::{MANY_TOKENS, wide};
 use crate::kernels::Result;
 
 impl Cuda {
@@ -18,7 +18,7 @@ impl Cuda {
         let (x, partial) = (self.complete(x)?, self.plain.rows(tokens, parts * outputs)?);
         let (w, stored) = (Matrices::new(group, stack), stack.layouts[0]);
         let scoring = Scoring { x: x.memory().into(), tokens, w, stored, outputs, steps, out: partial.memory().into() };
-        self.launch(program, wide([down, across, parts]), &scoring)?;
+        self.launch(program, Grid::wide([down, across, parts]), &scoring)?;
         if parts == 1 {
             return Ok(Some(partial));
         }

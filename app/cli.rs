@@ -174,6 +174,9 @@ pub struct Bench {
     /// Generated tokens; 0 skips the phase
     #[arg(short = 'n', value_name = "N", default_value_t = 128, value_parser = between(0, MAX_TOKENS))]
     pub generate: usize,
+    /// Generated tokens in each step, as when a draft is verified
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = between(1, MAX_TOKENS))]
+    pub step: usize,
     /// Tokens already in the cache
     #[arg(short, value_name = "N", default_value_t = 0, value_parser = between(0, MAX_TOKENS))]
     pub depth: usize,

@@ -32,7 +32,7 @@ pub struct Worker {
 }
 
 enum Job {
-    Load(Box<Model>, LoadOptions),
+    Load(Box<Model>, Box<LoadOptions>),
     Run(Box<Request>),
 }
 
@@ -63,7 +63,7 @@ impl Worker {
 
     /// Switches to a model that is on this machine or on a server. If that is refused, the old model stays loaded.
     pub fn load(&self, model: &Model, options: LoadOptions) -> RequestHandle {
-        self.queue(Job::Load(Box::new(model.clone()), options))
+        self.queue(Job::Load(Box::new(model.clone()), Box::new(options)))
     }
 
     pub fn send(&self, request: Request) -> RequestHandle {
@@ -109,7 +109,7 @@ impl ActiveModel {
 
     fn run(&mut self, job: Job, control: &Control, emit: &mut dyn FnMut(Event)) -> Result<Outcome, Abort> {
         match job {
-            Job::Load(model, options) => self.load(&model, options, control, emit),
+            Job::Load(model, options) => self.load(&model, *options, control, emit),
             Job::Run(request) => match (&*request, &self.remote) {
                 (Request::Check { .. } | Request::Prompt { .. }, _) | (_, None) => {
                     Ok(self.engine.run(*request, control, emit))

@@ -54,7 +54,8 @@ fn describe(model: &Model, report: &LoadReport) -> String {
         format!("  reasoning  {reasoning}{effort}"),
     ];
     let sampling = format::sampling(report).map(|sampling| format!("  sampling   {sampling}"));
-    lines.into_iter().chain(sampling).map(|line| line + "\n").collect()
+    let drafter = report.drafter.as_ref().map(|drafter| format!("  drafter    {drafter}"));
+    lines.into_iter().chain(drafter).chain(sampling).map(|line| line + "\n").collect()
 }
 
 pub async fn score(runner: &mut Runner<'_>, arguments: Score) -> Result<(), CommandError> {
@@ -91,6 +92,7 @@ pub async fn bench(runner: &mut Runner<'_>, arguments: &Bench) -> Result<(), Com
     let mut plan = BenchPlan::default();
     (plan.prompt, plan.generate) = (arguments.prompt, arguments.generate);
     (plan.depth, plan.repeats) = (arguments.depth, arguments.repeats);
+    plan.step = arguments.step;
     let model = runner.catalogue.resolve(&arguments.target.model)?;
     let mut settings = arguments.load.settings();
     let needed = plan.depth + plan.prompt.max(plan.generate + 1);
@@ -110,10 +112,13 @@ pub async fn bench(runner: &mut Runner<'_>, arguments: &Bench) -> Result<(), Com
         "prefill_tps": rates.prefill_tps, "decode_tps": rates.decode_tps, "peak_memory_bytes": peak,
     }));
 
+    let steps = if arguments.step > 1 { format!(", {} in each step", arguments.step) } else { String::new() };
     let lines = [
         Some(format!("{} · {}, {threads} threads · loaded in {load_ms} ms\n", model.label(), format::device(&report))),
         rates.prefill_tps.map(|rate| format!("  prefill      {rate:.1} tok/s over {} tokens\n", arguments.prompt)),
-        rates.decode_tps.map(|rate| format!("  decode       {rate:.1} tok/s over {} tokens\n", arguments.generate)),
+        rates
+            .decode_tps
+            .map(|rate| format!("  decode       {rate:.1} tok/s over {} tokens{steps}\n", arguments.generate)),
         peak.map(|bytes| format!("  peak memory  {}\n", format::bytes(bytes))),
     ];
     runner.console.print(&lines.into_iter().flatten().collect::<String>())

@@ -35,6 +35,8 @@ pub enum Code {
     DefaultUnused,
     DeviceFallback,
     DeviceUnavailable,
+    DraftMismatch,
+    DraftUnused,
     ExpertsOnDisk,
     FileCorrupt,
     GpuUnused,
@@ -111,6 +113,7 @@ impl Code {
             | Self::ContextLimited
             | Self::ContextTrimmed
             | Self::DeviceFallback
+            | Self::DraftUnused
             | Self::ExpertsOnDisk
             | Self::FileReplaced
             | Self::GroupMaskSkipped

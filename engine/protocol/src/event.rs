@@ -136,6 +136,8 @@ pub struct LoadReport {
     pub division: Option<Division>,
     /// Whether experts are read from disk as they are chosen, because the model is larger than the free memory.
     pub experts_on_disk: bool,
+    /// What drafts tokens for speculative decoding besides prompt lookup, such as `MTP head` or a draft model's name.
+    pub drafter: Option<String>,
     /// Whether the model is known to reason before it answers.
     pub reasons: bool,
     /// Whether the model reasons when the request leaves that open.

@@ -94,6 +94,9 @@ pub struct LoadOptions {
     pub memory_free: Option<u64>,
     /// A folder in which compiled GPU kernels are kept. If unset, each load compiles them again.
     pub kernel_cache: Option<PathBuf>,
+    /// The folder or GGUF file that drafts tokens for speculative decoding: a smaller model with the same vocabulary,
+    /// Gemma 4's assistant, or an MTP head in a file of its own.
+    pub draft: Option<PathBuf>,
 }
 
 /// How long a model reasons, where its template has such a setting.
@@ -174,8 +177,10 @@ pub enum ScoreInput {
 pub struct BenchPlan {
     /// The tokens to read as a prompt. Zero skips the prefill phase.
     pub prompt: usize,
-    /// The tokens to generate one at a time. Zero skips the decoding phase.
+    /// The tokens to generate. Zero skips the decoding phase.
     pub generate: usize,
+    /// The tokens in each step of the decoding phase. Every token of a step gets logits, as when a draft is verified.
+    pub step: usize,
     /// The tokens that are already in the KV cache when a run starts.
     pub depth: usize,
     /// How many times each phase is timed.
@@ -184,6 +189,6 @@ pub struct BenchPlan {
 
 impl Default for BenchPlan {
     fn default() -> Self {
-        Self { prompt: 512, generate: 128, depth: 0, repeats: 5 }
+        Self { prompt: 512, generate: 128, step: 1, depth: 0, repeats: 5 }
     }
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Write the GGUF files that speed and perplexity are measured on into a folder (about 5 GB).
-#   make_models.sh DIR [smollm2|granite|smollm3|llama]...
+# Write the GGUF files that speed and perplexity are measured on into a folder (about 6 GB).
+#   make_models.sh DIR [smollm2|smollm2-1.7b|granite|smollm3|llama]...
 # Needs: llama-quantize on PATH; python with gguf and huggingface_hub.
 set -euo pipefail
 tools=$(dirname "$0") out=$1
@@ -8,7 +8,7 @@ shift
 mkdir -p "$out"
 
 convert() { # NAME HUB_ID TYPE...
-  local name=$1 id=$2 folder
+  local name=$1 id=$2 folder log
   shift 2
   folder=$(python - "$id" <<'PY'
 import sys
@@ -21,14 +21,22 @@ PY
   )
   python "$tools/to_gguf.py" "$folder" "$out/$name-BF16.gguf"
   for type in "$@"; do
-    llama-quantize "$out/$name-BF16.gguf" "$out/$name-$type.gguf" "$type" > /dev/null 2>&1
+    if ! log=$(llama-quantize "$out/$name-BF16.gguf" "$out/$name.part" "$type" 2>&1); then
+      tail -n 5 <<< "$log" >&2
+      exit 1
+    fi
+    mv "$out/$name.part" "$out/$name-$type.gguf"
   done
 }
 
-[ $# -gt 0 ] || set -- smollm2 granite smollm3 llama
+[ $# -gt 0 ] || set -- smollm2 smollm2-1.7b granite smollm3 llama
 for model in "$@"; do
   case $model in
-    smollm2) convert smollm2 HuggingFaceTB/SmolLM2-135M-Instruct Q8_0 Q4_0 Q4_K_M ;;
+    smollm2)
+      convert smollm2 HuggingFaceTB/SmolLM2-135M-Instruct Q8_0 Q4_0 Q4_K_M
+      python "$tools/shuffle_gguf.py" "$out/smollm2-Q4_0.gguf" "$out/smollm2-shuffled.gguf"
+      ;;
+    smollm2-1.7b) convert smollm2-1.7b HuggingFaceTB/SmolLM2-1.7B-Instruct Q8_0; rm "$out/smollm2-1.7b-BF16.gguf" ;;
     granite) convert granite ibm-granite/granite-3.1-1b-a400m-instruct Q4_K_M; rm "$out/granite-BF16.gguf" ;;
     smollm3) convert smollm3 HuggingFaceTB/SmolLM3-3B Q4_K_M; rm "$out/smollm3-BF16.gguf" ;;
     llama) python "$tools/synth_gguf.py" llama-1b "$out/llama-1b.gguf" ;;

@@ -9,9 +9,9 @@ cases      every reference case, with --device cuda
 sanitizer  compute-sanitizer's memcheck, racecheck and synccheck on a few cases
 agreement  the GPU's log-probabilities against the CPU's, on full-size files of random weights, and against
            its own without graphs and overlapping launches, which must be equal
-speed      sconce bench on those files, against llama.cpp's figures and the targets
+speed      sconce bench on those files, against llama.cpp's figures
 
-A step that fails does not stop the next. The status is 1 if any failed; a missed target is no failure.
+A step that fails does not stop the next. The status is 1 if any failed.
 For a machine without Rust, run `gpu.py --pack FOLDER` on one that has it, and pass the programs from there.
 Needs: Linux, a C++ compiler, gguf, numpy, and 25 GB for the files, which are written once.
 """
@@ -35,7 +35,7 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from racing.machine import token_work
-from racing.runs import TOOLS, Report, model_file, output
+from racing.runs import TOOLS, Failure, Report, model_file, output
 from synth_gguf import SHAPES
 
 ROOT = TOOLS.resolve().parent
@@ -67,13 +67,7 @@ PEER = {
     "llama-1b": {"H100": [883, 764, 38_695, 36_174], "H200": [916, 806, 45_463, 44_623]},
     "qwen3-30b-a3b": {"H100": [293, 232, 10_788, 12_600], "H200": [301, 241, 11_124, 13_428]},
 }
-# In times llama.cpp's figure.
-TARGETS = {"llama-8b": [1.3, 1.3, 1.5, 2.5], "llama-1b": [1.3, 1.3, 1, 2], "qwen3-30b-a3b": [1.3, 1.3, 1, 1.5]}
 SMALL_FILES = ["llama-tiny", "qwen3moe-tiny"]
-
-
-class Failure(Exception):
-    """Why a step failed."""
 
 
 def run(*command: object, **variables: str) -> None:
@@ -195,8 +189,8 @@ class Session:
         files, limit = self.files(), 1e9 * (self.args.bandwidth or 0) or bandwidth()
         card = self.sconce("inspect", files[0])["instruction_set"]
         print(f"{card}, whose memory gives {limit / 1e9:,.0f} GB/s. Rates are tokens a second.\n")
-        print("| file | work | sconce | llama.cpp, H100 / H200 | times better | target | share of the bandwidth |")
-        print("|---|---|---|---|---|---|---|")
+        print("| file | work | sconce | llama.cpp, H100 / H200 | times better | share of the bandwidth |")
+        print("|---|---|---|---|---|---|")
         for file in files:
             for place, work in enumerate(SMALL_WORK if self.args.small else WORK):
                 sizes = ["-p", work.prompt, "-n", work.generate, "-d", work.depth, "-r", 1 if self.args.small else 5]
@@ -212,14 +206,11 @@ class Session:
 
 
 def against_peer(file: str, place: int, card: str, rate: float) -> list[str]:
-    """llama.cpp's figures, and the ratio and the target only if one of them is for this card."""
+    """llama.cpp's figures, and the ratio only if one of them is for this card."""
     figures = {name: rates[place] for name, rates in PEER.get(file, {}).items()}
     cells = [" / ".join(f"{figure:,}" for figure in figures.values())]
     same = next((figure for name, figure in figures.items() if name in card), None)
-    if same is None:
-        return [*cells, "", ""]
-    target = TARGETS[file][place]
-    return [*cells, f"{rate / same:.2f}", f"{target:g}, {'met' if rate / same >= target else 'missed'}"]
+    return [*cells, "" if same is None else f"{rate / same:.2f}"]
 
 
 STEPS: dict[str, Callable[[Session], None]] = {

@@ -1,5 +1,5 @@
 // Prints, as JSON, how many bytes THREADS threads read from memory in a second, and how many int8 operations they do
-// in registers. Each is the best of several tries. Build it with -march=native.
+// in registers. Each is the best of a few tries, so that a run fits in every round. Build it with -march=native.
 //     limits THREADS
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -11,9 +11,9 @@
 #include <sys/mman.h>
 #include <time.h>
 
-enum { TRIES = 16, STEPS = 5000000, MOST_THREADS = 1024 };
-// Far more than any cache holds.
-static const size_t BYTES = (size_t)2 << 30;
+enum { TRIES = 3, STEPS = 5000000, MOST_THREADS = 1024 };
+// The memory that is read is far more than the threads' caches hold.
+static const size_t LEAST_BYTES = (size_t)1 << 30, BYTES_PER_THREAD = (size_t)32 << 20;
 
 // DOT(sum, a) multiplies PRODUCTS pairs of bytes and adds them to `sum`.
 #if defined(__AVX512VNNI__)
@@ -60,7 +60,7 @@ typedef int32x4_t Vector;
 // Enough independent sums to hide an instruction's latency.
 enum { SUMS = 12 };
 
-static size_t threads, streams;
+static size_t threads, streams, bytes;
 static char *memory;
 
 // A thread that lives this briefly may otherwise share a processor with another until it ends.
@@ -91,7 +91,7 @@ static void *multiply(void *thread) {
 // Reads this thread's share, at `streams` places at once: some processors fetch more that way.
 static void *read_share(void *thread) {
     take_own_processor((uintptr_t)thread);
-    size_t length = BYTES / threads / streams / 64 * 64;
+    size_t length = bytes / threads / streams / 64 * 64;
     const char *start = memory + (uintptr_t)thread * streams * length;
     for (size_t offset = 0; offset < length; offset += 64) {
         for (size_t stream = 0; stream < streams; stream++) {
@@ -130,13 +130,14 @@ static double fastest(void *(*work)(void *), double seconds) {
 int main(int count, char **arguments) {
     threads = count == 2 ? strtoul(arguments[1], NULL, 10) : 0;
     if (threads < 1 || threads > MOST_THREADS) return fputs("Usage: limits THREADS\n", stderr), 2;
-    memory = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    bytes = threads * BYTES_PER_THREAD > LEAST_BYTES ? threads * BYTES_PER_THREAD : LEAST_BYTES;
+    memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return perror("mmap"), 1;
-    madvise(memory, BYTES, MADV_HUGEPAGE);
-    memset(memory, 1, BYTES);
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    memset(memory, 1, bytes);
 
     double reading = 1e9;
     for (streams = 1; streams <= 4; streams *= 2) reading = fastest(read_share, reading);
     double operations = 2.0 * PRODUCTS * SUMS * STEPS * threads / fastest(multiply, 1e9);
-    printf("{\"bytes\": %.0f, \"operations\": %.0f, \"instruction\": \"%s\"}\n", BYTES / reading, operations, INSTRUCTION);
+    printf("{\"bytes\": %.0f, \"operations\": %.0f, \"instruction\": \"%s\"}\n", bytes / reading, operations, INSTRUCTION);
 }

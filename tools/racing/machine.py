@@ -1,5 +1,6 @@
 """What the machine can do at best, and how much of that a model asks for."""
 
+import atexit
 import functools
 import json
 import os
@@ -9,16 +10,7 @@ from pathlib import Path
 
 import gguf
 
-from .runs import output
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Each is for one second."""
-
-    bytes: float
-    operations: float
-    instruction: str
+from .runs import Report, output
 
 
 @dataclass(frozen=True)
@@ -30,11 +22,18 @@ class TokenWork:
     operations: float
 
 
-def limits(threads: int) -> Limits:
-    with tempfile.TemporaryDirectory() as folder:
-        program, source = Path(folder, "limits"), Path(__file__).with_name("limits.c")
-        output(os.environ.get("CC", "cc"), "-O2", "-march=native", "-pthread", source, "-o", program)
-        return Limits(**json.loads(output(program, threads)))
+@functools.cache
+def limits_program() -> Path:
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    program, source = Path(folder.name, "limits"), Path(__file__).with_name("limits.c")
+    output(os.environ.get("CC", "cc"), "-O2", "-march=native", "-pthread", source, "-o", program)
+    return program
+
+
+def limits(threads: int) -> Report:
+    """The `bytes` that the threads read in a second right now, and their int8 `operations` with `instruction`."""
+    return json.loads(output(limits_program(), threads))
 
 
 def processor() -> str:

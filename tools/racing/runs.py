@@ -1,20 +1,25 @@
-"""Running the two programs in turn."""
+"""Running programs, and making the files that they run on."""
 
+import functools
 import json
-import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from synth_gguf import SHAPES
 
+from .rounds import Schedule
+
 TOOLS = Path(__file__).parent.parent
-PEER = TOOLS / "bench_llama_cpp.py"
 Report = dict[str, Any]
 Run = Callable[[], Report]
+
+
+class Failure(Exception):
+    """Why a measurement or a check failed."""
 
 
 def output(*command: object) -> str:
@@ -31,28 +36,35 @@ def model_file(folder: Path, name: str) -> Path:
         if name in SHAPES:
             output(sys.executable, TOOLS / "synth_gguf.py", name, file)
         else:
-            output(TOOLS / "make_models.sh", folder, name.partition("-")[0])
+            output(TOOLS / "make_models.sh", folder, name.rsplit("-", 1)[0])
+    if not file.exists():
+        raise Failure(f"make_models.sh has no recipe for {file.name}.")
     return file
 
 
-def in_turn(runs: Sequence[Run], rounds: int) -> list[Report]:
-    """For each run, the medians of the numbers in its reports."""
-    reports = [[run() for run in runs] for _ in range(rounds)]
-    return [medians(own) for own in zip(*reports, strict=True)]
+def bring_into_page_cache(file: Path) -> None:
+    with file.open("rb") as opened:
+        while opened.read(1 << 24):
+            pass
 
 
-def medians(reports: Sequence[Report]) -> Report:
-    numbers = [key for key, value in reports[0].items() if isinstance(value, int | float)]
-    return reports[0] | {key: statistics.median(report[key] for report in reports) for key in numbers}
+@functools.cache
+def warn_once(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
 @dataclass(frozen=True)
 class Race:
-    binary: str
+    binary: Path
+    # The Python that has llama-cpp-python.
     peer_python: str
+    # ik_llama.cpp's llama-bench.
+    ik: Path | None
     models: Path
     threads: int
-    rounds: int
+    schedule: Schedule
+    # The rounds in which a peer runs in all of its modes.
+    trials: int
     repeats: int
     # Words to put before each program.
     launcher: tuple[str, ...] = ()
@@ -61,19 +73,9 @@ class Race:
         return model_file(self.models, name)
 
     def ours(self, *words: object) -> Report:
-        return json.loads(output(*self.launcher, self.binary, *words, "--threads", self.threads, "--json"))
-
-    def theirs(self, *words: object) -> Report:
-        return json.loads(output(*self.launcher, self.peer_python, PEER, *words, "--threads", self.threads))
-
-    def peer_version(self) -> str:
-        return output(self.peer_python, PEER, "--version").strip()
-
-    def against(self, ours: Run, theirs: Callable[..., Report]) -> tuple[Report, list[Report]]:
-        """Our report, and llama.cpp's with and without flash attention. `theirs` takes further flags."""
-        flash, own, no_flash = in_turn([theirs, ours, lambda: theirs("--no-flash")], self.rounds)
-        return own, [flash, no_flash]
-
-    def bench(self, file: Path, prompt: int, generate: int, depth: int = 0) -> tuple[Report, list[Report]]:
-        words = [file, "-p", prompt, "-n", generate, "-d", depth, "-r", self.repeats]
-        return self.against(lambda: self.ours("bench", *words), lambda *flags: self.theirs(*words, *flags))
+        flags = ["--device", "cpu", "--threads", self.threads, "--json"]
+        report: Report = json.loads(output(*self.launcher, self.binary, *words, *flags))
+        for found in report.get("diagnostics", []):
+            if found["severity"] != "note":
+                warn_once(f"{found['code']}: {found['message']}")
+        return report

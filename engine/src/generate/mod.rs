@@ -9,3 +9,4 @@ mod speculation;
 pub mod window;
 
 pub use reply::{LoopGuard, reply};
+pub use speculation::Drafters;

@@ -3,7 +3,7 @@
 use sconce_protocol::Sampling;
 
 use super::penalties::PenaltyWindow;
-use crate::backend::sampling::{SampleRequest, SamplingParams};
+use crate::backend::sampling::{SampleRequest, SamplingParams, TokenCounts};
 
 pub struct Sampler {
     rules: SamplingParams,
@@ -44,17 +44,38 @@ impl Sampler {
 
     /// The settings and random numbers for sampling the next token.
     pub fn next_request(&mut self) -> SampleRequest<'_> {
-        let exclude_top = self.random.f32() < self.rules.xtc_probability;
-        let point = self.random.f64();
-        SampleRequest {
-            rules: self.rules,
-            exclude_top,
-            point,
-            seen: self.window.uses(),
-            forced: None,
-            wants_logprobs: false,
-        }
+        draw(self.rules, &mut self.random, self.window.uses())
     }
+
+    /// As [`Self::next_request`], with a view of the requests that will follow.
+    pub fn next_requests(&mut self) -> Requests<'_> {
+        let next = draw(self.rules, &mut self.random, self.window.uses());
+        Requests { next, random: self.random.clone() }
+    }
+}
+
+/// The request for the next token, and the random numbers of the tokens after it.
+pub struct Requests<'a> {
+    pub next: SampleRequest<'a>,
+    random: fastrand::Rng,
+}
+
+impl<'a> Requests<'a> {
+    /// The request for the token that comes `distance` tokens after the next one. Its penalties do not count the tokens
+    /// in between, so it serves only to guess.
+    pub fn ahead(&self, distance: usize) -> SampleRequest<'a> {
+        let mut random = self.random.clone();
+        let mut request = self.next;
+        for _ in 0..distance {
+            request = draw(request.rules, &mut random, request.seen);
+        }
+        request
+    }
+}
+
+fn draw<'a>(rules: SamplingParams, random: &mut fastrand::Rng, seen: &'a [TokenCounts]) -> SampleRequest<'a> {
+    let exclude_top = random.f32() < rules.xtc_probability;
+    SampleRequest { rules, exclude_top, point: random.f64(), seen, forced: None, wants_logprobs: false }
 }
 
 #[cfg(test)]

@@ -61,9 +61,8 @@ impl StepCosts {
         1.0 + self.expert_share * more_experts + arithmetic + self.pass * more_passes
     }
 
-    /// The added cost of a draft that fails with `probability`. A recurrent model must then read the step's accepted
-    /// tokens again, `reread` on average, in a step that has no draft.
-    pub fn undoing(&self, probability: f64, reread: f64) -> f64 {
-        if self.recurrent { MARKING + self.token * reread + probability / 2.0 } else { 0.0 }
+    /// The added cost of being able to undo a step.
+    pub fn undoing(&self) -> f64 {
+        if self.recurrent { MARKING } else { 0.0 }
     }
 }

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 use super::attention::Step;
 use super::output::Output;
 use super::prefetch::Certainty;
+use super::recurrent::{RecurrentInput, RecurrentState};
 use super::shared_backend::lock;
-use super::state::{LayerState, RecurrentState, SequenceState};
+use super::state::{LayerState, SequenceState};
 use super::weights::{DeltaNet, Layer, Mixer, PerLayerEmbedding, PerLayerInput, SharedExpertMerge};
 use super::{Network, Segment};
 use crate::backend::sampling::{SampleRequest, Sampled};
@@ -33,7 +34,7 @@ pub trait AnyDecoder: Send {
     fn hidden_states(&self, network: &Network, outputs: Range<usize>) -> Result<Vec<f32>>;
     fn sample(&mut self, network: &Network, output: usize, request: &SampleRequest) -> Result<Sampled>;
     /// Returns the number of slots that it could keep, which is at most `length`.
-    fn rewind(&mut self, length: usize) -> usize;
+    fn rewind(&mut self, network: &Network, length: usize) -> usize;
     fn snapshot(&mut self) -> Result<()>;
     fn mark(&mut self) -> Result<()>;
     fn export(&self, out: &mut dyn Write) -> Result<()>;
@@ -75,7 +76,7 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
         let per_layer = weights.per_layer_embedding.as_ref();
         let mut per_layer = per_layer.map(|it| step.per_layer_embeddings(it, tokens, &x)).transpose()?;
 
-        let states = self.state.begin_step(backend)?;
+        let states = self.state.begin_step(backend, tokens.len())?;
         // Once the last layer with state has seen a row, the row matters only if it is an output.
         let last_with_state = weights.layers.iter().rposition(Layer::has_state).filter(|_| outputs < tokens.len());
         for (index, layer) in weights.layers.iter().enumerate() {
@@ -114,8 +115,8 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
         output.sample(&*lock(&self.backend), network, row, request)
     }
 
-    fn rewind(&mut self, length: usize) -> usize {
-        self.state.rewind(length)
+    fn rewind(&mut self, network: &Network, length: usize) -> usize {
+        self.state.rewind(&lock(&self.backend), &network.weights.layers, length)
     }
 
     fn snapshot(&mut self) -> Result<()> {
@@ -163,7 +164,7 @@ impl<B: Backend> Step<'_, B> {
         let (mixed, output) = match (&layer.mixer, &mut states[index]) {
             (Mixer::Attention(attention), _) => (self.attend(&normed, attention, states)?, &attention.output),
             (Mixer::DeltaNet(delta), LayerState::Recurrent(state)) => {
-                (self.delta_net(&normed, delta, state)?, &delta.output)
+                (self.delta_net(&normed, self.slots.len(), delta, state)?, &delta.output)
             }
             (Mixer::DeltaNet(_), _) => unreachable!("each state was made for its layer"),
         };
@@ -194,8 +195,9 @@ impl<B: Backend> Step<'_, B> {
                 self.fill_cache(&Normed::new(x, norm), attention, cache)
             }
             (Mixer::DeltaNet(delta), LayerState::Recurrent(state)) => {
-                let earlier = self.backend.tokens(x, 0..self.slots.len() - outputs)?;
-                self.delta_net(&Normed::new(&earlier, norm), delta, state).map(drop)
+                let tokens = self.slots.len() - outputs;
+                let earlier = self.backend.tokens(x, 0..tokens)?;
+                self.delta_net(&Normed::new(&earlier, norm), tokens, delta, state).map(drop)
             }
             _ => unreachable!("each state was made for its layer"),
         }
@@ -282,12 +284,17 @@ impl<B: Backend> Step<'_, B> {
         }
     }
 
-    /// Runs a gated DeltaNet layer up to its output projection.
-    fn delta_net(&self, x: &Normed<B::Rows>, delta: &DeltaNet, state: &mut RecurrentState<B>) -> Result<B::Rows> {
+    /// Runs a gated DeltaNet layer on so many `tokens`, up to its output projection.
+    fn delta_net(
+        &self,
+        x: &Normed<B::Rows>,
+        tokens: usize,
+        delta: &DeltaNet,
+        state: &mut RecurrentState<B>,
+    ) -> Result<B::Rows> {
         let backend = self.backend;
         let [qkv, gate, a, b] = backend.norm_project(x, delta.inputs.each_ref())?;
-        let qkv = backend.convolve(&qkv, &delta.conv_weights, &mut state.conv)?;
-        let read = backend.delta(&qkv, [&a, &b], &delta.rule, &mut state.memory)?;
+        let read = state.advance(backend, delta, RecurrentInput { tokens, qkv, a, b })?;
         backend.gate(gate, &backend.norm(&read, &delta.norm)?, Gating::Silu)
     }
 

@@ -14,6 +14,7 @@ mod growth;
 mod network;
 mod output;
 mod prefetch;
+mod recurrent;
 mod segment;
 mod sequence;
 mod shared_backend;

@@ -55,7 +55,7 @@ impl Sequence {
     /// Keeps at most the first `length` slots. [`Self::tokens`] then tells how many could be kept.
     pub fn rewind(&mut self, length: usize) {
         let whole = self.contents.whole_segments(self.network.whole_blocks(length));
-        self.contents.truncate(self.decoder.rewind(whole));
+        self.contents.truncate(self.decoder.rewind(&self.network, whole));
     }
 
     /// Makes sure that the sequence can be rewound to its present length. The oldest snapshot may be dropped.
@@ -66,8 +66,8 @@ impl Sequence {
         self.decoder.snapshot().map_err(|error| self.failure(&error))
     }
 
-    /// Makes sure that a rewind into the next step keeps all that came before that step. It is cheaper than a snapshot,
-    /// but serves only one rewind after a step of at most [`WIDEST_DRAFT_STEP`](super::WIDEST_DRAFT_STEP) tokens.
+    /// Makes sure that the next rewind can go back to any token from here on, with no second pass through the weights.
+    /// The mark lapses once more than [`WIDEST_DRAFT_STEP`](super::WIDEST_DRAFT_STEP) tokens follow it.
     pub fn mark(&mut self) -> Result<(), Abort> {
         self.decoder.mark().map_err(|error| self.failure(&error))
     }

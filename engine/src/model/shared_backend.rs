@@ -1,5 +1,6 @@
 //! One back end for any number of networks and sequences, whichever type it has.
 
+use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sconce_protocol::{Device, Diagnostic};
@@ -7,7 +8,7 @@ use sconce_protocol::{Device, Diagnostic};
 use super::decoder::{AnyDecoder, Decoder};
 use super::{Network, device_errors};
 use crate::backend::check::Workload;
-use crate::backend::{Backend, Boundary, Fallback, Result};
+use crate::backend::{Backend, Boundary, Cpu, Fallback, Result};
 
 /// A device and its one thread pool. Clones share both, and their steps take turns.
 #[derive(Clone)]
@@ -18,11 +19,18 @@ pub struct SharedBackend {
     pub hardware: String,
     /// Set if the back end splits a network between a GPU and the CPU.
     pub split: Option<Boundary>,
+    batch_invariant: bool,
 }
 
 impl SharedBackend {
     pub fn new(backend: impl Backend, device: Device, hardware: String, split: Option<Boundary>) -> Self {
-        Self { backend: Arc::new(Mutex::new(backend)), device, hardware, split }
+        let batch_invariant = (&backend as &dyn Any).is::<Cpu>();
+        Self { backend: Arc::new(Mutex::new(backend)), device, hardware, split, batch_invariant }
+    }
+
+    /// Whether a token's logits have the same bits in a step of any width. Only the CPU's fast kernels promise that.
+    pub fn is_batch_invariant(&self) -> bool {
+        self.batch_invariant
     }
 
     /// Prepares the back end for the weights of another network, and warns of the kernels that cannot serve it.

@@ -2,13 +2,16 @@
 //!
 //! Full attention can be rewound to any slot. A sliding-window layer releases the slots that have left its window, and
 //! recurrent state cannot be undone at all. With either, a rewind needs a snapshot, which keeps the state and the
-//! window of its time. A mark is a lighter snapshot for undoing a draft: it keeps only the state, and is never saved.
+//! window of its time. A mark serves to undo a draft: it leads back to any of the few tokens that follow it, and is
+//! never saved.
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::ops::Range;
 
-use super::weights::{DeltaNet, Layer, Mixer};
+use super::WIDEST_DRAFT_STEP;
+use super::recurrent::{RecurrentState, input_bytes, state_bytes};
+use super::weights::{Layer, Mixer};
 use crate::backend::{Backend, Part, Result};
 
 /// Three snapshots allow a retry, and an edit of either of the last two messages.
@@ -33,24 +36,6 @@ pub struct KvCache<B: Backend> {
     pub attention: B::Cache,
     pub indexer: Option<B::Cache>,
     window: Option<usize>,
-}
-
-pub struct RecurrentState<B: Backend> {
-    /// The convolution's last inputs.
-    pub conv: B::Rows,
-    /// The delta rule's state, with a row for each value head.
-    pub memory: B::Rows,
-    /// The rows and the width of `conv` and of `memory`.
-    sizes: [(usize, usize); 2],
-    /// Copies of `conv` and `memory` from the time of the mark.
-    marked: Option<[B::Rows; 2]>,
-}
-
-fn recurrent_sizes(delta: &DeltaNet) -> [(usize, usize); 2] {
-    [
-        (delta.conv_history, delta.inputs[0].outputs()),
-        (delta.rule.value_heads, delta.rule.key_width * delta.rule.value_width),
-    ]
 }
 
 struct Snapshot {
@@ -89,10 +74,6 @@ pub fn needs_snapshots(layers: &[Layer]) -> bool {
     layers.iter().any(|layer| layer.attention().is_none_or(|attention| attention.spec.window.is_some()))
 }
 
-fn state_bytes(delta: &DeltaNet) -> u64 {
-    recurrent_sizes(delta).iter().map(|(rows, width)| 4 * (rows * width) as u64).sum()
-}
-
 /// The memory of the snapshots. It is a part of [`bytes`], and is on the host wherever the layers run.
 pub fn snapshot_bytes(layers: &[Layer]) -> u64 {
     let state = |layer: &Layer| if let Mixer::DeltaNet(delta) = &layer.mixer { state_bytes(delta) } else { 0 };
@@ -102,7 +83,7 @@ pub fn snapshot_bytes(layers: &[Layer]) -> u64 {
 /// The most memory that one sequence can take, when its steps take `chunk` tokens.
 pub fn bytes<B: Backend>(layers: &[Layer], context: usize, chunk: usize) -> u64 {
     let layer_bytes = |layer: &Layer| match &layer.mixer {
-        Mixer::DeltaNet(delta) => (SNAPSHOTS as u64 + 2) * state_bytes(delta),
+        Mixer::DeltaNet(delta) => (SNAPSHOTS as u64 + 2) * state_bytes(delta) + input_bytes(delta, WIDEST_DRAFT_STEP),
         Mixer::Attention(attention) if attention.shares_cache_of().is_some() => 0,
         Mixer::Attention(attention) => {
             let held =
@@ -119,11 +100,7 @@ impl<B: Backend> SequenceState<B> {
         let state = |(index, layer): (usize, &Layer)| -> Result<_> {
             backend.enter(Part::Layer(index));
             Ok(match &layer.mixer {
-                Mixer::DeltaNet(delta) => {
-                    let sizes = recurrent_sizes(delta);
-                    let [conv, memory] = sizes.map(|(rows, width)| backend.upload(&vec![0.0; rows * width], width));
-                    LayerState::Recurrent(RecurrentState { conv: conv?, memory: memory?, sizes, marked: None })
-                }
+                Mixer::DeltaNet(delta) => LayerState::Recurrent(RecurrentState::new(backend, delta)?),
                 Mixer::Attention(attention) if attention.shares_cache_of().is_some() => LayerState::SharedKvCache,
                 Mixer::Attention(attention) => LayerState::KvCache(KvCache {
                     attention: backend.cache(attention.cache, context)?,
@@ -153,7 +130,10 @@ impl<B: Backend> SequenceState<B> {
         self.window.map_or(0, |window| length.saturating_sub(window))
     }
 
-    pub fn begin_step(&mut self, backend: &B) -> Result<&mut [LayerState<B>]> {
+    pub fn begin_step(&mut self, backend: &B, tokens: usize) -> Result<&mut [LayerState<B>]> {
+        if self.mark.is_some_and(|mark| self.length + tokens > mark + WIDEST_DRAFT_STEP) {
+            self.drop_mark();
+        }
         self.apply_rewind(backend)?;
         self.validity = Validity::Torn;
         Ok(&mut self.layers)
@@ -190,26 +170,38 @@ impl<B: Backend> SequenceState<B> {
         windows.filter(|range| !range.is_empty()).chain(std::iter::once(self.held_from..self.length)).collect()
     }
 
-    /// Goes back to at most `length` slots, and returns how many it could keep.
-    pub fn rewind(&mut self, length: usize) -> usize {
+    /// Goes back to at most `length` slots, and returns how many it could keep. It uses up the mark.
+    pub fn rewind(&mut self, backend: &B, layers: &[Layer], length: usize) -> usize {
         let length = length.min(self.length);
         self.snapshots.retain(|snapshot| snapshot.length <= length);
-        let snapshot = self.snapshots.back().map_or(0, |snapshot| snapshot.length);
-        let mark = self.mark.take().filter(|&mark| mark <= length);
         let state_fits = !self.recurrent || length == self.length && self.validity != Validity::Torn;
-        if state_fits && self.window_start(length) >= self.held_from {
-            (self.length, self.mark) = (length, mark);
-        } else if let Some(mark) = mark.filter(|&mark| mark >= snapshot && self.window_start(mark) >= self.held_from) {
-            for state in self.recurrent_states_mut() {
-                [state.conv, state.memory] = state.marked.take().expect("the mark made a copy");
-            }
-            (self.length, self.validity) = (mark, Validity::Current);
+        let window_fits = self.window_start(length) >= self.held_from;
+        if window_fits && state_fits {
+            self.length = length;
+        } else if window_fits
+            && let Some(mark) = self.mark.filter(|&mark| mark <= length)
+            // If the device fails in the replay, the snapshot is still a way back.
+            && self.replay(backend, layers, length - mark).is_ok()
+        {
+            (self.length, self.validity) = (length, Validity::Current);
         } else {
-            self.length = snapshot;
+            self.length = self.snapshots.back().map_or(0, |snapshot| snapshot.length);
             self.held_from = self.held_from.min(self.window_start(self.length));
             self.validity = Validity::Rewound;
         }
+        self.drop_mark();
         self.length
+    }
+
+    /// Brings each recurrent layer to the state that it had so many `tokens` after the mark.
+    fn replay(&mut self, backend: &B, layers: &[Layer], tokens: usize) -> Result<()> {
+        for (index, (state, layer)) in self.layers.iter_mut().zip(layers).enumerate() {
+            if let (LayerState::Recurrent(state), Mixer::DeltaNet(delta)) = (state, &layer.mixer) {
+                backend.enter(Part::Layer(index));
+                state.replay(backend, delta, tokens)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn snapshot(&mut self, backend: &B) -> Result<()> {
@@ -224,15 +216,17 @@ impl<B: Backend> SequenceState<B> {
 
     /// Copies the recurrent state. Sliding-window layers need no copy to go back by less than [`RELEASE_STEP`].
     pub fn mark(&mut self, backend: &B) -> Result<()> {
-        self.mark = None;
+        self.drop_mark();
         self.apply_rewind(backend)?;
-        for state in self.recurrent_states_mut() {
-            state.marked = None;
-            let [conv, memory] = state.sizes.map(|(rows, _)| 0..rows);
-            state.marked = Some([backend.tokens(&state.conv, conv)?, backend.tokens(&state.memory, memory)?]);
-        }
+        let marked = self.recurrent_states_mut().try_for_each(|state| state.mark(backend));
+        marked.inspect_err(|_| self.drop_mark())?;
         self.mark = self.recurrent.then_some(self.length);
         Ok(())
+    }
+
+    fn drop_mark(&mut self) {
+        self.mark = None;
+        self.recurrent_states_mut().for_each(RecurrentState::drop_mark);
     }
 
     fn recurrent_states_mut(&mut self) -> impl Iterator<Item = &mut RecurrentState<B>> {
@@ -303,7 +297,7 @@ impl<B: Backend> SequenceState<B> {
         };
         self.set_values(backend, &read_values(self.zeros())?)?;
         self.snapshots.clear();
-        self.mark = None;
+        self.drop_mark();
         for length in lengths {
             self.snapshots.push_back(Snapshot { length, values: read_values(self.zeros())? });
         }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use sconce_protocol::{Device, Kernels, LoadOptions};
 use serde_json::Value;
 
-use super::{Segment, Sequence};
+use super::{Segment, Sequence, WIDEST_DRAFT_STEP};
 use crate::testing::{copy_of, load_with_options, with_long_context};
 
 #[test]
@@ -89,21 +89,45 @@ fn a_step_with_few_outputs_gives_their_logits_and_fills_the_cache_all_the_same()
 }
 
 #[test]
-fn a_mark_is_the_way_back_from_inside_a_step_or_a_cancelled_one() {
+fn a_rewind_after_a_mark_keeps_every_accepted_token_and_no_trace_of_the_rest() {
+    let (fresh, mut rng) = (with_long_context("qwen3_5"), Rng::with_seed(4));
+    let (mut drafting, mut plain) = (fresh(), fresh());
+    for round in 0..40 {
+        let draft: Vec<u32> = (0..rng.usize(1..=WIDEST_DRAFT_STEP)).map(|_| rng.u32(..256)).collect();
+        let accepted = &draft[..rng.usize(..=draft.len())];
+        drafting.mark().unwrap();
+        // A target reads a draft in one step, and a draft model in several.
+        for step in draft.chunks([1, 3, WIDEST_DRAFT_STEP][round % 3]) {
+            drafting.step(Segment::Tokens(step), rng.usize(..=step.len()), &|| false).unwrap();
+        }
+        plain.feed(accepted, &|| false).unwrap();
+        drafting.rewind(plain.tokens().len());
+        assert_eq!(drafting.tokens(), plain.tokens());
+        let [found, expected] = [&mut drafting, &mut plain].map(|sequence| {
+            sequence.feed(&[7], &|| false).unwrap();
+            sequence.logits(0..1).unwrap()
+        });
+        assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.03), "round {round}");
+    }
+}
+
+#[test]
+fn a_mark_is_the_way_back_from_a_cancelled_step_until_it_lapses() {
     let (fresh, tokens) = (with_long_context("qwen3_5"), [5, 6, 7, 8, 9]);
     let mut sequence = fresh();
-    sequence.feed(&tokens[..3], &|| false).unwrap();
+    sequence.feed(&tokens[..2], &|| false).unwrap();
     sequence.mark().unwrap();
-    sequence.feed(&[8, 1, 2], &|| false).unwrap();
-    sequence.rewind(4);
-    assert_eq!(sequence.tokens(), &tokens[..3]);
-
-    sequence.mark().unwrap();
+    sequence.feed(&tokens[2..3], &|| false).unwrap();
     let layers_run = std::cell::Cell::new(0);
     assert!(sequence.feed(&[1, 2], &|| layers_run.replace(layers_run.get() + 1) == 1).is_err());
     assert_eq!(sequence.tokens(), &tokens[..3]);
     let (found, cold) = (read(&mut sequence, &tokens, 9), read(&mut fresh(), &tokens, 9));
     assert!(found.iter().zip(cold).all(|(a, b)| (a - b).abs() < 0.03));
+
+    sequence.mark().unwrap();
+    sequence.feed(&[1; WIDEST_DRAFT_STEP + 1], &|| false).unwrap();
+    sequence.rewind(6);
+    assert!(sequence.tokens().is_empty());
 }
 
 #[test]

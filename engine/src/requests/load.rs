@@ -8,6 +8,7 @@ use sconce_protocol::{Code, Diagnostic, LoadOptions, LoadReport, Message, Outcom
 use super::cache_file::Identity;
 use super::{Engine, Loaded, sampling_defaults};
 use crate::checkpoint::{Checkpoint, Source};
+use crate::generate::Drafters;
 use crate::generate::window::Conversation;
 use crate::job::{Abort, Job, invalid};
 use crate::load::Plan;
@@ -64,6 +65,7 @@ pub fn load(engine: &mut Engine, path: &Path, options: &LoadOptions, job: &mut J
     describe_chat(&mut report, chat.as_ref(), options);
     engine.loaded = Some(Loaded {
         identity: Identity::new(path, &report, network.uses_long_rope),
+        drafters: Drafters::new(&network),
         sequence: Sequence::new(network)?,
         chat: chat.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path)),
         sampling: report.sampling.clone(),

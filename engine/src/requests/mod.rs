@@ -72,7 +72,15 @@ impl Engine {
             Request::Prompt { path, messages, options } => load::prompt(&path, &messages, &options, job),
             Request::Reply { messages, options } => self.with_weights(job, |loaded, job| {
                 let chat = loaded.chat.as_ref().map_err(Diagnostic::clone)?;
-                generate::reply(&mut loaded.sequence, chat, &loaded.sampling, &messages, &options, job)
+                generate::reply(
+                    &mut loaded.sequence,
+                    &mut loaded.drafters,
+                    chat,
+                    &loaded.sampling,
+                    &messages,
+                    &options,
+                    job,
+                )
             }),
             Request::Score { input, chunk } => {
                 self.with_weights(job, |loaded, job| score::score(loaded, input, chunk, job))
@@ -121,6 +129,7 @@ impl Engine {
 /// The model that an engine has loaded.
 struct Loaded {
     sequence: Sequence,
+    drafters: generate::Drafters,
     /// An error if the model has no tokenizer. Such a model can still score token ids and run a benchmark.
     chat: Result<ChatFormat, Diagnostic>,
     /// The sampler defaults of a reply, as the load report gives them.

@@ -16,9 +16,9 @@ use stop_strings::StopStrings;
 
 use super::prefill::prefill;
 use super::sampler::Sampler;
-use super::speculation::{Speculation, Speculator};
+use super::speculation::{Drafters, Speculation, Speculator};
 use super::window::Conversation;
-use crate::backend::sampling::{Choice, Logprobs, SampleRequest, TOP_LOGPROBS};
+use crate::backend::sampling::{Choice, Logprobs, TOP_LOGPROBS};
 use crate::job::{Abort, Job, invalid};
 use crate::model::{Segment, Sequence};
 use crate::text::{ChatFormat, Detokenizer, Part, Splitter, unencodable};
@@ -27,6 +27,7 @@ const ALTERNATIVES: usize = TOP_LOGPROBS - 1;
 
 pub fn reply(
     sequence: &mut Sequence,
+    drafters: &mut Drafters,
     chat: &ChatFormat,
     defaults: &Sampling,
     messages: &[Message],
@@ -85,7 +86,7 @@ pub fn reply(
     };
     let ending = match reply.sequence.network().spec.diffusion {
         Some(diffusion) => reply.generate_blocks(diffusion, rest.to_vec()),
-        None => reply.generate(),
+        None => reply.generate(drafters),
     };
     Ok(reply.finish(ending))
 }
@@ -127,20 +128,22 @@ struct Reply<'a, 'job> {
 }
 
 impl Reply<'_, '_> {
-    fn generate(&mut self) -> Result<Ending, Abort> {
-        let speculation = match (self.options.speculate, self.sampler.is_repeatable()) {
-            (Some(false), _) => Speculation::Off,
-            (_, true) => Speculation::Repeatable,
-            (_, false) => Speculation::Timed,
+    fn generate(&mut self, drafters: &mut Drafters) -> Result<Ending, Abort> {
+        let speculation = if self.options.speculate == Some(false) {
+            Speculation::Off
+        } else if self.sampler.is_repeatable() && !self.sequence.network().backend.is_batch_invariant() {
+            Speculation::Repeatable
+        } else {
+            Speculation::Timed
         };
-        let mut speculator = Speculator::new(self.sequence, speculation);
+        let mut speculator = Speculator::new(self.sequence, drafters, speculation);
         let ending = self.generate_with(&mut speculator);
         speculator.finish(self.sequence);
         (self.usage.drafted_tokens, self.usage.accepted_tokens) = (speculator.drafted, speculator.accepted);
         ending
     }
 
-    fn generate_with(&mut self, speculator: &mut Speculator) -> Result<Ending, Abort> {
+    fn generate_with(&mut self, speculator: &mut Speculator<'_>) -> Result<Ending, Abort> {
         // Tokens of the reply that the model has yet to read.
         let mut unread = Vec::new();
         loop {
@@ -158,9 +161,11 @@ impl Reply<'_, '_> {
             }
             self.sampler.observe_reply(&unread);
             let (room, wants_logprobs) = (room.min(self.tokens_left() - 1), self.options.token_probabilities);
-            let request = SampleRequest { forced: self.opening.next(), wants_logprobs, ..self.sampler.next_request() };
+            let mut requests = self.sampler.next_requests();
+            requests.next.forced = self.opening.next();
+            requests.next.wants_logprobs = wants_logprobs;
             let Choice { token, logprobs, host_time } =
-                speculator.read(self.sequence, self.job, &unread, room, &request)?;
+                speculator.read(self.sequence, self.job, &unread, room, &requests)?;
             self.usage.sampling_time += host_time;
             if let Some(logprobs) = logprobs {
                 self.job.send(Event::Token(self.describe(token, &logprobs)));

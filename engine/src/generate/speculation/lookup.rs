@@ -3,16 +3,22 @@
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
 
+use super::drafter::{Draft, Drafter, Guess};
+use crate::job::{Abort, Job};
+use crate::model::Sequence;
+
 /// The longest match that is looked for. A longer one would predict no better.
-pub const LONGEST: usize = 32;
+const LONGEST: usize = 32;
 /// How many of the latest occurrences of the last two tokens are compared.
 const CANDIDATES: usize = 64;
+/// For matches of at least each length, how often the next token is assumed to be right.
+const CONFIDENCE: [(usize, f64); 7] = [(2, 0.3), (3, 0.45), (4, 0.55), (6, 0.65), (9, 0.8), (16, 0.9), (LONGEST, 0.95)];
 
 /// An earlier occurrence of the text's end: the `length` tokens before `place` equal the last `length` of the text.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Match {
-    pub place: usize,
-    pub length: usize,
+struct Match {
+    place: usize,
+    length: usize,
 }
 
 #[derive(Default)]
@@ -22,6 +28,7 @@ pub struct Lookup {
     latest: HashMap<[u32; 2], usize, RandomState>,
     /// For each token, the place after the previous occurrence of the pair that it ends.
     previous: Vec<Option<usize>>,
+    /// The longest match. Among equals it is the one that was being followed, or else the latest.
     best: Option<Match>,
 }
 
@@ -33,27 +40,15 @@ impl Lookup {
         lookup
     }
 
-    pub fn tokens(&self) -> &[u32] {
-        &self.tokens
-    }
-
-    /// The longest match. Among equals it is the one that was being followed, or else the latest.
-    pub fn best(&self) -> Option<Match> {
-        self.best
-    }
-
-    /// Appends `token`. If a match had predicted the next token, returns its length and whether it was right.
-    pub fn push(&mut self, token: u32) -> Option<(usize, bool)> {
-        let guess = self.best.map(|best| (best.length, self.tokens[best.place] == token));
+    pub fn push(&mut self, token: u32) {
         let followed = self.best.map(|best| best.place + 1);
         self.index(token);
         self.best = self.search(followed);
-        guess
     }
 
     /// Drafts the `count` tokens that followed the best match. Where they run into the end of the text, the text is
     /// repeating itself, so the draft cycles.
-    pub fn draft(&self, count: usize) -> impl Iterator<Item = u32> {
+    fn draft(&self, count: usize) -> impl Iterator<Item = u32> {
         self.best.into_iter().flat_map(|best| self.tokens[best.place..].iter().copied().cycle()).take(count)
     }
 
@@ -69,6 +64,24 @@ impl Lookup {
             Match { place, length: pairs.take(LONGEST).take_while(|(a, b)| a == b).count() }
         });
         matches.filter(|found| found.length >= 2).min_by_key(|found| LONGEST - found.length)
+    }
+}
+
+impl Drafter for Lookup {
+    fn name(&self) -> String {
+        "prompt lookup".into()
+    }
+
+    fn cost(&self) -> f64 {
+        0.0
+    }
+
+    fn guess(&mut self, _: &mut Sequence, draft: &Draft<'_>, _: &Job<'_>) -> Result<Option<Guess>, Abort> {
+        let guessed = draft.guesses.len();
+        let Some((best, token)) = self.best.zip(self.draft(guessed + 1).last()) else { return Ok(None) };
+        // If the earlier guesses are right, the match is longer by as many tokens.
+        let class = CONFIDENCE.partition_point(|&(shortest, _)| shortest <= best.length + guessed) - 1;
+        Ok(Some(Guess { token, confidence: CONFIDENCE[class].1 }))
     }
 }
 
@@ -93,11 +106,11 @@ mod tests {
     fn a_match_is_as_long_as_a_search_of_every_place_finds() {
         let (mut random, mut lookup, mut text) = (fastrand::Rng::with_seed(1), Lookup::default(), Vec::new());
         for _ in 0..300 {
-            let (token, guessed) = (random.u32(..3), lookup.draft(1).next());
-            assert_eq!(lookup.push(token).map(|(_, right)| right), guessed.map(|guessed| guessed == token));
+            let token = random.u32(..3);
+            lookup.push(token);
             text.push(token);
             let occurred = |&length: &usize| text[..text.len() - 1].windows(length).any(|run| text.ends_with(run));
-            assert_eq!(lookup.best().map(|best| best.length), (2..=LONGEST).rfind(occurred));
+            assert_eq!(lookup.best.map(|best| best.length), (2..=LONGEST).rfind(occurred));
         }
     }
 
@@ -105,6 +118,9 @@ mod tests {
     fn a_copy_keeps_its_place_among_runs_that_look_alike() {
         let original: Vec<u32> = (1..5).flat_map(|mark| [mark].into_iter().chain([0; 3 * LONGEST])).collect();
         let mut lookup = Lookup::new(&[&original[..], &original[..2]].concat());
-        assert!(original[2..].iter().all(|&token| lookup.push(token).unwrap().1));
+        for &token in &original[2..] {
+            assert_eq!(lookup.draft(1).next(), Some(token));
+            lookup.push(token);
+        }
     }
 }

@@ -31,23 +31,24 @@ fn assert_close(found: &[f32], expected: &[f32], what: &str) {
 /// Reads `tokens`, and compares the log-probabilities of the choice with the `expected` logits.
 #[track_caller]
 fn assert_reads(
-    speculator: &mut Speculator,
+    speculator: &mut Speculator<'_>,
     sequence: &mut Sequence,
-    job: &Job<'_>,
+    job: &mut Job<'_>,
     tokens: &[u32],
     expected: &[f32],
     what: &str,
 ) {
     let (mut sampler, forced) = (Sampler::new(&Sampling::default()), speculator.length() % expected.len());
-    let request = SampleRequest { forced: Some(forced as u32), wants_logprobs: true, ..sampler.next_request() };
-    let logprobs = speculator.read(sequence, job, tokens, usize::MAX, &request).ok().unwrap().logprobs.unwrap();
+    let mut requests = sampler.next_requests();
+    (requests.next.forced, requests.next.wants_logprobs) = (Some(forced as u32), true);
+    let logprobs = speculator.read(sequence, job, tokens, usize::MAX, &requests).ok().unwrap().logprobs.unwrap();
     let log_total = expected.iter().map(|logit| logit.exp()).sum::<f32>().ln();
     assert_close(&[logprobs.logit, logprobs.log_total as f32], &[expected[forced], log_total], what);
     logprobs.best.iter().for_each(|best| assert_close(&[best.score], &[expected[best.id as usize]], what));
 }
 
-fn with_job(work: impl FnOnce(&Job<'_>)) {
-    work(&Job { control: &Control::default(), emit: &mut |_| {} });
+fn with_job(work: impl FnOnce(&mut Job<'_>)) {
+    work(&mut Job { control: &Control::default(), emit: &mut |_| {} });
 }
 
 #[test]
@@ -60,7 +61,8 @@ fn every_token_gets_the_logits_of_a_cold_run_whatever_becomes_of_its_draft() {
         let expected = |length: usize| cold.logits(length - 1..length).unwrap();
         with_job(|job| {
             assert!(prefill::append(&mut sequence, &text[..100], 1, job).is_ok());
-            let mut speculator = Speculator::new(&sequence, Speculation::Repeatable);
+            let mut drafters = Drafters::new(sequence.network());
+            let mut speculator = Speculator::new(&mut sequence, &mut drafters, Speculation::Repeatable);
             while speculator.length() < 490 {
                 // A reply reads several tokens at once when the marker that closes reasoning is forced.
                 let next = speculator.length()..speculator.length() + if random.u8(..30) == 0 { 3 } else { 1 };
@@ -71,8 +73,7 @@ fn every_token_gets_the_logits_of_a_cold_run_whatever_becomes_of_its_draft() {
 
             speculator.finish(&mut sequence);
             let kept = sequence.tokens().len();
-            assert!(text[..speculator.length()].starts_with(sequence.tokens()), "{case}");
-            assert!(speculator.length() - kept <= crate::model::WIDEST_DRAFT_STEP, "{case}");
+            assert_eq!(sequence.tokens(), &text[..speculator.length()], "{case}");
             assert!(prefill::append(&mut sequence, &text[kept..], 1, job).is_ok());
             assert_close(&sequence.logits(0..1).unwrap(), &expected(text.len()), case);
         });
@@ -101,7 +102,8 @@ fn assert_nan_ends_the_reply_only_when_it_is_read(mut sequence: Sequence, mut pl
     plain.feed(&text, &|| false).unwrap();
     with_job(|job| {
         assert!(prefill::append(&mut sequence, &text[..80], 1, job).is_ok());
-        let mut speculator = Speculator::new(&sequence, Speculation::Repeatable);
+        let mut drafters = Drafters::new(sequence.network());
+        let mut speculator = Speculator::new(&mut sequence, &mut drafters, Speculation::Repeatable);
         speculator.lookup = Lookup::new(&[&text[..40], &[POISONED], &text[41..80]].concat());
         assert_reads(
             &mut speculator,
@@ -114,7 +116,7 @@ fn assert_nan_ends_the_reply_only_when_it_is_read(mut sequence: Sequence, mut pl
         assert!(speculator.drafted > 0 && sequence.tokens().starts_with(&text));
         assert!(
             speculator
-                .read(&mut sequence, job, &[POISONED], 9, &Sampler::new(&Sampling::default()).next_request())
+                .read(&mut sequence, job, &[POISONED], 9, &Sampler::new(&Sampling::default()).next_requests())
                 .is_err()
         );
         assert!(speculator.accepted == 0 && sequence.tokens().is_empty());

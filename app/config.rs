@@ -13,6 +13,7 @@ use crate::{files, paths};
 pub struct Config {
     pub theme: Option<String>,
     pub mouse: bool,
+    pub read_ahead: bool,
     /// The limit on the saved KV caches of all conversations together.
     pub cache_limit_bytes: u64,
 }
@@ -23,10 +24,11 @@ impl Config {
     }
 
     fn load_from(path: &Path) -> (Self, Vec<Diagnostic>) {
-        let mut config = Self { theme: None, mouse: true, cache_limit_bytes: 4_000_000_000 };
+        let mut config = Self { theme: None, mouse: true, read_ahead: true, cache_limit_bytes: 4_000_000_000 };
         let warnings = read(path, |table| {
             config.theme = table.get("theme");
             config.mouse = table.get("mouse").unwrap_or(config.mouse);
+            config.read_ahead = table.get("read_ahead").unwrap_or(config.read_ahead);
             config.cache_limit_bytes = table.checked("cache_limit_gb", gigabytes).unwrap_or(config.cache_limit_bytes);
         });
         (config, warnings)
@@ -39,6 +41,10 @@ pub fn save_theme(name: &str) -> Result<(), Diagnostic> {
 
 pub fn save_mouse(on: bool) -> Result<(), Diagnostic> {
     save("mouse", on.into())
+}
+
+pub fn save_read_ahead(on: bool) -> Result<(), Diagnostic> {
+    save("read_ahead", on.into())
 }
 
 fn save(key: &str, value: Value) -> Result<(), Diagnostic> {

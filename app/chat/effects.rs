@@ -28,6 +28,8 @@ impl EventLoop {
         match effect {
             Effect::Load { name, settings, download } => self.work.load(&name, &settings, download),
             Effect::Request(request) => self.work.request(request),
+            Effect::ReadAhead(unsent) => self.work.read_ahead(*unsent),
+            Effect::StopReadingAhead => self.work.stop_reading_ahead(),
             Effect::Cancel => self.work.cancel(),
             Effect::AnswerNow => self.work.answer_now(),
             Effect::SaveCache(id) => self.work.save_cache(id),
@@ -68,6 +70,7 @@ impl EventLoop {
                 self.screen.set_mouse(on)?;
                 config::save_mouse(on)?;
             }
+            Effect::SaveReadAhead(on) => config::save_read_ahead(on)?,
             Effect::SaveTheme(name) => config::save_theme(&name)?,
             Effect::Redraw => self.screen.repaint()?,
             Effect::Suspend => self.wants_suspension = true,

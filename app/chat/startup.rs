@@ -38,6 +38,7 @@ pub fn gather(
         color_depth: color_depth(),
         light_terminal: env::var("COLORFGBG").is_ok_and(|colors| matches!(colors.rsplit(';').next(), Some("7" | "15"))),
         mouse: config.mouse,
+        read_ahead: config.read_ahead,
         prompts: past.prompts,
         draft: unsent.draft,
         attachments: unsent.attachments,

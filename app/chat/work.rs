@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
 use sconce_engine::Control;
-use sconce_protocol::{Code, Diagnostic, Event, Kernels, LoadOptions, Outcome, Request};
+use sconce_protocol::{Code, Diagnostic, Event, Kernels, LoadOptions, Outcome, Request, UnsentMessage};
 use sconce_session::{Id, ModelEntry, ModelInfo, Place, Settings};
 use sconce_ui::Input;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -14,7 +14,7 @@ use crate::abort::Abort;
 use crate::load_options::load_options;
 use crate::models::hub::{self, HubId};
 use crate::models::{self, Catalogue, Model, Source};
-use crate::worker::{Events, RequestId, Worker};
+use crate::worker::{Events, RequestHandle, RequestId, Worker};
 use crate::{history, memory};
 
 /// How the saved KV caches are kept within their limit.
@@ -37,6 +37,8 @@ pub struct Work {
     faults_at_start: Option<u64>,
     /// The running requests that save or restore a KV cache. The chat hears only their diagnostics.
     cache_requests: Vec<RequestId>,
+    /// The unfinished requests that read ahead, oldest first. All but the last have been cancelled.
+    reading_ahead: Vec<RequestHandle>,
     /// The control that stops the reading of headers for an older list of models.
     listing: Control,
     /// The end of a reply, which is held back until its page faults have been passed on.
@@ -62,6 +64,7 @@ impl Work {
             control: Control::default(),
             faults_at_start: None,
             cache_requests: Vec::new(),
+            reading_ahead: Vec::new(),
             listing: Control::default(),
             held: None,
         }
@@ -115,6 +118,13 @@ impl Work {
     }
 
     fn on_event(&mut self, id: RequestId, event: Event) -> Option<Input> {
+        if let Some(index) = self.reading_ahead.iter().position(|request| request.id == id) {
+            let is_wanted = !self.reading_ahead[index].control.is_cancelled() || matches!(event, Event::Diagnostic(_));
+            if matches!(event, Event::Finished(_)) {
+                self.reading_ahead.remove(index);
+            }
+            return is_wanted.then_some(Input::ReadAhead(event));
+        }
         match (self.cache_requests.contains(&id), event) {
             (true, Event::Diagnostic(diagnostic)) => Some(Input::Problem(diagnostic)),
             (true, Event::Finished(_)) => {
@@ -137,6 +147,16 @@ impl Work {
     pub fn request(&mut self, request: Request) {
         self.faults_at_start = memory::major_faults();
         self.control = self.worker.send(request).control;
+    }
+
+    pub fn read_ahead(&mut self, unsent: UnsentMessage) {
+        self.reading_ahead.push(self.worker.send(Request::ReadAhead(unsent)));
+    }
+
+    pub fn stop_reading_ahead(&self) {
+        if let Some(request) = self.reading_ahead.last() {
+            request.control.cancel();
+        }
     }
 
     pub fn cancel(&self) {

@@ -89,7 +89,7 @@ impl Answer {
                     break finish_reason;
                 }
                 Event::Finished(other) => return Err(other.into()),
-                Event::Progress(_) | Event::Diagnostic(_) | Event::Token(_) => {}
+                Event::Progress(_) | Event::Diagnostic(_) | Event::Token(_) | Event::Unread(_) => {}
             }
         };
         match reason {

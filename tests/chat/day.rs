@@ -75,7 +75,7 @@ fn first_questions(chat: &mut Pty) {
     assert!(!chat.shows("warning"), "{}", chat.screen());
 
     chat.run("/set temperature 0").run("/set max-tokens 48").run("What is the capital of France?");
-    chat.see("Paris").see("tok/s").see("(0 cached)");
+    chat.see("Paris").see("tok/s").see(" cached)");
     let (prompt, context) = (last_number_after(chat, "prompt "), last_number_after(chat, "context "));
     chat.run("And of Italy?");
     assert!(cached(chat) >= prompt && last_number_after(chat, "context ") > context, "{}", chat.screen());

@@ -15,6 +15,7 @@ mod history;
 mod input;
 mod interference;
 mod models;
+mod read_ahead;
 mod released;
 mod rendering;
 mod replies;

@@ -38,12 +38,14 @@ pub(crate) const COMMANDS: [CommandSpec; 21] = [
     spec("exit", "", "Leave"),
 ];
 
-/// The one key of `/set` that is the screen's own, and not a setting of the model.
 pub(crate) const MOUSE: &str = "mouse";
+pub(crate) const READ_AHEAD: &str = "read-ahead";
+/// The keys of `/set` that are the chat's own, and not settings of a model.
+pub(crate) const CHAT_KEYS: [&str; 2] = [READ_AHEAD, MOUSE];
 
 /// The keys of `/set`, each with its description.
 pub(crate) fn set_keys() -> impl Iterator<Item = (&'static str, &'static str)> {
-    settings::listed().chain([(MOUSE, "off leaves selection to the terminal")])
+    settings::listed().chain([(READ_AHEAD, "off reads nothing until you press Enter"), (MOUSE, "off leaves selection to the terminal")])
 }
 
 const ALIASES: [(&str, &str); 4] = [("clear", "new"), ("regen", "retry"), ("quit", "exit"), ("bye", "exit")];
@@ -75,6 +77,7 @@ pub(crate) enum Command {
         value: String,
     },
     Mouse(bool),
+    ReadAhead(bool),
     SaveSettings,
     Find(String),
     Why,
@@ -173,8 +176,9 @@ impl Command {
         let key = key.replace('_', "-");
         match (key.as_str(), value) {
             (MOUSE, "on" | "off") => Ok(Self::Mouse(value == "on")),
-            (MOUSE, _) => Err(format!("mouse must be on or off, not {value}")),
-            _ => Settings::default().with(&key, value, &[MOUSE]).map(|_| Self::Set { key, value: value.to_owned() }),
+            (READ_AHEAD, "on" | "off") => Ok(Self::ReadAhead(value == "on")),
+            (MOUSE | READ_AHEAD, _) => Err(format!("{key} must be on or off, not {value}")),
+            _ => Settings::default().with(&key, value, &CHAT_KEYS).map(|_| Self::Set { key, value: value.to_owned() }),
         }
     }
 

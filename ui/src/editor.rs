@@ -67,6 +67,11 @@ impl Editor {
         format!("{}{}", if self.draft.literal { "/" } else { "" }, self.draft.text)
     }
 
+    /// The text after the last long paste, or all of it if there is none.
+    pub fn after_last_chip(&self) -> &str {
+        &self.draft.text[self.draft.chips.last().map_or(0, |chip| chip.bytes.end)..]
+    }
+
     pub fn is_literal(&self) -> bool {
         self.draft.literal
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sconce_protocol::{Diagnostic, Event, Request};
+use sconce_protocol::{Diagnostic, Event, Request, UnsentMessage};
 use sconce_session::{
     Attachment, Export, Header, HistoryEvent, Id, ModelEntry, ModelInfo, SavedConversation, Settings, Turn,
 };
@@ -23,6 +23,8 @@ pub struct Startup {
     pub color_depth: ColorDepth,
     pub light_terminal: bool,
     pub mouse: bool,
+    /// Whether the model reads the next prompt while it is being written.
+    pub read_ahead: bool,
     /// Earlier prompts, oldest first, each with its conversation.
     pub prompts: Vec<(Id, String)>,
     /// The draft that was left unsent last time.
@@ -59,6 +61,8 @@ pub enum Input {
     Tick,
     /// An event of the running `Load` or `Request`.
     Work(Event),
+    /// An event of the last `ReadAhead`, or a diagnostic of one that was stopped.
+    ReadAhead(Event),
     /// What the name of a `Load` stands for. It comes before the load's events.
     Resolved(Box<ModelInfo>),
     /// The answer to `SaveSettings`.
@@ -120,6 +124,10 @@ pub enum Effect {
     },
     /// Runs a request. It ends in `Work` with `Finished`. The chat runs one load or request at a time.
     Request(Request),
+    /// Has the model read a prompt that is still being written. The chat does not wait for it, and stops it before
+    /// anything else needs the model.
+    ReadAhead(Box<UnsentMessage>),
+    StopReadingAhead,
     Cancel,
     AnswerNow,
     /// Saves the KV cache of this conversation. It needs no answer, and nor does `RestoreCache`.
@@ -166,6 +174,7 @@ pub enum Effect {
     Copy(String),
     EditDraft(String),
     SetMouse(bool),
+    SaveReadAhead(bool),
     SaveTheme(String),
     SaveSettings {
         model: String,

@@ -37,8 +37,21 @@ impl ReplyRequest {
         let mut messages: Vec<_> = conversation.path().into_iter().map(Turn::to_message).collect();
         let is_blank = |message: &mut Message| message.content.is_empty() && message.reasoning_content.is_empty();
         let has_text = messages.pop_if(is_blank).is_none();
-        let mut request = Self::new(messages, &conversation.settings(model_defaults));
+        let mut request = Self::within(conversation, messages, model_defaults);
         request.options.continue_last = has_text;
+        request
+    }
+
+    /// Builds the request that would answer `turn`, which is not in `conversation` yet.
+    pub fn for_unsent_turn(conversation: &Conversation, turn: &Turn, model_defaults: &Settings) -> Self {
+        let backwards = std::iter::successors(Some(turn), |turn| conversation.get(turn.parent?));
+        let mut messages: Vec<_> = backwards.map(Turn::to_message).collect();
+        messages.reverse();
+        Self::within(conversation, messages, model_defaults)
+    }
+
+    fn within(conversation: &Conversation, messages: Vec<Message>, model_defaults: &Settings) -> Self {
+        let mut request = Self::new(messages, &conversation.settings(model_defaults));
         request.options.started_at = Some(conversation.header.started_at);
         request
     }

@@ -20,6 +20,8 @@ pub enum Event {
     Text(String),
     /// A generated token and its probabilities, if the request asked for them. Markers and the end token are included.
     Token(TokenChoice),
+    /// How much of an unsent prompt the model has yet to read. `ReadAhead` sends it first, and after each step.
+    Unread(Unread),
     /// The end of a request, for callers that pass events through a channel. It comes once for each request, and last.
     Finished(Outcome),
 }
@@ -61,6 +63,14 @@ pub struct Progress {
     pub total: u64,
 }
 
+/// The part of a prompt that the KV cache does not hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unread {
+    pub tokens: usize,
+    /// The time that these tokens would take at the speed of recent prefills. It is unset until one has been timed.
+    pub time: Option<Duration>,
+}
+
 /// A part of a request that can take long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -89,6 +99,8 @@ pub enum Outcome {
     Loaded(Box<LoadReport>),
     /// The result of a `Reply` that began to generate, however it ended.
     Replied { finish_reason: FinishReason, usage: Usage },
+    /// The result of `ReadAhead`: how many tokens it has read.
+    ReadAhead { tokens: usize },
     /// The result of `Prompt`: the rendered chat template, and its tokens.
     Prompt { text: String, tokens: Vec<u32> },
     /// The result of `Score`. `logprobs[i]` is the natural log of the probability of `tokens[i + 1]`.
@@ -264,7 +276,7 @@ pub enum Limit {
 pub struct Usage {
     /// The tokens of the whole prompt.
     pub prompt_tokens: usize,
-    /// The tokens of the prompt that the KV cache already held.
+    /// The tokens of the prompt that the KV cache already held, including those that were read ahead.
     pub cached_tokens: usize,
     /// The generated tokens, including reasoning and the end token.
     pub completion_tokens: usize,

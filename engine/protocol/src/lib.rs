@@ -15,12 +15,12 @@ mod sampling;
 pub use diagnostic::{Code, Diagnostic, Severity};
 pub use event::{
     BenchRates, Candidate, Division, Event, FinishReason, Limit, LoadReport, Memory, Outcome, Progress, Stage,
-    TokenChoice, Usage,
+    TokenChoice, Unread, Usage,
 };
 pub use hint::HintPhrase;
 pub use message::{Message, Role};
 pub use request::{
-    BenchPlan, Device, Kernels, LoadOptions, ReasoningEffort, ReplyOptions, Request, ScoreInput, check_stop,
+    BenchPlan, Device, Kernels, LoadOptions, ReasoningEffort, ReplyOptions, Request, ScoreInput, UnsentMessage, check_stop,
 };
 pub use sampling::{SAMPLER_SETTINGS, SamplerField, SamplerSetting, Sampling, SamplingSource};
 

@@ -21,6 +21,9 @@ pub enum Request {
     /// Generates the next reply of a conversation. Always send the whole conversation: the engine reuses the prefix
     /// that its KV cache already holds.
     Reply { messages: Vec<Message>, options: ReplyOptions },
+    /// Prefills what is settled of a prompt that is still being written, so that its `Reply` starts sooner. It changes no
+    /// reply. Cancel it as soon as there is other work: the KV cache keeps all but its last, short step.
+    ReadAhead(UnsentMessage),
     /// Renders and tokenizes a conversation for the model at `path`, without loading its weights.
     Prompt { path: PathBuf, messages: Vec<Message>, options: ReplyOptions },
     /// Computes the log-probability of each token after the first. `chunk` is the number of tokens in a step, and
@@ -31,7 +34,7 @@ pub enum Request {
     /// Counts the tokens that a text takes inside a message.
     Count { text: String },
     /// Writes the KV cache to `path`. The file is written whole or not at all, and not if it would take more than
-    /// `limit_bytes`.
+    /// `limit_bytes`. What `ReadAhead` has read of an unsent message is dropped first.
     SaveCache { path: PathBuf, limit_bytes: Option<u64> },
     /// Restores the KV cache from a file that `SaveCache` wrote. A file that is absent, stale or damaged restores
     /// nothing, and is not a failure.
@@ -145,6 +148,22 @@ pub struct ReplyOptions {
     /// Whether to use speculative decoding, which verifies several drafted tokens in one step where the text repeats
     /// itself. It changes the speed, and not the distribution. The default is on.
     pub speculate: Option<bool>,
+}
+
+/// The input of [`Request::ReadAhead`].
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct UnsentMessage {
+    /// The conversation. It ends in the user's message as it stands, which may be empty, or else in the reply that
+    /// `options` continues.
+    pub messages: Vec<Message>,
+    /// The options that the reply will have.
+    pub options: ReplyOptions,
+    /// How many bytes at the message's end are being typed, and so may well be deleted again. The rest, such as an
+    /// attachment, is kept in a snapshot by a model that cannot rewind freely.
+    pub typed_bytes: usize,
+    /// Whether only to report what is unread, and leave the KV cache as it is.
+    pub only_count: bool,
 }
 
 /// Says what is wrong with a list of stop strings. Internal: the limits bound the work for each token.

@@ -7,7 +7,7 @@ use crate::model::{Contents, Segment, Sequence};
 
 /// How many tokens before a prompt's end its snapshot is taken. The next turn's prompt may differ from this one in its
 /// last few tokens, where a template opens the reasoning that it later drops.
-const SNAPSHOT_MARGIN: usize = 8;
+pub const SNAPSHOT_MARGIN: usize = 8;
 
 /// Brings `sequence` to hold exactly `prompt`, with logits for the last row if the model predicts a next token.
 pub fn prefill(

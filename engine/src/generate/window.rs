@@ -73,6 +73,15 @@ impl<'a> Conversation<'a> {
         chat.render(self.kept_messages(dropped), self.continued, self.template_options)
     }
 
+    /// Renders the conversation with `content` in place of its last message's.
+    pub fn render_ending_in(&self, chat: &ChatFormat, dropped: usize, content: &str) -> Result<Rendered, Diagnostic> {
+        let mut messages = self.kept_messages(dropped);
+        if let Some(last) = messages.last_mut() {
+            last.content = content.to_owned();
+        }
+        chat.render(messages, self.continued, self.template_options)
+    }
+
     /// Warns of the messages that the template leaves out, wholly or in part.
     pub fn report_omissions(&self, chat: &ChatFormat, dropped: usize, job: &mut Job<'_>) {
         const NAMED: usize = 5;
@@ -95,14 +104,30 @@ impl<'a> Conversation<'a> {
         job.report(Diagnostic::new(Code::TextDropped, "messages", message, hint));
     }
 
-    /// Returns the longest prompt that leaves room to answer in the context, and how many of its exchanges come before
-    /// the last. Warns of the exchanges that were dropped.
+    /// Returns the prompt of [`Self::window`], and how many of its exchanges come before the last. Warns of all that the
+    /// model does not see.
     pub fn fit(
         &self,
         chat: &ChatFormat,
         network: &Network,
         max_tokens: Option<usize>,
         job: &mut Job<'_>,
+    ) -> Result<(Prompt, usize), Abort> {
+        let (prompt, dropped) = self.window(chat, network, max_tokens, job)?;
+        if dropped > 0 {
+            job.report(self.trimmed(dropped, network));
+        }
+        self.report_omissions(chat, dropped, job);
+        Ok((prompt, self.starts.len() - 1 - dropped))
+    }
+
+    /// Returns the longest prompt that leaves room to answer in the context, and how many exchanges it drops.
+    pub fn window(
+        &self,
+        chat: &ChatFormat,
+        network: &Network,
+        max_tokens: Option<usize>,
+        job: &Job<'_>,
     ) -> Result<(Prompt, usize), Abort> {
         let context = network.context;
         let room = max_tokens.unwrap_or(1024).min(context / 4).max(1);
@@ -113,8 +138,7 @@ impl<'a> Conversation<'a> {
         if bytes / BYTES_PER_TOKEN <= context
             && let Ok(whole) = self.attempt(chat, 0, roomy)?
         {
-            self.report_omissions(chat, 0, job);
-            return Ok((whole, last));
+            return Ok((whole, 0));
         }
         let mut prompt = self.attempt(chat, last, context - 1)?.map_err(|need| self.exceeded(need, network))?;
 
@@ -137,11 +161,7 @@ impl<'a> Conversation<'a> {
         {
             (enough, prompt) = (self.steady_cut(enough), shorter);
         }
-        if enough > 0 {
-            job.report(self.trimmed(enough, network));
-        }
-        self.report_omissions(chat, enough, job);
-        Ok((prompt, last - enough))
+        Ok((prompt, enough))
     }
 
     fn attempt(&self, chat: &ChatFormat, dropped: usize, limit: usize) -> Result<Result<Prompt, Need>, Diagnostic> {

@@ -35,7 +35,7 @@ pub trait AnyDecoder: Send {
     fn sample(&mut self, network: &Network, output: usize, request: &SampleRequest) -> Result<Sampled>;
     /// Returns the number of slots that it could keep, which is at most `length`.
     fn rewind(&mut self, network: &Network, length: usize) -> usize;
-    fn snapshot(&mut self) -> Result<()>;
+    fn snapshot(&mut self, is_provisional: bool) -> Result<()>;
     fn mark(&mut self) -> Result<()>;
     fn export(&self, out: &mut dyn Write) -> Result<()>;
     fn import(&mut self, length: usize, input: &mut dyn Read) -> Result<()>;
@@ -119,8 +119,8 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
         self.state.rewind(&lock(&self.backend), &network.weights.layers, length)
     }
 
-    fn snapshot(&mut self) -> Result<()> {
-        self.state.snapshot(&lock(&self.backend))
+    fn snapshot(&mut self, is_provisional: bool) -> Result<()> {
+        self.state.snapshot(&lock(&self.backend), is_provisional)
     }
 
     fn mark(&mut self) -> Result<()> {

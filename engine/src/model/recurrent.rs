@@ -3,6 +3,7 @@
 //! A mark copies the state, and the layer then keeps its projected inputs. To go back to any token since the mark, the
 //! layer restores the copy and runs only the convolution and the delta rule again, which read no weight matrix.
 
+use super::WIDEST_DRAFT_STEP;
 use super::weights::DeltaNet;
 use crate::backend::{Backend, Result};
 
@@ -60,7 +61,7 @@ impl<B: Backend> RecurrentState<B> {
     pub fn advance(&mut self, backend: &B, delta: &DeltaNet, input: RecurrentInput<B>) -> Result<B::Rows> {
         let qkv = backend.convolve(&input.qkv, &delta.conv_weights, &mut self.conv)?;
         let read = backend.delta(&qkv, [&input.a, &input.b], &delta.rule, &mut self.memory)?;
-        if let Some(mark) = &mut self.mark {
+        if let Some(mark) = self.mark.as_mut().filter(|_| input.tokens <= WIDEST_DRAFT_STEP) {
             mark.inputs.push(input);
         }
         Ok(read)

@@ -60,14 +60,24 @@ impl Sequence {
 
     /// Makes sure that the sequence can be rewound to its present length. The oldest snapshot may be dropped.
     pub fn snapshot(&mut self) -> Result<(), Abort> {
+        self.take_snapshot(false)
+    }
+
+    /// Takes a snapshot that the next one replaces, so that the two together cost only one older snapshot.
+    pub fn provisional_snapshot(&mut self) -> Result<(), Abort> {
+        self.take_snapshot(true)
+    }
+
+    fn take_snapshot(&mut self, is_provisional: bool) -> Result<(), Abort> {
         if !self.network.needs_snapshots() {
             return Ok(());
         }
-        self.decoder.snapshot().map_err(|error| self.failure(&error))
+        self.decoder.snapshot(is_provisional).map_err(|error| self.failure(&error))
     }
 
     /// Makes sure that the next rewind can go back to any token from here on, with no second pass through the weights.
-    /// The mark lapses once more than [`WIDEST_DRAFT_STEP`](super::WIDEST_DRAFT_STEP) tokens follow it.
+    /// The mark lapses once more than [`WIDEST_DRAFT_STEP`](super::WIDEST_DRAFT_STEP) tokens follow it. It
+    /// still undoes a wider first step that does not finish.
     pub fn mark(&mut self) -> Result<(), Abort> {
         self.decoder.mark().map_err(|error| self.failure(&error))
     }

@@ -42,6 +42,8 @@ struct Snapshot {
     length: usize,
     /// Each recurrent layer's `conv` and `memory`, in order.
     values: Vec<Vec<f32>>,
+    /// Whether the next snapshot replaces this one.
+    is_provisional: bool,
 }
 
 pub struct SequenceState<B: Backend> {
@@ -131,7 +133,7 @@ impl<B: Backend> SequenceState<B> {
     }
 
     pub fn begin_step(&mut self, backend: &B, tokens: usize) -> Result<&mut [LayerState<B>]> {
-        if self.mark.is_some_and(|mark| self.length + tokens > mark + WIDEST_DRAFT_STEP) {
+        if self.mark.is_some_and(|mark| self.length > mark && self.length + tokens > mark + WIDEST_DRAFT_STEP) {
             self.drop_mark();
         }
         self.apply_rewind(backend)?;
@@ -149,6 +151,9 @@ impl<B: Backend> SequenceState<B> {
 
     pub fn end_step(&mut self, backend: &B, tokens: usize) {
         (self.length, self.validity) = (self.length + tokens, Validity::Current);
+        if tokens > WIDEST_DRAFT_STEP {
+            self.drop_mark();
+        }
         let needed_from = self.window_start(self.length).saturating_sub(RELEASE_STEP);
         if needed_from < self.held_from + RELEASE_STEP {
             return;
@@ -204,12 +209,15 @@ impl<B: Backend> SequenceState<B> {
         Ok(())
     }
 
-    pub fn snapshot(&mut self, backend: &B) -> Result<()> {
-        if self.length > self.snapshots.back().map_or(0, |snapshot| snapshot.length) {
+    pub fn snapshot(&mut self, backend: &B, is_provisional: bool) -> Result<()> {
+        if let Some(last) = self.snapshots.back_mut().filter(|last| last.length == self.length) {
+            last.is_provisional &= is_provisional;
+        } else if self.length > 0 {
+            self.snapshots.retain(|snapshot| !snapshot.is_provisional);
             if self.snapshots.len() == SNAPSHOTS {
                 self.snapshots.pop_front();
             }
-            self.snapshots.push_back(Snapshot { length: self.length, values: self.values(backend)? });
+            self.snapshots.push_back(Snapshot { length: self.length, values: self.values(backend)?, is_provisional });
         }
         Ok(())
     }
@@ -299,7 +307,7 @@ impl<B: Backend> SequenceState<B> {
         self.snapshots.clear();
         self.drop_mark();
         for length in lengths {
-            self.snapshots.push_back(Snapshot { length, values: read_values(self.zeros())? });
+            self.snapshots.push_back(Snapshot { length, values: read_values(self.zeros())?, is_provisional: false });
         }
         let sliding = self.held();
         for layer in &mut self.layers {

@@ -4,6 +4,7 @@ mod bench;
 mod cache_file;
 mod limits;
 mod load;
+mod read_ahead;
 mod sampling_defaults;
 mod score;
 
@@ -12,6 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Outcome, Request, Sampling};
 
+use self::read_ahead::ReadAhead;
 use crate::generate;
 use crate::job::{Abort, Control, Job, invalid};
 use crate::model::{MemoryGauge, Sequence};
@@ -22,6 +24,7 @@ use crate::text::{ChatFormat, unencodable};
 pub struct Engine {
     loaded: Option<Loaded>,
     memory_gauge: Option<MemoryGauge>,
+    read_ahead: ReadAhead,
 }
 
 impl Engine {
@@ -36,7 +39,7 @@ impl Engine {
     /// `available` returns the bytes that this process could still take, with mapped weights counted as free, or `None`
     /// if that is not known.
     pub fn with_memory_gauge(available: fn() -> Option<u64>) -> Self {
-        Self { loaded: None, memory_gauge: Some(available) }
+        Self { memory_gauge: Some(available), ..Self::default() }
     }
 
     /// Runs `request` to its end on this thread, and returns its outcome.
@@ -66,63 +69,49 @@ impl Engine {
     }
 
     fn dispatch(&mut self, request: Request, job: &mut Job<'_>) -> Result<Outcome, Abort> {
+        let loaded = self.loaded.as_mut().ok_or_else(|| invalid("model", "No model is loaded.", "Load a model first."));
+        let read_ahead = &mut self.read_ahead;
         match request {
-            Request::Load { path, options } => load::load(self, &path, &options, job),
+            Request::Load { path, options } => {
+                let outcome = load::load(self, &path, &options, job)?;
+                if let Outcome::Loaded(report) = &outcome {
+                    self.read_ahead = ReadAhead::new(report);
+                }
+                Ok(outcome)
+            }
             Request::Check { path, options } => load::check(&path, &options, job),
             Request::Prompt { path, messages, options } => load::prompt(&path, &messages, &options, job),
-            Request::Reply { messages, options } => self.with_weights(job, |loaded, job| {
-                let chat = loaded.chat.as_ref().map_err(Diagnostic::clone)?;
-                generate::reply(
-                    &mut loaded.sequence,
-                    &mut loaded.drafters,
-                    chat,
-                    &loaded.sampling,
-                    &messages,
-                    &options,
-                    job,
-                )
+            Request::Reply { messages, options } => loaded?.with_weights(job, |loaded, job| {
+                read_ahead.around_reply(loaded, &options, job, |loaded, job| {
+                    let chat = loaded.chat.as_ref().map_err(Diagnostic::clone)?;
+                    generate::reply(&mut loaded.sequence, &mut loaded.drafters, chat, &loaded.sampling, &messages, &options, job)
+                })
             }),
+            Request::ReadAhead(unsent) => loaded?.with_weights(job, |loaded, job| read_ahead.run(loaded, unsent, job)),
             Request::Score { input, chunk } => {
-                self.with_weights(job, |loaded, job| score::score(loaded, input, chunk, job))
+                loaded?.with_weights(job, |loaded, job| score::score(loaded, input, chunk, job))
             }
             Request::Bench(plan) => {
-                self.with_weights(job, |loaded, job| bench::bench(&mut loaded.sequence, &plan, job))
+                loaded?.with_weights(job, |loaded, job| bench::bench(&mut loaded.sequence, &plan, job))
             }
             Request::Count { text } => {
-                let encoding = self.loaded()?.chat()?.tokenizer.encode_plain(&text).map_err(unencodable)?;
+                let encoding = loaded?.chat()?.tokenizer.encode_plain(&text).map_err(unencodable)?;
                 Ok(Outcome::Counted { tokens: encoding.tokens.len() })
             }
-            Request::SaveCache { path, limit_bytes } => Ok(cache_file::save(self.loaded()?, &path, limit_bytes, job)),
-            Request::RestoreCache { path } => cache_file::restore(self.loaded()?, &path, job),
+            Request::SaveCache { path, limit_bytes } => {
+                let loaded = loaded?;
+                read_ahead.drop_unsent(&mut loaded.sequence);
+                Ok(cache_file::save(loaded, &path, limit_bytes, job))
+            }
+            Request::RestoreCache { path } => {
+                let outcome = cache_file::restore(loaded?, &path, job)?;
+                if matches!(outcome, Outcome::CacheRestored { tokens: 1.. }) {
+                    read_ahead.cache_replaced();
+                }
+                Ok(outcome)
+            }
             _ => Err(invalid("request", "This engine does not know the request.", "Update sconce-engine.")),
         }
-    }
-
-    /// Runs `work` only if the model's files are as they were at load, and fails it if they changed meanwhile.
-    fn with_weights(
-        &mut self,
-        job: &mut Job<'_>,
-        work: impl FnOnce(&mut Loaded, &mut Job<'_>) -> Result<Outcome, Abort>,
-    ) -> Result<Outcome, Abort> {
-        let loaded = self.loaded()?;
-        loaded.sequence.check_files()?;
-        let control = job.control;
-        let mut is_reported = false;
-        let mut emit = |event: Event| {
-            is_reported |= matches!(&event, Event::Diagnostic(it) if it.code == Code::ModelChanged);
-            job.send(event);
-        };
-        let result = work(loaded, &mut Job { control, emit: &mut emit });
-        let Err(changed) = loaded.sequence.check_files() else { return result };
-        let Ok(Outcome::Replied { usage, .. }) = result else { return Err(changed.into()) };
-        if !is_reported {
-            job.report(changed);
-        }
-        Ok(Outcome::Replied { finish_reason: FinishReason::Error, usage })
-    }
-
-    fn loaded(&mut self) -> Result<&mut Loaded, Abort> {
-        self.loaded.as_mut().ok_or_else(|| invalid("model", "No model is loaded.", "Load a model first."))
     }
 }
 
@@ -141,6 +130,28 @@ struct Loaded {
 impl Loaded {
     fn chat(&self) -> Result<&ChatFormat, Diagnostic> {
         self.chat.as_ref().map_err(Diagnostic::clone)
+    }
+
+    /// Runs `work` only if the model's files are as they were at load, and fails it if they changed meanwhile.
+    fn with_weights(
+        &mut self,
+        job: &mut Job<'_>,
+        work: impl FnOnce(&mut Self, &mut Job<'_>) -> Result<Outcome, Abort>,
+    ) -> Result<Outcome, Abort> {
+        self.sequence.check_files()?;
+        let control = job.control;
+        let mut is_reported = false;
+        let mut emit = |event: Event| {
+            is_reported |= matches!(&event, Event::Diagnostic(it) if it.code == Code::ModelChanged);
+            job.send(event);
+        };
+        let result = work(self, &mut Job { control, emit: &mut emit });
+        let Err(changed) = self.sequence.check_files() else { return result };
+        let Ok(Outcome::Replied { usage, .. }) = result else { return Err(changed.into()) };
+        if !is_reported {
+            job.report(changed);
+        }
+        Ok(Outcome::Replied { finish_reason: FinishReason::Error, usage })
     }
 }
 

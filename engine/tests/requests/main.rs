@@ -13,6 +13,7 @@ mod memory;
 mod penalties;
 mod prompts;
 mod published;
+mod read_ahead;
 mod reasoning;
 mod replies;
 mod scripted;

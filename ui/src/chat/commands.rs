@@ -9,7 +9,7 @@ use super::loading::Load;
 use super::{Chat, Flash, Job};
 use crate::Effect;
 use crate::cards::LoadedModel;
-use crate::command::{Command, CopyTarget, MOUSE, set_keys};
+use crate::command::{CHAT_KEYS, Command, CopyTarget, MOUSE, READ_AHEAD, set_keys};
 use crate::format::{count, plural};
 use crate::markdown::code_blocks;
 use crate::pages::{Pager, Picker, Topic};
@@ -131,7 +131,7 @@ impl Chat {
             Command::Set { key, value } => {
                 // A stop string joins those in force, which may be the model's.
                 let stop = if key == "stop" { self.settings().stop } else { chosen.stop.clone() };
-                self.set(&key, Settings { stop, ..chosen }.with(&key, &value, &[MOUSE])?);
+                self.set(&key, Settings { stop, ..chosen }.with(&key, &value, &CHAT_KEYS)?);
             }
             Command::SaveSettings => {
                 let model = self.model.as_ref().ok_or("No model is loaded to keep settings for.")?;
@@ -141,6 +141,11 @@ impl Chat {
                 self.mouse = on;
                 self.effects.push(Effect::SetMouse(on));
                 self.note(if on { "mouse is on." } else { "mouse is off: the terminal does the selecting." });
+            }
+            Command::ReadAhead(on) => {
+                self.read_ahead.is_on = on;
+                self.effects.push(Effect::SaveReadAhead(on));
+                self.note(format!("{READ_AHEAD} is {}.", self.value_of(READ_AHEAD)));
             }
             Command::Themes => {
                 self.focus = Focus::Themes(self.themes.names().position(|name| name == self.theme).unwrap_or(0));
@@ -255,7 +260,8 @@ impl Chat {
         }
         let unset = match key {
             MOUSE if self.mouse => "on",
-            MOUSE => "off",
+            READ_AHEAD if self.read_ahead.is_on => "on",
+            MOUSE | READ_AHEAD => "off",
             "seed" => "random",
             "stop" => "off",
             "max-tokens" => "unlimited",

@@ -9,6 +9,7 @@ mod draw;
 mod focus;
 mod keys;
 mod loading;
+mod read_ahead;
 mod replying;
 mod status;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use self::completion::Completion;
 use self::deleting::Deletion;
 use self::focus::Focus;
 use self::loading::Load;
+use self::read_ahead::ReadAhead;
 use self::replying::Reply;
 use self::unsent::SavedDraft;
 use crate::cards::LoadedModel;
@@ -77,6 +79,7 @@ pub struct Chat {
     last_reply: Option<LastReply>,
     /// Whether the KV cache holds more of this conversation than is saved.
     cache_changed: bool,
+    read_ahead: ReadAhead,
 
     themes: Themes,
     theme: String,
@@ -133,6 +136,7 @@ impl Chat {
         chat.set_draft(&startup.draft);
         chat.kept = SavedDraft::new(startup.draft, &startup.attachments);
         chat.attachments = startup.attachments;
+        chat.read_ahead = ReadAhead::new(startup.read_ahead);
         chat.begin_conversation(chat.flags.clone());
         match startup.opening {
             Opening::Picker => chat.open_picker(Picker::default()),
@@ -161,6 +165,7 @@ impl Chat {
             Input::Background { light } => self.light_terminal = light,
             Input::ShiftEnterWorks => self.shift_enter = true,
             Input::Work(event) => self.work(event),
+            Input::ReadAhead(event) => self.read_ahead_event(event),
             Input::Resolved(info) => self.resolved(*info),
             Input::SettingsSaved { model, settings, file } => self.settings_saved(&model, &settings, &file),
             Input::Offer(entry) => self.offer(*entry),
@@ -207,7 +212,7 @@ impl Chat {
             Some((DoublePress::Interrupt, until)) => Some(until.saturating_sub(self.now)),
             _ => None,
         };
-        for_screen.into_iter().chain(self.kept.due_in(self.now)).min()
+        for_screen.into_iter().chain(self.kept.due_in(self.now)).chain(self.read_ahead.due_in(self.now)).min()
     }
 
     /// Does what follows from any change, such as running the queue, and returns the effects.
@@ -219,6 +224,7 @@ impl Chat {
             self.run(&typed);
         }
         self.keep_unsent_if_due();
+        self.read_ahead_if_due();
         if let Some(model) = &self.model {
             self.transcript.add_model(&model.info.name);
         }
@@ -266,6 +272,8 @@ impl Chat {
             }
         }
         self.return_to_composer(None);
+        self.stop_reading_ahead();
+        self.read_ahead.hold();
         self.save_cache();
         self.keep_unsent();
         self.effects.push(Effect::Exit(status));

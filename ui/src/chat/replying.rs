@@ -44,8 +44,8 @@ impl Chat {
     pub(super) fn send(&mut self, text: String) -> Result<(), String> {
         self.require_model()?;
         self.require_room(text.len())?;
+        let parent = self.parent_of_draft();
         let (editing, head) = (self.editing.take(), self.transcript.header().head);
-        let parent = editing.and_then(|id| self.transcript.conversation().get(id)).map_or(head, |turn| turn.parent);
         let title = &mut self.transcript.header_mut().title;
         if title.is_empty() {
             *title = title_of(&text);
@@ -63,6 +63,12 @@ impl Chat {
         Ok(())
     }
 
+    /// The turn that the draft will follow.
+    pub(super) fn parent_of_draft(&self) -> Option<Id> {
+        let edited = self.editing.and_then(|id| self.transcript.conversation().get(id));
+        edited.map_or(self.transcript.header().head, |turn| turn.parent)
+    }
+
     pub(super) fn retry(&mut self) -> Result<(), String> {
         let question = self.last_message().ok_or("There is nothing to answer again yet.")?;
         self.require_model()?;
@@ -70,13 +76,20 @@ impl Chat {
         Ok(())
     }
 
-    pub(super) fn continue_reply(&mut self) -> Result<(), String> {
+    /// The reply that `/continue` would extend, or why there is none.
+    pub(super) fn unfinished_reply(&self) -> Result<&Turn, &'static str> {
         let last = self.transcript.conversation().backwards().next().filter(|turn| turn.is_reply());
         let last = last.ok_or("There is no reply to continue.")?;
-        let (id, before) = (last.id, last.reply.clone().unwrap_or_default());
-        if before.finish_reason == Some(FinishReason::Stop) && !last.message.content.is_empty() {
-            return Err("The last reply is complete. /retry answers again.".to_owned());
+        let finish_reason = last.reply.as_ref().and_then(|reply| reply.finish_reason);
+        if finish_reason == Some(FinishReason::Stop) && !last.message.content.is_empty() {
+            return Err("The last reply is complete. /retry answers again.");
         }
+        Ok(last)
+    }
+
+    pub(super) fn continue_reply(&mut self) -> Result<(), String> {
+        let last = self.unfinished_reply()?;
+        let (id, before) = (last.id, last.reply.clone().unwrap_or_default());
         self.require_model()?;
         let model = self.model.as_ref().map(|model| model.info.name.clone()).unwrap_or_default();
         self.change_metadata(id, |metadata| {
@@ -103,7 +116,7 @@ impl Chat {
         self.transcript.conversation().backwards().find(|turn| turn.is_user()).map(|turn| turn.id)
     }
 
-    fn has_local_model(&self) -> bool {
+    pub(super) fn has_local_model(&self) -> bool {
         self.model.as_ref().is_some_and(|model| model.info.server.is_none())
     }
 
@@ -156,6 +169,7 @@ impl Chat {
     pub(super) fn reply_event(&mut self, mut reply: Box<Reply>, event: Event) {
         match event {
             Event::Progress(progress) => reply.progress = Some(progress),
+            Event::Unread(_) => {}
             Event::Token(token) => reply.record.tokens.push(token),
             Event::Reasoning(text) => self.append(&mut reply, &text, true),
             Event::Text(text) => self.append(&mut reply, &text, false),
@@ -222,6 +236,9 @@ impl Chat {
         let has_read = reply.tokens() > 0 || reply.progress.is_some_and(|progress| progress.done > 0);
         self.cache_changed |= has_read && self.has_local_model();
         self.last_reply = usage.map(|usage| LastReply { usage, ..reply.record });
+        if matches!(reason, FinishReason::Cancelled | FinishReason::Error) {
+            self.read_ahead.hold();
+        }
         if reason == FinishReason::Error {
             self.return_to_composer(None);
         }
@@ -247,6 +264,7 @@ impl Chat {
             Origin::Continue(before) => self.change_metadata(reply.id, |metadata| *metadata = *before),
         }
         self.return_to_composer(None);
+        self.read_ahead.hold();
         self.transcript.push(Content::Diagnostics(diagnostics));
     }
 

@@ -134,6 +134,7 @@ impl Chat {
             0 => format!("context {}", count(used)),
             context => format!("context {}/{}", count(used.min(context)), count(context)),
         });
+        facts.extend(self.read_ahead.status());
         facts
     }
 

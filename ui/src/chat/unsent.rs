@@ -39,7 +39,7 @@ impl SavedDraft {
 
 /// The name and size of each attachment, which is enough to notice a change without comparing megabytes of text at
 /// every key.
-fn outline(attachments: &[Attachment]) -> Vec<(String, usize)> {
+pub(super) fn outline(attachments: &[Attachment]) -> Vec<(String, usize)> {
     attachments.iter().map(|file| (file.name.clone(), file.text.len())).collect()
 }
 

@@ -2,6 +2,7 @@
 
 mod composer;
 mod pages;
+mod read_ahead;
 mod reading;
 mod settings;
 mod work;
@@ -29,7 +30,7 @@ struct Harness {
 
 impl Harness {
     fn open(opening: Opening) -> Self {
-        let mut startup = Startup { opening, first_id: 1 << 40, ..Startup::default() };
+        let mut startup = Startup { opening, first_id: 1 << 40, read_ahead: true, ..Startup::default() };
         startup.themes.add("dark", "dark.toml", "accent = \"yellow\"");
         startup.themes.add("light", "light.toml", "accent = \"blue\"");
         let now = Duration::from_secs(1_800_000_000);

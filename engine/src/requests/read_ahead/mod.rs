@@ -1,0 +1,160 @@
+//! Prefills the prompt of a message that is still being written, so that its reply starts sooner.
+
+mod outline;
+mod pace;
+
+use std::time::Instant;
+
+use outline::Outline;
+use pace::Pace;
+use sconce_protocol::{
+    Device, Diagnostic, Event, Kernels, LoadReport, Outcome, Progress, ReplyOptions, Stage, Unread, UnsentMessage,
+};
+
+use super::Loaded;
+use crate::generate::prefill::{self, SNAPSHOT_MARGIN};
+use crate::generate::sampler::Sampler;
+use crate::job::{Abort, Job};
+use crate::model::{Segment, Sequence};
+
+/// What the engine remembers of reading ahead with the loaded model.
+#[derive(Default)]
+pub struct ReadAhead {
+    /// Whether a token's results have the same bits in a step of any width.
+    is_batch_invariant: bool,
+    pace: Pace,
+    /// The first slot of the KV cache that may have been read ahead.
+    read_from: Option<usize>,
+    /// The first slot of the KV cache that may hold text that was never sent.
+    unsent_from: Option<usize>,
+}
+
+impl ReadAhead {
+    pub fn new(report: &LoadReport) -> Self {
+        Self { is_batch_invariant: report.device == Device::Cpu && report.kernels == Kernels::Fast, ..Self::default() }
+    }
+
+    pub fn run(&mut self, loaded: &mut Loaded, unsent: UnsentMessage, job: &mut Job<'_>) -> Result<Outcome, Abort> {
+        let only_counts = unsent.only_count || self.could_change_reply(loaded, &unsent.options);
+        let (sequence, chat) = (&mut loaded.sequence, loaded.chat.as_ref().map_err(Diagnostic::clone)?);
+        let network = sequence.network().clone();
+        let outline = Outline::new(unsent, chat, &network, job)?;
+        let shared = common_prefix(sequence.tokens(), &outline.tokens);
+        self.report_unread(outline.tokens.len() - shared, job);
+        let nothing_read = Ok(Outcome::ReadAhead { tokens: 0 });
+        if only_counts {
+            return nothing_read;
+        }
+
+        let message = outline.locate_message(job)?;
+        // Such a rewind may lose much more than what differs, which is then better read again now than after Enter.
+        let needs_slow_rewind = network.needs_snapshots()
+            && shared < sequence.tokens().len()
+            && shared + SNAPSHOT_MARGIN < outline.tokens.len();
+        if shared >= message.settled && !needs_slow_rewind {
+            return nothing_read;
+        }
+        let retry = if shared < message.start || needs_slow_rewind { outline.retry_prompt(job)? } else { Vec::new() };
+        // Until something is written, a retry is as likely as a new message, and keeps what it needs.
+        if outline.is_blank && common_prefix(sequence.tokens(), &retry) > shared + SNAPSHOT_MARGIN {
+            return nothing_read;
+        }
+
+        sequence.rewind(shared);
+        let kept = sequence.tokens().len();
+        self.read_from = Some(self.read_from.map_or(kept, |from| from.min(kept)));
+        let newly_unsent = (message.start < message.settled).then_some(message.start.max(kept));
+        self.unsent_from = self.unsent_from.filter(|&from| from < kept).or(newly_unsent);
+
+        // A history that is read again gets the snapshot that its last prompt would have left.
+        let for_retry = retry.len().saturating_sub(SNAPSHOT_MARGIN);
+        if network.needs_snapshots()
+            && (kept..=message.settled).contains(&for_retry)
+            && common_prefix(&retry, &outline.tokens) >= for_retry
+        {
+            self.read_to(network.whole_blocks(for_retry), &outline.tokens, sequence, job)?;
+            sequence.snapshot()?;
+        }
+        // Deleting what was typed then does not cost the attachments before it.
+        if network.needs_snapshots() && (sequence.tokens().len()..message.settled).contains(&message.typed) {
+            self.read_to(message.typed, &outline.tokens, sequence, job)?;
+            sequence.provisional_snapshot()?;
+        }
+        self.read_to(message.settled, &outline.tokens, sequence, job)?;
+        Ok(Outcome::ReadAhead { tokens: sequence.tokens().len() - kept })
+    }
+
+    /// Extends `sequence` to the first `length` tokens of `prompt`, in steps so short that a cancellation loses little.
+    fn read_to(
+        &mut self,
+        length: usize,
+        prompt: &[u32],
+        sequence: &mut Sequence,
+        job: &mut Job<'_>,
+    ) -> Result<(), Abort> {
+        while sequence.tokens().len() < length {
+            let start = sequence.tokens().len();
+            let end = length.min(start + self.pace.step_tokens(sequence.network()));
+            // Without a mark, a cancelled step would take recurrent state back to its last snapshot.
+            sequence.mark()?;
+            let began = Instant::now();
+            prefill::step(sequence, Segment::Tokens(&prompt[start..end]), 0, job)?;
+            self.pace.note(end - start, began.elapsed());
+            self.report_unread(prompt.len() - end, job);
+        }
+        Ok(())
+    }
+
+    fn report_unread(&self, tokens: usize, job: &mut Job<'_>) {
+        job.send(Event::Unread(Unread { tokens, time: self.pace.time_for(tokens) }));
+    }
+
+    /// Whether the reply must be repeatable, while its rounding would depend on where the typing paused.
+    fn could_change_reply(&self, loaded: &Loaded, options: &ReplyOptions) -> bool {
+        !self.is_batch_invariant && Sampler::new(&options.sampling.or(&loaded.sampling)).is_repeatable()
+    }
+
+    /// Runs `reply` without what was read ahead if that could change it, and learns the speed of its prefill.
+    pub fn around_reply(
+        &mut self,
+        loaded: &mut Loaded,
+        options: &ReplyOptions,
+        job: &mut Job<'_>,
+        reply: impl FnOnce(&mut Loaded, &mut Job<'_>) -> Result<Outcome, Abort>,
+    ) -> Result<Outcome, Abort> {
+        if self.could_change_reply(loaded, options)
+            && let Some(from) = self.read_from.take()
+        {
+            loaded.sequence.rewind(from);
+        }
+        let control = job.control;
+        let mut last_progress = None;
+        let mut emit = |event: Event| {
+            if let Event::Progress(Progress { stage: Stage::ReadingPrompt, done, .. }) = event {
+                // The KV cache now holds nothing but the start of a prompt that was sent.
+                self.unsent_from = None;
+                if let Some((before, then)) = last_progress.replace((done, Instant::now())) {
+                    self.pace.note(done.saturating_sub(before) as usize, then.elapsed());
+                }
+            }
+            job.send(event);
+        };
+        reply(loaded, &mut Job { control, emit: &mut emit })
+    }
+
+    /// Removes unsent text from the KV cache, which is about to be written to disk.
+    pub fn drop_unsent(&mut self, sequence: &mut Sequence) {
+        if let Some(from) = self.unsent_from.take() {
+            sequence.rewind(from);
+        }
+    }
+
+    /// Notes that the KV cache has been replaced as a whole.
+    pub fn cache_replaced(&mut self) {
+        (self.read_from, self.unsent_from) = (None, None);
+    }
+}
+
+fn common_prefix(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}

@@ -1,0 +1,202 @@
+//! Tells the model in idle time what the next prompt would be, so that it reads that before Enter is pressed.
+
+use std::time::Duration;
+
+use sconce_protocol::{Code, Event, Message, Outcome, Role, Unread, UnsentMessage};
+use sconce_session::{Id, ReplyRequest, Settings, Turn};
+
+use super::Chat;
+use super::focus::Focus;
+use super::unsent::outline;
+use crate::format::{self, plural};
+use crate::{Effect, Time};
+
+/// How long typing goes on before the model hears of it.
+const TYPING_DELAY: Duration = Duration::from_millis(300);
+/// A change of more bytes than this, such as a paste, stops the running request. Typing waits for its end instead, since
+/// stopping loses a step.
+const LARGE_CHANGE: usize = 256;
+/// A message with more bytes than this for each token of the context is taken not to fit, and is not tokenized.
+const MOST_BYTES_PER_TOKEN: usize = 16;
+/// A prompt is long if it has this many unread tokens, or if they take this much time.
+const LONG_TOKENS: usize = 256;
+const LONG_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct ReadAhead {
+    /// Whether the model reads. If not, it only counts the unread tokens.
+    pub is_on: bool,
+    /// What the model was told last. It is unset if the KV cache or the model may have changed since.
+    told: Option<Told>,
+    is_running: bool,
+    /// When the draft first differed from the one that the model was told of.
+    typed_at: Option<Time>,
+    /// Whether the present conversation and draft are to be left alone, because their reply was stopped or has failed.
+    is_held: bool,
+    unread: Option<Unread>,
+    /// How many tokens were unread when the running request began.
+    unread_at_start: Option<usize>,
+}
+
+struct Told {
+    surroundings: Surroundings,
+    draft: String,
+    /// Whether reading has failed in a way that more typing will not mend.
+    has_failed: bool,
+}
+
+/// All that the next prompt depends on, except the draft.
+#[derive(PartialEq)]
+struct Surroundings {
+    conversation: Id,
+    parent: Option<Id>,
+    settings: Settings,
+    attachments: Vec<(String, usize)>,
+    is_on: bool,
+}
+
+impl ReadAhead {
+    pub fn new(is_on: bool) -> Self {
+        Self { is_on, ..Self::default() }
+    }
+
+    /// Reads nothing until the conversation or the draft changes.
+    pub fn hold(&mut self) {
+        self.is_held = true;
+    }
+
+    /// How long until the model is to hear of the typing. It allows for a clock that has been set back.
+    pub fn due_in(&self, now: Time) -> Option<Duration> {
+        self.typed_at.map(|since| TYPING_DELAY.saturating_sub(now.abs_diff(since)))
+    }
+
+    /// The status line's words for a long prompt, as `1,512 tokens unread, about 11 s`.
+    pub fn status(&self) -> Option<String> {
+        let is_long = |it: &Unread| it.tokens >= LONG_TOKENS || it.time.is_some_and(|time| time >= LONG_TIME);
+        let Unread { tokens, time } = self.unread.filter(is_long)?;
+        let time = match time.map(|time| time.as_secs_f64().round() as u64) {
+            None => String::new(),
+            Some(0) => ", under 1 s".to_owned(),
+            Some(seconds @ ..60) => format!(", about {seconds} s"),
+            Some(seconds) => format!(", about {}", format::duration(Duration::from_secs(seconds))),
+        };
+        Some(format!("{} unread{time}", plural(tokens, "token")))
+    }
+}
+
+impl Chat {
+    /// Starts, replaces or stops reading ahead, as the chat's state now calls for.
+    pub(super) fn read_ahead_if_due(&mut self) {
+        // Versions that are only looked at must not cost the KV cache of the one that the user comes back to.
+        if self.job.is_some() || matches!(self.focus, Focus::Browse(_)) || !self.has_local_model() {
+            return self.stop_reading_ahead();
+        }
+        let surroundings = self.surroundings();
+        if std::mem::take(&mut self.read_ahead.is_held) {
+            self.read_ahead.told = Some(Told { surroundings, draft: self.draft().to_owned(), has_failed: false });
+            return;
+        }
+        if let Some(told) = self.read_ahead.told.as_ref().filter(|told| told.surroundings == surroundings) {
+            let can_wait = self.read_ahead.is_running && !is_large_change(&told.draft, self.draft());
+            if told.has_failed || can_wait || told.draft == self.draft() {
+                self.read_ahead.typed_at = None;
+                return;
+            }
+            self.read_ahead.typed_at.get_or_insert(self.now);
+            if self.read_ahead.due_in(self.now).is_some_and(|wait| !wait.is_zero()) {
+                return;
+            }
+        }
+        let shown = self.read_ahead.unread;
+        self.stop_reading_ahead();
+        self.read_ahead.told = Some(Told { surroundings, draft: self.draft().to_owned(), has_failed: false });
+        if let Some(unsent) = self.unsent_message() {
+            self.effects.push(Effect::ReadAhead(Box::new(unsent)));
+            // The old figure stays until the new one comes, or the status line would flicker.
+            (self.read_ahead.is_running, self.read_ahead.unread) = (true, shown);
+        }
+    }
+
+    pub(super) fn stop_reading_ahead(&mut self) {
+        if self.read_ahead.is_running {
+            self.effects.push(Effect::StopReadingAhead);
+        }
+        self.read_ahead = ReadAhead::new(self.read_ahead.is_on);
+    }
+
+    pub(super) fn read_ahead_event(&mut self, event: Event) {
+        let state = &mut self.read_ahead;
+        match event {
+            Event::Diagnostic(diagnostic) => {
+                if let Some(told) = &mut state.told {
+                    told.has_failed |= diagnostic.is_error() && diagnostic.code != Code::ContextExceeded;
+                }
+                // A warning comes only once, and a bug may not come again. The reply meets and reports any other error.
+                if !diagnostic.is_error() || diagnostic.code == Code::InternalError {
+                    self.report(vec![diagnostic]);
+                }
+            }
+            Event::Unread(unread) => {
+                state.unread = Some(unread);
+                let read = state.unread_at_start.get_or_insert(unread.tokens).saturating_sub(unread.tokens);
+                // A few tokens are read again faster than the whole cache is written.
+                self.cache_changed |= read >= LONG_TOKENS && !self.transcript.conversation().is_empty();
+            }
+            Event::Finished(outcome) => {
+                state.is_running = false;
+                if outcome == Outcome::Failed {
+                    state.unread = None;
+                }
+            }
+            Event::Progress(_) | Event::Reasoning(_) | Event::Text(_) | Event::Token(_) => {}
+        }
+    }
+
+    fn surroundings(&self) -> Surroundings {
+        Surroundings {
+            conversation: self.transcript.header().id,
+            parent: self.parent_of_draft(),
+            settings: self.settings(),
+            attachments: outline(&self.attachments),
+            is_on: self.read_ahead.is_on,
+        }
+    }
+
+    /// The text that Enter would send. It is empty while the composer holds a command.
+    fn draft(&self) -> &str {
+        let text = self.composer.text().trim_end();
+        match text.strip_prefix('/').filter(|_| !self.composer.is_literal()) {
+            Some(escaped) if escaped.starts_with('/') => escaped,
+            Some(_) => "",
+            None => text,
+        }
+    }
+
+    fn unsent_message(&self) -> Option<UnsentMessage> {
+        let (conversation, defaults, draft) = (self.transcript.conversation(), self.model_defaults(), self.draft());
+        let bytes = draft.len() + self.attachments.iter().map(|file| file.text.len()).sum::<usize>();
+        if bytes / MOST_BYTES_PER_TOKEN > self.model.as_ref()?.report.context {
+            return None;
+        }
+        let has_text = |turn: &Turn| !turn.message.content.is_empty() || !turn.message.reasoning_content.is_empty();
+        // Until something is written, an unfinished reply keeps the KV cache that `/continue` needs.
+        let request = if bytes == 0 && self.editing.is_none() && self.unfinished_reply().is_ok_and(has_text) {
+            ReplyRequest::for_last_turn(conversation, &defaults)
+        } else {
+            let (message, attachments) = (Message::new(Role::User, draft), self.attachments.clone());
+            let turn = Turn { id: 0, parent: self.parent_of_draft(), message, attachments, reply: None };
+            ReplyRequest::for_unsent_turn(conversation, &turn, &defaults)
+        };
+        let mut unsent = UnsentMessage::default();
+        (unsent.messages, unsent.options) = (request.messages, request.options);
+        unsent.typed_bytes = self.composer.after_last_chip().trim_end().len().min(draft.len());
+        unsent.only_count = !self.read_ahead.is_on;
+        Some(unsent)
+    }
+}
+
+fn is_large_change(old: &str, new: &str) -> bool {
+    let shortest_shared = old.len().max(new.len()).saturating_sub(LARGE_CHANGE);
+    let (old, new) = (old.as_bytes().get(..shortest_shared), new.as_bytes().get(..shortest_shared));
+    old != new
+}

@@ -38,8 +38,9 @@ pub fn run() -> ExitCode {
         Ok(Cli { completions: Some(shell), .. }) => commands::print(manual::completions(shell)),
         Ok(Cli { man: true, .. }) => commands::print(manual::man_page()),
         Ok(Cli { model, resume, load, .. }) => {
+            let draft = load.settings().draft;
             let load = load_options(&load.settings(), load.kernels());
-            chat::run(chat::Options { model, resume, load })
+            chat::run(chat::Options { model, resume, draft, load })
         }
         Err(error) => commands::explain_usage(&error),
     }

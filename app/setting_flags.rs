@@ -70,6 +70,7 @@ fn flag(setting: Setting) -> Arg {
     let flag = Arg::new(setting.name).long(setting.name).help(setting.help);
     match setting.kind {
         Kind::Text(_) => flag.value_name("TEXT").allow_hyphen_values(true),
+        Kind::Model(_) => flag.value_name("MODEL"),
         Kind::Stop => flag.value_name("TEXT").allow_hyphen_values(true).action(ArgAction::Append),
         Kind::Count { least, most, .. } => flag.value_name("N").value_parser(between(least, most)),
         Kind::Switch(_) => flag.value_name("SWITCH").value_parser(SWITCH),

@@ -41,6 +41,8 @@ pub struct Options {
     pub model: Option<String>,
     /// Whether to reopen the last conversation.
     pub resume: bool,
+    /// The draft model of the first model, as it was named.
+    pub draft: Option<String>,
     pub load: LoadOptions,
 }
 

@@ -32,7 +32,13 @@ pub fn gather(
     let opening = opening(options, catalogue, past.conversation, past.last_model);
     Startup {
         opening,
-        settings: Settings { device, threads: load.threads, context: load.context, ..Settings::default() },
+        settings: Settings {
+            draft: options.draft.clone(),
+            device,
+            threads: load.threads,
+            context: load.context,
+            ..Settings::default()
+        },
         themes,
         theme: config.theme.clone(),
         color_depth: color_depth(),

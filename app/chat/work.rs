@@ -193,12 +193,18 @@ impl Work {
         self.listing.cancel();
         self.control = Control::default();
         let results = ResultSender(self.sender.clone());
-        let model = match self.catalogue().resolve(name) {
-            Ok(model) => model,
+        let catalogue = self.catalogue();
+        let resolved = catalogue.resolve(name).and_then(|model| Ok((catalogue.draft_for(&model, settings)?, model)));
+        let (draft, model) = match resolved {
+            Ok(models) => models,
             Err(diagnostic) => return results.abort(diagnostic.into()),
         };
-        results.input(Input::Resolved(Box::new(describe(&model))));
-        let options = load_options(&settings.or(&model.settings()), self.kernels);
+        results.input(Input::Resolved(Box::new(describe(&model, draft.as_ref()))));
+        if let Some(warning) = models::unused_on_server(&model, settings) {
+            results.input(Input::Work(Event::Diagnostic(warning)));
+        }
+        let mut options = load_options(&settings.or(&model.settings()), self.kernels);
+        options.draft = draft.and_then(|draft| draft.path());
         let Some(id) = model.missing().cloned() else {
             self.control = self.worker.load(&model, options).control;
             return;
@@ -286,9 +292,10 @@ impl ResultSender {
     }
 }
 
-fn describe(model: &Model) -> ModelInfo {
+fn describe(model: &Model, draft: Option<&Model>) -> ModelInfo {
     let server = if let Source::Server(server) = &model.source { Some(server.host()) } else { None };
-    ModelInfo { name: model.name.clone(), label: model.label().to_owned(), server, defaults: model.settings() }
+    let draft = draft.map(|draft| draft.name.clone());
+    ModelInfo { name: model.name.clone(), label: model.label().to_owned(), server, defaults: model.settings(), draft }
 }
 
 /// Downloads the model if `download` is set, and otherwise returns the offer to.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use std::{io, process, thread};
 
 use sconce_engine::Control;
-use sconce_protocol::{Code, Diagnostic, Event, Kernels, LoadReport, Outcome};
-use sconce_session::settings::{self, Phase};
+use sconce_protocol::{Code, Diagnostic, Event, Kernels, LoadOptions, LoadReport, Outcome};
+use sconce_session::settings::{self, NO_DRAFT, Phase};
 use sconce_session::{Settings, format};
 use tokio::sync::mpsc::unbounded_channel;
 
@@ -15,7 +15,7 @@ use super::{CommandError, internal};
 use crate::abort::Abort;
 use crate::load_options::load_options;
 use crate::models::hub::{self, DownloadPlan, HubId};
-use crate::models::{Catalogue, Model, Source};
+use crate::models::{Catalogue, Model, Source, unused_on_server};
 use crate::worker::{Events, RequestHandle, Worker};
 
 /// How long an interrupted request may take to finish and report its usage.
@@ -121,17 +121,21 @@ impl<'a> Runner<'a> {
         Ok(model.path().ok_or_else(remote)?)
     }
 
-    /// Loads a model, downloaded if need be. `flags` win over the model's own settings.
+    /// Loads a model for replies, with its draft model. `flags` win over the model's own settings.
     pub async fn load(
         &mut self,
         model: &Model,
         flags: &Settings,
         kernels: Kernels,
     ) -> Result<LoadReport, CommandError> {
-        self.load_for(0, model, flags, kernels).await
+        let draft = self.catalogue.draft_for(model, flags)?.and_then(|draft| draft.path());
+        if let Some(warning) = unused_on_server(model, flags) {
+            self.console.report(warning);
+        }
+        self.load_with(model, flags, kernels, |options| options.draft = draft).await
     }
 
-    /// Loads a model like [`Self::load`], with a default context that holds at least so many `tokens`.
+    /// Loads a model to score or time it, with no draft model and a default context of at least so many `tokens`.
     pub async fn load_for(
         &mut self,
         tokens: usize,
@@ -139,12 +143,28 @@ impl<'a> Runner<'a> {
         flags: &Settings,
         kernels: Kernels,
     ) -> Result<LoadReport, CommandError> {
+        if let Some(draft) = flags.draft.as_ref().filter(|draft| *draft != NO_DRAFT) {
+            let (message, hint) = ("Only replies use a draft model.", "To time it, use `sconce ask --timings`.");
+            self.console.report(Diagnostic::new(Code::DraftUnused, draft, message, hint));
+        }
+        self.load_with(model, flags, kernels, |options| options.min_context = tokens).await
+    }
+
+    /// Loads a model, downloaded if need be.
+    async fn load_with(
+        &mut self,
+        model: &Model,
+        flags: &Settings,
+        kernels: Kernels,
+        adjust: impl FnOnce(&mut LoadOptions),
+    ) -> Result<LoadReport, CommandError> {
         if matches!(model.source, Source::Server(_)) {
-            self.report_loading_flags(flags, kernels);
+            // A draft model has a warning of its own.
+            self.report_loading_flags(&Settings { draft: None, ..flags.clone() }, kernels);
         }
         self.fetch(model).await?;
         let mut options = load_options(&flags.or(&model.settings()), kernels);
-        options.min_context = tokens;
+        adjust(&mut options);
         let handle = self.worker.load(model, options);
         match self.outcome(&handle).await? {
             Outcome::Loaded(report) => Ok(*report),

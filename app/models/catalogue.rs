@@ -62,6 +62,11 @@ impl Catalogue {
     /// Resolves a MODEL. It tries a name in the catalogue, a path, a name in another program's store and a Hub id, in
     /// that order.
     pub fn resolve(&self, text: &str) -> Result<Model, Diagnostic> {
+        self.resolve_from(text, Path::new(""))
+    }
+
+    /// Resolves a MODEL whose path, if it is a relative one, starts at `folder`.
+    pub(super) fn resolve_from(&self, text: &str, folder: &Path) -> Result<Model, Diagnostic> {
         if let Some(entry) = self.entries.get(text) {
             let model = entry.model().ok_or_else(|| {
                 let hint = format!("Correct its entry in {}.", paths::models_file().display());
@@ -72,7 +77,7 @@ impl Catalogue {
             let inherited = if entry.source == text { model.entry } else { Settings::default() };
             return Ok(Model { name: text.to_owned(), entry: entry.settings.or(&inherited), ..model });
         }
-        let model = locate(text, Path::new("")).ok_or_else(|| {
+        let model = locate(text, folder).ok_or_else(|| {
             if let Some(refusal) = refusal(text) {
                 return refusal;
             }

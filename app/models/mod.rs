@@ -1,6 +1,7 @@
 //! What a MODEL on the command line or in the chat stands for. Only [`hub`] touches the network.
 
 mod catalogue;
+mod draft;
 mod fit;
 pub mod hub;
 mod listing;
@@ -12,6 +13,7 @@ use sconce_protocol::Sampling;
 use sconce_session::Settings;
 
 pub use catalogue::{Catalogue, save_settings};
+pub use draft::unused_on_server;
 pub use fit::{MemoryBudget, examine};
 pub use listing::quantizations;
 pub use stores::InstalledModel;

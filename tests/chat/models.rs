@@ -103,3 +103,18 @@ fn offline_the_chat_makes_no_request_and_loads_what_is_cached() {
     chat.send("/model").see("tiny/model (loaded)").see("Needs").press(TAB).see("HF_HUB_OFFLINE");
     assert_eq!(hub.requests().len(), asked);
 }
+
+#[test]
+fn a_draft_model_stays_with_its_model_and_is_saved_by_its_full_path() {
+    let sandbox = with_cases(&["qwen3", "llama", "gguf-llama"]);
+    let mut chat = open(&sandbox, &["./qwen3", "--draft", "./llama"]);
+    chat.see("drafter: llama").run("/set max-tokens 2").run("/set save").see("Kept these").run("Hi").run("/new");
+    let saved = std::fs::read_to_string(sandbox.path("sconce/models.toml")).unwrap();
+    assert!(saved.contains("draft = \"/") && saved.contains("/llama\""), "{saved}");
+
+    chat.run("/model ./gguf-llama/model.gguf").see("Loaded model").see("llama was left behind");
+    chat.run("/set draft ./absent").see("error model-not-found").see("/set draft off").see("model stays loaded");
+    chat.resize_and_wait(80, 50).send("/resume").see("1 conversation").press(ENTER).see("Loaded qwen3");
+    chat.see("drafter: llama").see(IDLE).run("/set draft off").run("/set").see("draft off");
+    assert_eq!(chat.screen().matches("drafter:").count(), 1, "{}", chat.screen());
+}

@@ -8,6 +8,7 @@ mod confinement;
 mod contract;
 mod defaults;
 mod download;
+mod draft;
 mod hub;
 mod picker;
 mod remote;

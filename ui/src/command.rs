@@ -45,7 +45,10 @@ pub(crate) const CHAT_KEYS: [&str; 2] = [READ_AHEAD, MOUSE];
 
 /// The keys of `/set`, each with its description.
 pub(crate) fn set_keys() -> impl Iterator<Item = (&'static str, &'static str)> {
-    settings::listed().chain([(READ_AHEAD, "off reads nothing until you press Enter"), (MOUSE, "off leaves selection to the terminal")])
+    settings::listed().chain([
+        (READ_AHEAD, "off reads nothing until you press Enter"),
+        (MOUSE, "off leaves selection to the terminal"),
+    ])
 }
 
 const ALIASES: [(&str, &str); 4] = [("clear", "new"), ("regen", "retry"), ("quit", "exit"), ("bye", "exit")];
@@ -152,6 +155,7 @@ impl Command {
             ("set", []) => Self::ShowSettings,
             ("set", ["save"]) => Self::SaveSettings,
             ("set", [key @ "stop", _, ..]) => Self::set(key, rest[key.len()..].trim_start())?,
+            ("set", [key @ "draft", _, ..]) => Self::set(key, &unquoted(rest[key.len()..].trim_start()))?,
             ("set", [key, value]) => Self::set(key, value)?,
             ("set", [key]) if set_keys().any(|(known, _)| known == *key) => {
                 return Err(format!("{key} needs a value."));

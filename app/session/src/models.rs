@@ -15,6 +15,8 @@ pub struct ModelInfo {
     pub server: Option<String>,
     /// The model's own settings, from `models.toml` and Ollama's Modelfile.
     pub defaults: Settings,
+    /// The draft model that it is loaded with, by a name that finds it again from any folder.
+    pub draft: Option<String>,
 }
 
 /// One row in a list of models.

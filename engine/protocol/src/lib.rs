@@ -20,7 +20,8 @@ pub use event::{
 pub use hint::HintPhrase;
 pub use message::{Message, Role};
 pub use request::{
-    BenchPlan, Device, Kernels, LoadOptions, ReasoningEffort, ReplyOptions, Request, ScoreInput, UnsentMessage, check_stop,
+    BenchPlan, Device, Kernels, LoadOptions, ReasoningEffort, ReplyOptions, Request, ScoreInput, UnsentMessage,
+    check_stop,
 };
 pub use sampling::{SAMPLER_SETTINGS, SamplerField, SamplerSetting, Sampling, SamplingSource};
 

@@ -84,7 +84,15 @@ impl Engine {
             Request::Reply { messages, options } => loaded?.with_weights(job, |loaded, job| {
                 read_ahead.around_reply(loaded, &options, job, |loaded, job| {
                     let chat = loaded.chat.as_ref().map_err(Diagnostic::clone)?;
-                    generate::reply(&mut loaded.sequence, &mut loaded.drafters, chat, &loaded.sampling, &messages, &options, job)
+                    generate::reply(
+                        &mut loaded.sequence,
+                        &mut loaded.drafters,
+                        chat,
+                        &loaded.sampling,
+                        &messages,
+                        &options,
+                        job,
+                    )
                 })
             }),
             Request::ReadAhead(unsent) => loaded?.with_weights(job, |loaded, job| read_ahead.run(loaded, unsent, job)),

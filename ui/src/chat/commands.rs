@@ -1,6 +1,7 @@
 //! Executes the messages and commands that the user enters.
 
 use sconce_protocol::ReasoningEffort;
+use sconce_session::settings::NO_DRAFT;
 use sconce_session::{Export, Settings};
 
 use super::deleting::Deletion;
@@ -235,12 +236,18 @@ impl Chat {
 
     fn set(&mut self, key: &str, settings: Settings) {
         let needs_load = !settings.loads_like(&self.transcript.header().settings);
+        let names_draft = settings.draft.as_ref().is_some_and(|draft| draft != NO_DRAFT);
         match &self.model {
+            Some(model) if key == "draft" && model.info.server.is_some() && names_draft => {
+                self.note(format!("{} runs on a server, which cannot use a draft model here.", model.info.label));
+            }
             Some(model) if needs_load && model.info.server.is_some() => {
                 self.note(format!("{key} is the server's to decide. It is kept for the next local model."));
                 self.change_settings(settings);
             }
-            Some(model) if needs_load => self.load(Load::new(model.info.name.clone(), settings)),
+            Some(model) if needs_load => {
+                self.load(Load::new(model.info.name.clone(), settings).with_own_draft(key == "draft"));
+            }
             _ => {
                 self.change_settings(settings);
                 self.note(format!("{key} is {}.", self.value_of(key)));
@@ -263,7 +270,7 @@ impl Chat {
             READ_AHEAD if self.read_ahead.is_on => "on",
             MOUSE | READ_AHEAD => "off",
             "seed" => "random",
-            "stop" => "off",
+            "stop" | "draft" => "off",
             "max-tokens" => "unlimited",
             _ => "default",
         };

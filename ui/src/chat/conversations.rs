@@ -74,9 +74,13 @@ impl Chat {
     /// Reopens a saved conversation. `words` are the search that found it, and `model` takes the place of its own.
     pub(super) fn reopen(&mut self, mut saved: SavedConversation, words: &str, model: Option<String>) {
         let stored = saved.header.clone();
-        let settings = self.flags.or(&saved.header.settings);
-        saved.header.settings = settings.clone();
         let (id, wanted) = (saved.header.id, model.or(saved.header.model.clone()));
+        let mut flags = self.flags.clone();
+        if self.flags_model.is_some() && self.flags_model != wanted {
+            flags.draft = None;
+        }
+        let settings = flags.or(&saved.header.settings);
+        saved.header.settings = settings.clone();
         let is_loaded = self.model.as_ref().is_some_and(|model| {
             Some(&model.info.name) == wanted.as_ref() && self.transcript.header().settings.loads_like(&settings)
         });
@@ -95,7 +99,7 @@ impl Chat {
                 self.effects.push(Effect::RestoreCache(id));
                 self.adopt_system_prompt(false);
             }
-            Some(name) => self.load(Load::new(name, settings).restoring_cache()),
+            Some(name) => self.load(Load::new(name, settings).with_own_draft(flags.draft.is_some()).restoring_cache()),
             None => {}
         }
     }

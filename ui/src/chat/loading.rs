@@ -1,6 +1,7 @@
 //! Switches models: finds one, asks before a download, and follows the load.
 
 use sconce_protocol::{Code, Diagnostic, Event, LoadReport, Outcome, Progress, Stage};
+use sconce_session::settings::NO_DRAFT;
 use sconce_session::{ModelEntry, ModelInfo, Settings};
 
 use super::focus::{Focus, Question};
@@ -15,6 +16,10 @@ pub(super) struct Load {
     pub info: ModelInfo,
     /// The settings of the load, which become the conversation's if it succeeds.
     settings: Settings,
+    /// The draft model that was chosen for another model, and is left out of this load.
+    left_draft: Option<String>,
+    /// Whether the draft model in `settings` was chosen for this very model.
+    has_own_draft: bool,
     download: bool,
     restore_cache: bool,
     /// The picker in which the model was chosen, to go back to if the model cannot be had.
@@ -34,13 +39,24 @@ impl Load {
         Self { restore_cache: true, ..self }
     }
 
+    pub fn with_own_draft(self, has_own_draft: bool) -> Self {
+        Self { has_own_draft, ..self }
+    }
+
     pub fn chosen_in(self, picker: Picker) -> Self {
         Self { picker: Some(picker), ..self }
     }
 }
 
 impl Chat {
-    pub(super) fn load(&mut self, load: Load) {
+    pub(super) fn load(&mut self, mut load: Load) {
+        // A draft model suits one vocabulary, so it stays with the model that it was chosen for.
+        if self.transcript.header().model.as_ref().is_some_and(|old| *old != load.info.name)
+            && !load.has_own_draft
+            && let Some(draft) = load.settings.draft.take()
+        {
+            load.left_draft = Some(draft).filter(|draft| draft != NO_DRAFT);
+        }
         let (name, settings) = (load.info.name.clone(), load.settings.clone());
         self.effects.push(Effect::Load { name, settings, download: load.download });
         self.job = Some(Job::Load(Box::new(load)));
@@ -103,12 +119,23 @@ impl Chat {
         let header = self.transcript.header_mut();
         let is_other_model = header.model.replace(load.info.name.clone()).is_some_and(|old| old != load.info.name);
         header.settings = load.settings;
+        // A relative path would not find the draft model again from another folder, or from `models.toml`.
+        if let (Some(chosen), Some(full_name)) = (&mut header.settings.draft, &load.info.draft) {
+            chosen.clone_from(full_name);
+        }
+        if self.flags.draft.is_some() && self.flags_model.is_none() {
+            self.flags.draft.clone_from(&header.settings.draft);
+            self.flags_model = Some(load.info.name.clone());
+        }
         if load.restore_cache && load.info.server.is_none() {
             self.effects.push(Effect::RestoreCache(header.id));
         }
         self.effects.push(Effect::RememberModel(load.info.name.clone()));
         let model = LoadedModel { info: load.info, report };
         self.transcript.push(Content::Loaded(Box::new(model.clone()), load.diagnostics.clone()));
+        if let Some(draft) = load.left_draft.filter(|draft| model.info.draft.as_ref() != Some(draft)) {
+            self.note(format!("The draft model {draft} was left behind. /set draft MODEL chooses one for this model."));
+        }
         self.model = Some(model);
         // Mistakes in the user's files are still there.
         self.diagnostics.retain(|diagnostic| diagnostic.code == Code::SettingsInvalid);

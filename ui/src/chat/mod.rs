@@ -72,6 +72,8 @@ pub struct Chat {
     model: Option<LoadedModel>,
     /// The settings from the command line. They also hold for a conversation that is reopened.
     flags: Settings,
+    /// The model that was first loaded with the draft model of `flags`, which holds for no other.
+    flags_model: Option<String>,
     /// The diagnostics since the last load. Those of replies are dropped when their conversation is closed.
     diagnostics: Vec<Diagnostic>,
     /// How many of `diagnostics` came with the load, or before it.

@@ -12,7 +12,7 @@ mod toml;
 use sconce_protocol::{Device, ReasoningEffort, Sampling, check_stop};
 use serde::{Deserialize, Serialize};
 
-pub use self::table::{DEVICES, Kind, MAX_TOKENS, Phase, SWITCH, Setting, THINK_MODES, all};
+pub use self::table::{DEVICES, Kind, MAX_TOKENS, NO_DRAFT, Phase, SWITCH, Setting, THINK_MODES, all};
 pub use self::text::{listed, think_mode};
 pub use self::toml::count;
 
@@ -30,6 +30,8 @@ pub struct Settings {
     pub reasoning_effort: Option<ReasoningEffort>,
     pub think_budget: Option<usize>,
     pub speculate: Option<bool>,
+    /// The draft model, by any name that a model can have, or [`NO_DRAFT`].
+    pub draft: Option<String>,
     pub context: Option<usize>,
     pub device: Option<Device>,
     pub threads: Option<usize>,
@@ -48,6 +50,7 @@ impl Settings {
             reasoning_effort: self.reasoning_effort.or(defaults.reasoning_effort),
             think_budget: self.think_budget.or(defaults.think_budget),
             speculate: self.speculate.or(defaults.speculate),
+            draft: self.draft.clone().or_else(|| defaults.draft.clone()),
             context: self.context.or(defaults.context),
             device: self.device.or(defaults.device),
             threads: self.threads.or(defaults.threads),

@@ -9,6 +9,9 @@ use super::Settings;
 pub const MAX_TOKENS: usize = 1 << 30;
 const MAX_THREADS: usize = 1024;
 
+/// The value of `draft` that overrides a lower layer's draft model with none.
+pub const NO_DRAFT: &str = "off";
+
 pub const SWITCH: [&str; 2] = ["on", "off"];
 pub const THINK_MODES: [&str; 5] = ["on", "off", "low", "medium", "high"];
 pub const DEVICES: [&str; 4] = ["auto", "cpu", "cuda", "metal"];
@@ -39,6 +42,8 @@ pub enum Phase {
 #[derive(Clone, Copy)]
 pub enum Kind {
     Text(Field<String>),
+    /// The name of a model, which the program resolves.
+    Model(Field<String>),
     /// A whole number from `least` to `most`.
     Count {
         field: Field<usize>,
@@ -79,7 +84,7 @@ const SYSTEM: Setting = Setting {
     help: "The system prompt",
 };
 
-const OTHERS: [Setting; 9] = [
+const OTHERS: [Setting; 10] = [
     Setting {
         name: "max-tokens",
         kind: Kind::Count { field: field!(max_tokens), least: 1, most: MAX_TOKENS },
@@ -119,8 +124,15 @@ const OTHERS: [Setting; 9] = [
         name: "speculate",
         kind: Kind::Switch(field!(speculate)),
         phase: Phase::Reply,
-        about: Some("off checks no guessed tokens in repeated text"),
-        help: "Whether to check several guessed tokens at once where the reply repeats earlier text [default: on]",
+        about: Some("off checks no guessed tokens"),
+        help: "Whether to check several guessed tokens at once, which changes only the speed [default: on]",
+    },
+    Setting {
+        name: "draft",
+        kind: Kind::Model(field!(draft)),
+        phase: Phase::Load,
+        about: Some("A small model that guesses tokens; reloads"),
+        help: "A smaller model with the same vocabulary, which guesses tokens for this one, or off",
     },
     Setting {
         name: "device",

@@ -8,7 +8,7 @@ fn all_set() -> Settings {
     let mut settings = Settings::default();
     for setting in all() {
         let text = match setting.kind {
-            Kind::Text(_) | Kind::Stop => "a \"text\"\n",
+            Kind::Text(_) | Kind::Model(_) | Kind::Stop => "a \"text\"\n",
             Kind::Count { .. } | Kind::Sampler(_) => "1",
             Kind::Switch(_) => "off",
             Kind::Think => "high",
@@ -51,7 +51,7 @@ fn default_unsets_its_own_key_and_only_loading_keys_need_a_reload() {
             reloading.push(key);
         }
     }
-    assert_eq!(reloading, ["device", "threads", "context"]);
+    assert_eq!(reloading, ["draft", "device", "threads", "context"]);
 }
 
 #[test]

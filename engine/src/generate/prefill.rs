@@ -20,8 +20,9 @@ pub fn prefill(
     let wanted = Contents::of(prompt);
     let length = wanted.tokens().len();
     let held = sequence.tokens().len();
-    // The last row is always read again, as its logits are not kept.
-    sequence.rewind(sequence.contents().common_prefix(&wanted).min(length.saturating_sub(1)));
+    // A last row that needs logits is always read again, as they are not kept.
+    let outputs = usize::from(network.spec.diffusion.is_none());
+    sequence.rewind(sequence.contents().common_prefix(&wanted).min(length.saturating_sub(outputs)));
     usage.cached_tokens = sequence.tokens().len();
     usage.discarded_tokens = held - usage.cached_tokens;
 
@@ -34,7 +35,7 @@ pub fn prefill(
             sequence.snapshot()?;
         }
         let is_last = start + segment.tokens().len() == length;
-        step(sequence, segment, usize::from(is_last && network.spec.diffusion.is_none()), job)?;
+        step(sequence, segment, if is_last { outputs } else { 0 }, job)?;
     }
     job.progress(Stage::ReadingPrompt, length, length);
     Ok(())

@@ -13,7 +13,7 @@ fn a_greedy_reply_is_that_of_mlx_vlm_and_a_retry_reuses_whole_blocks() {
     let numbers: Value = serde_json::from_slice(&fs::read(files.path.join("diffusion.json")).unwrap()).unwrap();
     let (question, expected) = (numbers["question"].as_str().unwrap(), numbers["reply"].as_str().unwrap());
     let mut session = files.load_with(with(|options: &mut LoadOptions| options.kernels = Kernels::Reference));
-    for cached in [0, 32] {
+    for cached in [0, 64] {
         let run = session.reply(&[user(question)], at_most(expected.len()));
         assert_eq!((run.answer().as_str(), run.usage().cached_tokens), (expected, cached));
     }

@@ -124,9 +124,9 @@ fn counting_reads_nothing_and_times_by_earlier_replies() {
 #[test]
 fn rewriting_the_question_does_not_cost_the_attachment_or_an_older_snapshot() {
     for case in CASES {
-        let (mut session, mut turns) = (Files::case(case).load_with_context(2000), Vec::new());
+        let (mut session, mut turns) = (Files::case(case).load(), Vec::new());
         let mut history = Vec::new();
-        for attached in ["One. ", "Two. ", "Three. "].map(long) {
+        for attached in ["One. ", "Two. ", "Six. "].map(|text| text.repeat(30)) {
             read_ahead(&mut session, &unsent(&history, "", ""));
             read_ahead(&mut session, &unsent(&history, &attached, &long("How? ")));
             let message = unsent(&history, &attached, "Why is that so, and since when has it been?");
@@ -191,10 +191,12 @@ fn saved(session: &mut Session, path: &Path) -> (usize, Vec<u8>) {
 
 #[test]
 fn a_saved_cache_holds_a_message_only_once_it_is_sent() {
-    // The header lists the cached tokens, and those of "zzz" are its bytes.
-    let holds_draft = |file: &[u8]| file.windows(11).any(|bytes| bytes == b"122,122,122");
     for case in CASES {
         let files = Files::case(case);
+        // The file's header lists the cached tokens.
+        let z = *files.prompt(&[user("z")], at_most(1)).prompt().1.iter().nth_back(SUFFIX).unwrap();
+        let draft = format!("{z},{z},{z}");
+        let holds_draft = |file: &[u8]| file.windows(draft.len()).any(|bytes| bytes == draft.as_bytes());
         let (mut session, path) = (files.load(), files.folder.path().join("chat.cache"));
         let history = [user(&long("Lighthouses? ")), assistant("", "Tall.")];
         let asked = session.reply(&history[..1], at_most(2)).usage().prompt_tokens;

@@ -31,7 +31,8 @@ fn an_attachment_is_read_before_enter_unless_that_is_turned_off() {
     let mut chat = with_attachment(&sandbox);
     chat.see("unread, ").see_no("unread");
     let (answer, read) = send(&mut chat);
-    assert!(read < 256, "{}", chat.screen());
+    // The last count may be from before the question, which has fewer tokens than bytes.
+    assert!(read < 256 + QUESTION.len(), "{}", chat.screen());
     chat.run("/set read-ahead off").see("read-ahead is off.").ctrl('d').exits_with(0);
 
     let mut chat = with_attachment(&sandbox);

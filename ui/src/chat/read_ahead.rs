@@ -20,7 +20,7 @@ const LARGE_CHANGE: usize = 256;
 const MOST_BYTES_PER_TOKEN: usize = 16;
 /// A prompt is long if it has this many unread tokens, or if they take this much time.
 const LONG_TOKENS: usize = 256;
-const LONG_TIME: Duration = Duration::from_secs(5);
+const LONG_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct ReadAhead {

@@ -26,7 +26,8 @@ pub fn check_gguf_start(name: &str, start: &[u8]) -> Option<Vec<Diagnostic>> {
 
 fn errors(preview: &Preview) -> Vec<Diagnostic> {
     let findings = Findings::default();
-    if let Some(config) = preview.config(&findings) {
+    // An assistant is downloaded to be the draft of a model, and can only be checked beside that model.
+    if let Some(config) = preview.config(&findings).filter(|config| !family::is_assistant(config)) {
         family::read(&config);
     }
     preview.check_quantization(&findings);

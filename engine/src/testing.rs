@@ -1,16 +1,17 @@
 //! Loads the reference cases for the unit tests.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sconce_protocol::{Device, Diagnostic, Event, LoadOptions, LoadReport};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::checkpoint::Checkpoint;
 use crate::job::{Abort, Control, Job};
 use crate::load::Plan;
-use crate::model::Sequence;
+use crate::model::{Segment, Sequence};
 
 pub fn copy_of(case: &str) -> TempDir {
     let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/reference/cases");
@@ -71,4 +72,80 @@ pub fn with_long_context(case: &str) -> impl Fn() -> Sequence + use<> {
     text["max_position_embeddings"] = json!(8192);
     fs::write(folder.path().join("config.json"), changed.to_string()).unwrap();
     move || load_with_context(folder.path(), 8192).0.unwrap()
+}
+
+/// A case in `tests/reference/heads`, in one of its containers.
+#[derive(Debug)]
+pub struct HeadCase {
+    pub name: &'static str,
+    model: &'static str,
+    draft: Option<&'static str>,
+}
+
+const fn head_case(name: &'static str, model: &'static str, draft: Option<&'static str>) -> HeadCase {
+    HeadCase { name, model, draft }
+}
+
+pub const HEADS: [HeadCase; 15] = [
+    head_case("qwen3_5", "", None),
+    head_case("qwen3_5", "model.gguf", None),
+    head_case("qwen3_5", "model.gguf", Some("mtp-model.gguf")),
+    head_case("qwen3_5_moe", "", None),
+    head_case("qwen3_5_moe", "model.gguf", None),
+    head_case("deepseek_v3", "", None),
+    head_case("glm4_moe", "", None),
+    head_case("glm4_moe", "model.gguf", None),
+    head_case("glm_moe_dsa", "", None),
+    head_case("glm_moe_dsa", "model.gguf", None),
+    head_case("gemma4", "", Some("assistant")),
+    head_case("gemma4", "model.gguf", Some("assistant.gguf")),
+    head_case("gemma4", "model.gguf", Some("assistant")),
+    head_case("gemma4-shared-kv", "", Some("assistant")),
+    head_case("gemma4-shared-kv", "", Some("assistant.gguf")),
+];
+
+impl HeadCase {
+    fn path(&self, file: &str) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/reference/heads").join(self.name).join(file)
+    }
+
+    pub fn model_path(&self) -> PathBuf {
+        self.path(self.model)
+    }
+
+    pub fn draft_path(&self) -> Option<PathBuf> {
+        self.draft.map(|draft| self.path(draft))
+    }
+
+    /// Runs the case's drafts on an empty `sequence`, which reads in steps of `chunk` tokens. Returns the largest and
+    /// the mean error of the head's logits.
+    pub fn errors(&self, sequence: &mut Sequence, chunk: usize) -> (f32, f32) {
+        #[derive(Deserialize)]
+        struct Expected {
+            tokens: Vec<u32>,
+            drafts: Vec<Draft>,
+        }
+        #[derive(Deserialize)]
+        struct Draft {
+            length: usize,
+            fed: Vec<u32>,
+            logits: Vec<Vec<f32>>,
+        }
+        let expected: Expected = serde_json::from_slice(&fs::read(self.path("expected.json")).unwrap()).unwrap();
+        let mut errors = Vec::new();
+        for Draft { length, fed, logits } in expected.drafts {
+            for step in expected.tokens[sequence.tokens().len()..length].chunks(chunk) {
+                let outputs = usize::from(sequence.tokens().len() + step.len() == length);
+                sequence.step(Segment::Tokens(step), outputs, &|| false).unwrap();
+            }
+            for (depth, (token, wanted)) in fed.into_iter().zip(logits).enumerate() {
+                assert!(sequence.draft(token, depth).unwrap(), "{self:?} has no guess");
+                let found = sequence.draft_logits();
+                assert_eq!(found.len(), wanted.len());
+                errors.extend(found.iter().zip(wanted).map(|(a, b)| (a - b).abs()));
+            }
+        }
+        let mean = errors.iter().sum::<f32>() / errors.len() as f32;
+        (errors.into_iter().max_by(f32::total_cmp).unwrap(), mean)
+    }
 }

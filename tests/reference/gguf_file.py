@@ -74,8 +74,11 @@ class Gguf:
         return replace(self, tensors=plain)
 
 
-def convert(model: Checkpoint, file_type: str, **options: bool) -> Gguf:
-    """What `convert_hf_to_gguf.py` writes for `model`, with the cases' tokenizer in place of the family's own."""
+def convert(model: Checkpoint, file_type: str, switches: dict[str, bool], **options: bool) -> Gguf:
+    """What `convert_hf_to_gguf.py` writes for `model`, with the cases' tokenizer in place of the family's own.
+
+    The converter takes `switches` as attributes of its class, and `options` as arguments.
+    """
     family = get_model_class(model.config["architectures"][0])
     own_tokenizer = {
         "model_arch": family.model_arch,
@@ -85,7 +88,7 @@ def convert(model: Checkpoint, file_type: str, **options: bool) -> Gguf:
     with TemporaryDirectory() as scratch:
         folder = model.write(Path(scratch, "tiny"))
         write_tokenizer(folder)
-        converter = type(family.__name__, (family,), own_tokenizer)
+        converter = type(family.__name__, (family,), own_tokenizer | switches)
         converter(folder, gguf.LlamaFileType[file_type], folder / "model.gguf", eager=True, **options).write()
         return Gguf.read(folder / "model.gguf")
 

@@ -6,12 +6,13 @@ from functools import partial
 from random import Random
 
 import numpy as np
+import torch
 
 import families
 import newer
 import quantized
 from checkpoint import Checkpoint, Json, Library, configured
-from families import MTP_NOTE, TIED
+from families import TIED
 from gguf_file import Gguf, Stored
 from parts import body, yarn
 from weights import randomised
@@ -110,11 +111,12 @@ def changed(build: Build, **settings: object) -> Build:
 
 
 def with_mtp(model: Checkpoint) -> Checkpoint:
-    """Completes Qwen3.5's trailer, of which the converter makes one more block."""
+    """Adds Qwen3.5's MTP head, of which the converter makes one more block."""
     last = f"model.language_model.layers.{model.config['text_config']['num_hidden_layers'] - 1}."
     block = {name.replace(last, "mtp.layers.0."): it for name, it in model.tensors.items() if last in name}
-    norms = {f"mtp.pre_fc_norm_{it}.weight": model.tensors["mtp.norm.weight"] for it in ("embedding", "hidden")}
-    return replace(model, tensors=model.tensors | block | norms)
+    own = {"mtp.fc.weight": torch.randn(32, 64).bfloat16(), "mtp.norm.weight": torch.randn(32).bfloat16()}
+    norms = {f"mtp.pre_fc_norm_{it}.weight": own["mtp.norm.weight"] for it in ("embedding", "hidden")}
+    return replace(model, tensors=model.tensors | own | block | norms)
 
 
 def qwen35(rng: Random) -> Checkpoint:
@@ -187,7 +189,7 @@ ARCHITECTURES = [
     GgufRecipe("deepseek2-direct-q", families.deepseek_v3_direct_q, by_size=DIRECT_Q),
     GgufRecipe("deepseek2-youtu", families.youtu),
     GgufRecipe("deepseek2-glm4_moe_lite", families.glm4_moe_lite, by_size={"expert_gating_func": 2}),
-    GgufRecipe("glm4moe", glm4_moe_with_trailer, diagnostics=MTP_NOTE),
+    GgufRecipe("glm4moe", glm4_moe_with_trailer),
     GgufRecipe("glm4moe-solar_open", usual_yarn(families.solar_open)),
     GgufRecipe("dots1", families.dots1),
     GgufRecipe("exaone-moe", families.exaone_moe),
@@ -196,9 +198,9 @@ ARCHITECTURES = [
     GgufRecipe("bailingmoe2", partial(families.bailing_moe, num_shared_experts=1), "mlx-lm"),
     GgufRecipe("deepseek32", usual_yarn(deepseek32)),
     GgufRecipe("glm-dsa", glm_dsa),
-    GgufRecipe("qwen35", qwen35, diagnostics=MTP_NOTE),
-    GgufRecipe("qwen35-fused", qwen35, diagnostics=MTP_NOTE, options={"fuse_qkv": True}),
-    GgufRecipe("qwen35moe", qwen35moe, diagnostics=MTP_NOTE),
+    GgufRecipe("qwen35", qwen35),
+    GgufRecipe("qwen35-fused", qwen35, options={"fuse_qkv": True}),
+    GgufRecipe("qwen35moe", qwen35moe),
     GgufRecipe("gemma3", gemma3, gelu=True),
     GgufRecipe("gemma4", newer.gemma4_dense, gelu=True),
     GgufRecipe("gemma4-moe", newer.gemma4_moe, gelu=True),

@@ -34,7 +34,7 @@ def errors(found: list[float], wanted: list[float]) -> list[float]:
 def write_case(recipe: GgufRecipe, folder: Path, rng: Random) -> Json:
     quantizer = Quantizer(recipe.kinds)
     source = quantizer.rounded(recipe.build(rng))
-    file = recipe.older(quantizer.packed(convert(source, recipe.file_type, **recipe.options)))
+    file = recipe.older(quantizer.packed(convert(source, recipe.file_type, {}, **recipe.options)))
     parts = file.write(folder, recipe.tensors_a_part)
 
     model = libraries.load_copy(source, recipe.library)

@@ -114,6 +114,16 @@ impl Checkpoint {
         Ok(Self { path: path.into(), container, tensors, files, findings })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether this is a GGUF that has an MTP head and none of the model's own layers.
+    pub fn is_mtp_head_alone(&self) -> bool {
+        let has = |part: &str| self.tensors.keys().any(|name| name.contains(part));
+        has(".nextn.") && !has("blk.0.")
+    }
+
     pub fn source(&self) -> Source<'_> {
         match &self.container {
             Container::Folder { .. } => Source::Folder(&self.path),

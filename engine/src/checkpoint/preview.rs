@@ -74,7 +74,7 @@ impl Preview {
     }
 }
 
-/// Whether a load would read `tensor`. A vision tower or an MTP layer is left out, so its type does not matter.
+/// Whether a load needs `tensor`. It can do without a vision tower or an MTP layer, so their types do not matter.
 fn is_always_read(tensor: &str, metadata: &Metadata) -> bool {
     let architecture = metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
     let count = |key: &str| metadata.get(&format!("{architecture}.{key}")).and_then(Value::as_u64).unwrap_or(0);

@@ -53,7 +53,8 @@ pub fn skeleton(config: &Config, attention: AttentionSpec, rope: RopeSpec) -> Sp
         layer_scales: false,
         diffusion: None,
         layers: vec![layer; config.size_up_to("num_hidden_layers", LAYER_LIMIT)],
-        has_mtp_head: config.count("num_nextn_predict_layers") > Some(0),
+        trailing_layers_are_mtp: config.count("num_nextn_predict_layers") > Some(0),
+        mtp_layer: None,
     }
 }
 

@@ -45,7 +45,7 @@ pub fn deepseek_v3(config: &Config) -> Spec {
         "n_shared_experts": 1, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "max_position_embeddings": 4096,
     }));
     let experts = ExpertSpec { gating: Gating::ClippedSilu { limit: SILU_CLIP }, ..experts::v3(config) };
-    latent(config).with_dense_prefix(config, experts)
+    latent(config).with_dense_prefix(config, experts).with_mtp_head()
 }
 
 pub fn kimi_vl(config: &Config) -> Spec {
@@ -58,7 +58,7 @@ pub fn deepseek_v32(config: &Config) -> Spec {
 
 impl Spec {
     /// Makes attention sparse. The layers for which `own` is true have an indexer; the rest reuse the last one's
-    /// selection.
+    /// selection. The MTP head has an indexer of its own.
     pub(super) fn with_indexers(self, config: &Config, pairing: Pairing, own: impl Fn(usize) -> bool) -> Self {
         let config = &config.with_defaults(json!({ "index_topk": 2048 }));
         let indexer = IndexerSpec {
@@ -79,5 +79,6 @@ impl Spec {
         self.with_attention(|index, it| {
             it.sparse = Some(if own(index) { Sparse::Own(indexer) } else { Sparse::Shared })
         })
+        .with_mtp_head()
     }
 }

@@ -108,6 +108,6 @@ impl Spec {
         let period = config.optional_size("moe_layer_freq").unwrap_or(1);
         let sparse =
             |index: usize| listed.as_ref().map_or(index >= dense && index.is_multiple_of(period), |it| it[index]);
-        Self { has_mtp_head: true, ..self.with_experts(config, experts, sparse) }
+        Self { trailing_layers_are_mtp: true, ..self.with_experts(config, experts, sparse) }
     }
 }

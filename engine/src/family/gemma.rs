@@ -6,7 +6,8 @@ use super::common::{HEAD_LIMIT, attention, grouped_heads, skeleton};
 use super::experts;
 use super::rope::Rope;
 use super::spec::{
-    AttentionKind, AttentionSpec, ExpertSpec, FeedForward, Grouped, Mixer, RopeSpec, SharedExpertKind, Spec,
+    AssistantSpec, AttentionKind, AttentionSpec, ExpertSpec, FeedForward, Grouped, Mixer, RopeSpec, SharedExpertKind,
+    Spec,
 };
 use crate::checkpoint::Config;
 
@@ -122,4 +123,12 @@ pub fn gemma4(config: &Config) -> Spec {
         layer_scales: true,
         ..spec
     }
+}
+
+/// No layer of an assistant has keys of its own, whatever `num_kv_shared_layers` says.
+pub fn gemma4_assistant(config: &Config) -> AssistantSpec {
+    let own = config.with_nested("text_config").with(json!({
+        "text_config": null, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0,
+    }));
+    AssistantSpec { spec: gemma4(&own), target_hidden: config.size("backbone_hidden_size") }
 }

@@ -15,7 +15,7 @@ pub fn glm4_moe(config: &Config) -> Spec {
         "max_position_embeddings": 131072,
     }));
     let spec = grouped(config, config.flag("use_qk_norm")).with_attention(|_, it| it.output_bias = false);
-    spec.with_dense_prefix(config, experts::v3(config))
+    spec.with_dense_prefix(config, experts::v3(config)).with_mtp_head()
 }
 
 pub fn solar_open(config: &Config) -> Spec {

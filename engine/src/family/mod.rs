@@ -66,8 +66,25 @@ const FAMILIES: [(&str, Family); 35] = [
     ("llada2_moe", bailing::llada2_moe),
 ];
 
+/// Whether the config is that of Gemma 4's assistant, which is no model by itself.
+pub fn is_assistant(config: &Config) -> bool {
+    config.get("model_type").is_some_and(|it| it == "gemma4_assistant" || it == "gemma4_unified_assistant")
+}
+
+/// Returns an assistant's spec, or `None` after an error, which has been reported.
+pub fn read_assistant(config: &Config) -> Option<AssistantSpec> {
+    let spec = gemma::gemma4_assistant(config);
+    (!config.findings.has_errors()).then_some(spec)
+}
+
 /// Returns the name of the config's family and its spec, or `None` after an error, which has been reported.
 pub fn read(config: &Config) -> Option<(&'static str, Spec)> {
+    if is_assistant(config) {
+        let message = "This is Gemma 4's assistant, which drafts tokens for a model and cannot answer by itself.";
+        let hint = "Open the Gemma 4 model that it was made for, and name the assistant as that model's draft.";
+        config.findings.add(Diagnostic::new(Code::ArchitectureUnsupported, "model_type", message, hint));
+        return None;
+    }
     let declared = config.get("model_type");
     let Some((name, family)) = FAMILIES.into_iter().find(|(name, _)| declared.is_some_and(|it| it == name)) else {
         let message = format!("model_type is {}, which sconce cannot run.", declared.map_or("missing".into(), excerpt));

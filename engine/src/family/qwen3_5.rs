@@ -42,7 +42,7 @@ fn hybrid(config: &Config) -> Spec {
 
 pub fn qwen3_5(config: &Config) -> Spec {
     let config = &text_config(config);
-    hybrid(config).with_dense_mlps(config)
+    hybrid(config).with_dense_mlps(config).with_mtp_head()
 }
 
 pub fn qwen3_5_moe(config: &Config) -> Spec {
@@ -54,5 +54,5 @@ pub fn qwen3_5_moe(config: &Config) -> Spec {
         shared_kind: SharedExpertKind::Gated,
         ..experts::top_k(config, "moe_intermediate_size")
     };
-    hybrid(config).with_experts(config, experts, |_| true)
+    hybrid(config).with_experts(config, experts, |_| true).with_mtp_head()
 }

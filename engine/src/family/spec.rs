@@ -2,6 +2,7 @@
 
 use crate::backend::{Gating, Pairing, Routing};
 
+#[derive(Clone)]
 pub struct Spec {
     pub vocabulary: usize,
     pub hidden: usize,
@@ -31,8 +32,10 @@ pub struct Spec {
     /// Whether each layer's output has a stored factor.
     pub layer_scales: bool,
     pub layers: Vec<LayerSpec>,
-    /// Whether layers that are stored after the last are a multi-token-prediction (MTP) head.
-    pub has_mtp_head: bool,
+    /// Whether layers that are stored after the last are for multi-token prediction (MTP).
+    pub trailing_layers_are_mtp: bool,
+    /// The layer of the MTP head, if sconce can run this family's. A checkpoint may still lack the head.
+    pub mtp_layer: Option<LayerSpec>,
     pub diffusion: Option<Diffusion>,
 }
 
@@ -58,6 +61,21 @@ impl Spec {
         self.attentions().for_each(|(index, attention)| change(index, attention));
         self
     }
+
+    /// Names an MTP head whose layer has the model's first attention and its last feed-forward part.
+    pub(super) fn with_mtp_head(mut self) -> Self {
+        let attention = self.attentions().next().map(|(_, attention)| Mixer::Attention(*attention));
+        self.mtp_layer = attention.zip(self.layers.last()).map(|(mixer, last)| LayerSpec { mixer, ..*last });
+        self
+    }
+}
+
+/// Gemma 4's assistant: a draft head that is published apart from its model, and attends to that model's KV cache.
+pub struct AssistantSpec {
+    /// The assistant's own layers. Which of the model's caches each reads is settled when it is loaded.
+    pub spec: Spec,
+    /// The hidden width of the model that it was trained for.
+    pub target_hidden: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -185,6 +203,7 @@ pub enum SharedExpertKind {
     Normed,
 }
 
+#[derive(Clone)]
 pub struct RopeSpec {
     /// The frequency of each rotated pair, in radians for each position.
     pub frequencies: Vec<f32>,

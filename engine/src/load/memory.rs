@@ -30,7 +30,10 @@ impl MemoryEstimate<'_> {
         let mut memory = Memory::default();
         memory.weights_bytes = match self.gpu_share {
             // Most of an embedding table never leaves the disk.
-            None => self.stored_bytes.saturating_sub(self.weights.lookup_bytes()),
+            None => {
+                self.stored_bytes.saturating_sub(self.weights.lookup_bytes())
+                    + self.weights.draft_head.as_ref().map_or(0, |head| head.stored_bytes)
+            }
             Some(boundary) => {
                 let head = (!boundary.output).then_some(&self.weights.head);
                 stored_bytes(on_cpu.iter().flat_map(Layer::always_read).chain(head)) + experts.all
@@ -47,7 +50,9 @@ impl MemoryEstimate<'_> {
     fn cache_bytes(&self, context: usize) -> u64 {
         let cache = if self.kernels == Kernels::Reference { state::bytes::<Reference> } else { state::bytes::<Cpu> };
         let (on_gpu, on_cpu) = self.weights.layers.split_at(self.gpu_share.map_or(0, |it| it.layers));
-        cache(on_cpu, context, self.chunk).saturating_add(state::snapshot_bytes(on_gpu))
+        // A draft head runs only beside a model that is all on one device.
+        let head = if self.gpu_share.is_none() { cache(self.weights.draft_layers(), context, self.chunk) } else { 0 };
+        cache(on_cpu, context, self.chunk).saturating_add(head).saturating_add(state::snapshot_bytes(on_gpu))
     }
 
     /// The memory that a sequence takes only as it reads so many `tokens`: their cache, and the activations of the

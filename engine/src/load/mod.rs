@@ -7,6 +7,7 @@ mod context;
 mod cpu;
 mod device;
 mod fold;
+mod head;
 mod memory;
 mod names;
 mod page_in;

@@ -47,6 +47,32 @@ pub const PER_LAYER_EMBEDDING: Name = name(&["embed_tokens_per_layer"], &["per_l
 pub const PER_LAYER_MODEL_PROJECTION: Name = name(&["per_layer_model_projection"], &["per_layer_model_proj"]);
 pub const PER_LAYER_PROJECTION_NORM: Name = name(&["per_layer_projection_norm"], &["per_layer_proj_norm"]);
 
+/// The prefixes of an MTP head that is not numbered after the model's layers.
+pub const MTP: [&str; 3] = ["mtp.", "model.mtp.", "language_model.mtp."];
+/// The parts of an MTP head around its layer: the norms of the embedding and of the hidden state, the projection of
+/// both, and the last norm. These are the names under one of [`MTP`].
+pub const MTP_PARTS: [Name; 4] = [
+    name(&["pre_fc_norm_embedding"], &[]),
+    name(&["pre_fc_norm_hidden"], &[]),
+    name(&["fc"], &[]),
+    name(&["norm"], &[]),
+];
+/// The same parts in a head that is stored as the layer after the last.
+pub const TRAILING_MTP_PARTS: [Name; 4] = [
+    name(&["enorm"], &["nextn.enorm"]),
+    name(&["hnorm"], &["nextn.hnorm"]),
+    name(&["eh_proj"], &["nextn.eh_proj"]),
+    name(&["shared_head.norm"], &["nextn.shared_head_norm"]),
+];
+/// Such a head's copies of the model's embedding and output matrix.
+pub const MTP_COPIES: [Name; 2] =
+    [name(&["embed_tokens"], &["nextn.embed_tokens"]), name(&["shared_head.head"], &["nextn.shared_head_head"])];
+
+pub const ASSISTANT_INPUT: Name = name(&["pre_projection"], &["nextn.pre_projection"]);
+pub const ASSISTANT_FEEDBACK: Name = name(&["post_projection"], &["nextn.post_projection"]);
+/// The prefixes of the tables with which an assistant can score only some clusters of tokens.
+pub const ASSISTANT_CLUSTERS: [&str; 2] = ["masked_embedding.", "masked_embd_"];
+
 // The remaining names are relative to a layer's prefix.
 pub const MIXER_NORM: Name = name(&["input_layernorm"], &["attn_norm"]);
 pub const MLP_NORM: Name = name(&["post_attention_layernorm"], &["ffn_norm", "post_attention_norm"]);

@@ -5,12 +5,12 @@ use sconce_protocol::Stage;
 use super::Plan;
 use crate::backend::Mlp;
 use crate::job::{Abort, Job};
-use crate::model::weights::stored_bytes;
+use crate::model::weights::{DraftHead, stored_bytes};
 use crate::weights::Linear;
 
 const PAGE_BYTES: usize = 4096;
 
-/// The matrices to read for one layer, or for the output head.
+/// The matrices to read for one layer, or for the output head and the draft head.
 struct Group<'a> {
     linears: Vec<&'a Linear>,
     on_gpu: bool,
@@ -57,6 +57,8 @@ fn groups(plan: &Plan) -> Vec<Group<'_>> {
         }
         groups.push(Group { linears, on_gpu: boundary.is_some_and(|it| index < it.layers) });
     }
-    groups.push(Group { linears: vec![&plan.weights.head], on_gpu: boundary.is_some_and(|it| it.output) });
+    let mut linears = vec![&plan.weights.head];
+    linears.extend(plan.weights.draft_head.iter().flat_map(DraftHead::always_read));
+    groups.push(Group { linears, on_gpu: boundary.is_some_and(|it| it.output) });
     groups
 }

@@ -2,14 +2,14 @@
 
 use sconce_protocol::{Device, Diagnostic, LoadOptions, LoadReport};
 
-use super::context::{self, ContextChoice};
+use super::context::{self, ContextChoice, Fit};
 use super::device::{GpuPlan, OpenGpu};
 use super::memory::MemoryEstimate;
-use super::{cpu, tensors};
+use super::{cpu, head, tensors};
 use crate::checkpoint::{Checkpoint, Findings, MappedFiles, Store};
 use crate::family::{self, Spec};
 use crate::model::ContextRange;
-use crate::model::weights::Weights;
+use crate::model::weights::{DraftHead, Weights};
 use crate::simd::InstructionSet;
 
 /// The tokens in a step of prefill on the CPU. More would unpack the weights less often, but take more working memory.
@@ -26,6 +26,8 @@ pub struct Plan {
     pub(super) context_range: ContextRange,
     /// The GPU that has room for the model. Without one, the CPU runs it.
     pub(super) gpu: Option<GpuPlan>,
+    /// The draft head while it has no place in `weights`, so that it has no say in the context and the device.
+    spare_head: Option<DraftHead>,
     /// The size of the tensors that the model uses.
     stored_bytes: u64,
     context_choice: ContextChoice,
@@ -56,6 +58,7 @@ impl Plan {
             if plan.gpu.is_none() {
                 plan.fit_to_cpu(&findings);
             }
+            plan.give_up_spare_head(&findings);
         }
         let plan = plan.filter(|_| !findings.has_errors());
         diagnostics.extend(findings.into_diagnostics());
@@ -70,6 +73,8 @@ impl Plan {
             return None;
         }
 
+        let mut files = checkpoint.files.clone();
+        let spare_head = head::find(checkpoint, &spec, options.draft.as_deref(), &mut files, findings);
         let context_choice = ContextChoice::new(options.context, options.min_context, &spec, findings);
         let instruction_set = cpu::instruction_set(options.kernels, findings);
 
@@ -86,29 +91,39 @@ impl Plan {
             context_range: ContextRange { reachable: spec.context_limit, limit: spec.context_limit },
             spec,
             weights,
-            files: checkpoint.files.clone(),
+            files,
             instruction_set,
             memory_free: options.memory_free,
             gpu: None,
+            spare_head,
             stored_bytes: store.used_bytes(),
             context_choice,
             cpu_report: report,
         })
     }
 
-    /// Chooses the context for `gpu`, or for the CPU if there is none.
+    /// Chooses the context for `gpu`, or for the CPU if there is none. The draft head is used if it then fits too.
     fn choose_context(&mut self, gpu: Option<&OpenGpu>) {
-        let estimate = self.estimate();
-        let fit = |context| match gpu {
-            Some(gpu) => gpu.fit(&estimate, context, self.memory_free),
-            None => estimate.fit(context, self.memory_free),
+        let fit = |plan: &Self, context| match gpu {
+            Some(gpu) => gpu.fit(&plan.estimate(), context, plan.memory_free),
+            None => plan.estimate().fit(context, plan.memory_free),
         };
-        let context = self.context_choice.choose(fit);
-        let range = context::range(context, self.spec.context_limit, fit);
-        let memory = estimate.at(context);
-        self.context_range = range;
+        let head = self.weights.draft_head.take().or(self.spare_head.take());
+        let context = self.context_choice.choose(|context| fit(self, context));
+        self.context_range = context::range(context, self.spec.context_limit, |context| fit(self, context));
+        self.weights.draft_head = head;
+        if fit(self, context) > Fit::Tight {
+            self.spare_head = self.weights.draft_head.take();
+        }
         self.cpu_report.context = context;
-        self.cpu_report.memory = memory;
+        self.cpu_report.memory = self.estimate().at(context);
+    }
+
+    /// Warns of a draft head that has found no room.
+    pub(super) fn give_up_spare_head(&mut self, findings: &Findings) {
+        if let Some(spare) = self.spare_head.take().filter(|_| !findings.has_errors()) {
+            findings.add(head::no_room(&spare));
+        }
     }
 
     /// The host memory that the model needs if the CPU runs all of it.
@@ -136,6 +151,7 @@ impl Plan {
     /// How the model would run, if the GPU passes its check at load.
     pub fn report(&self) -> LoadReport {
         let mut report = self.cpu_report.clone();
+        report.drafter = self.weights.draft_head.as_ref().map(|head| head.name().into());
         if let Some(gpu) = &self.gpu {
             gpu.describe(&mut report);
         }

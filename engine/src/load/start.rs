@@ -60,6 +60,7 @@ impl Plan {
         self.gpu = gpu.if_it_works(&self.weights, context, &|| job.control.is_cancelled(), &findings);
         if self.gpu.is_none() {
             self.fit_to_cpu(&findings);
+            self.give_up_spare_head(&findings);
         }
         job.unless_cancelled()?;
         if findings.has_errors() {
@@ -101,6 +102,9 @@ impl Plan {
         let Self { mut spec, mut weights, files, instruction_set, context_range, .. } = self;
         fold::fold_logit_divisors(&spec, &mut weights, instruction_set);
         let uses_long_rope = fold::choose_rope_factors(&mut spec, context);
+        if let Some(head) = &mut weights.draft_head {
+            fold::choose_rope_factors(&mut head.spec, context);
+        }
 
         let step_costs = match (backend.device, backend.split) {
             (Device::Cuda, None) => StepCosts::on_cuda(&weights),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::attention::Step;
+use super::head::{DraftInput, FinishedStep, HeadState};
 use super::output::Output;
 use super::prefetch::Certainty;
 use super::recurrent::{RecurrentInput, RecurrentState};
@@ -14,7 +15,7 @@ use super::weights::{DeltaNet, Layer, Mixer, PerLayerEmbedding, PerLayerInput, S
 use super::{Network, Segment};
 use crate::backend::sampling::{SampleRequest, Sampled};
 use crate::backend::{Backend, Error, Experts, Gating, Norm, Normed, Part, Pointwise, Result, rotary_angles};
-use crate::family::RopeSpec;
+use crate::family::{RopeSpec, Spec};
 use crate::weights::Linear;
 
 /// What one step reads.
@@ -24,6 +25,8 @@ pub struct StepInput<'a> {
     pub positions: &'a [usize],
     /// How many of the last rows need logits or hidden states.
     pub outputs: usize,
+    /// Whether the network's draft head, if it has one, follows the step.
+    pub with_head: bool,
 }
 
 /// A [`Decoder`] on any back end. [`Sequence`](super::Sequence) documents the methods, and checks their input.
@@ -38,12 +41,19 @@ pub trait AnyDecoder: Send {
     fn snapshot(&mut self, is_provisional: bool) -> Result<()>;
     fn mark(&mut self) -> Result<()>;
     fn export(&self, out: &mut dyn Write) -> Result<()>;
-    fn import(&mut self, length: usize, input: &mut dyn Read) -> Result<()>;
+    fn import(&mut self, network: &Network, length: usize, input: &mut dyn Read) -> Result<()>;
+    /// Whether the draft head stays right for any token that follows the first `length`.
+    fn can_resume_at(&self, length: usize) -> bool;
+    fn draft(&mut self, network: &Network, input: DraftInput) -> Result<bool>;
+    fn sample_draft(&self, request: &SampleRequest) -> Result<Sampled>;
+    #[cfg(test)]
+    fn draft_logits(&self) -> Result<Vec<f32>>;
 }
 
 /// The part of a sequence that lives on a back end.
 pub struct Decoder<B: Backend> {
     state: SequenceState<B>,
+    head: Option<HeadState<B>>,
     output: Option<Output<B>>,
     backend: Arc<Mutex<B>>,
 }
@@ -51,7 +61,13 @@ pub struct Decoder<B: Backend> {
 impl<B: Backend> Decoder<B> {
     pub fn new(backend: Arc<Mutex<B>>, network: &Network) -> Result<Self> {
         let state = SequenceState::new(&*lock(&backend), &network.weights.layers, network.context)?;
-        Ok(Self { state, output: None, backend })
+        let head = network.weights.draft_head.as_ref();
+        let head = head.map(|head| HeadState::new(&*lock(&backend), head, network.context)).transpose()?;
+        Ok(Self { state, head, output: None, backend })
+    }
+
+    fn head(&self) -> Result<&HeadState<B>> {
+        self.head.as_ref().ok_or_else(|| Error::failed("there is no draft head"))
     }
 }
 
@@ -60,13 +76,12 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
         self.output = None;
         let backend = &*lock(&self.backend);
         let Network { spec, weights, prefetcher, .. } = network;
-        let StepInput { segment, positions, outputs } = *input;
+        let StepInput { segment, positions, outputs, with_head } = *input;
         let tokens = segment.tokens();
 
         backend.enter(Part::Layer(0));
         let slots = self.state.length()..self.state.length() + tokens.len();
-        let angles = spec.ropes.iter().map(|rope| rope_angles(backend, rope, positions)).collect::<Result<_>>()?;
-        let mut step = Step { backend, spec, slots, angles, selection: None, prefetcher: None };
+        let mut step = Step::new(backend, spec, slots, positions)?;
 
         backend.begin_step(tokens.len())?;
         let mut x = match segment {
@@ -77,8 +92,11 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
         let mut per_layer = per_layer.map(|it| step.per_layer_embeddings(it, tokens, &x)).transpose()?;
 
         let states = self.state.begin_step(backend, tokens.len())?;
-        // Once the last layer with state has seen a row, the row matters only if it is an output.
-        let last_with_state = weights.layers.iter().rposition(Layer::has_state).filter(|_| outputs < tokens.len());
+        // Once the last layer with state has seen a row, the row matters only if it is an output, or if an MTP head
+        // needs its hidden state.
+        let head = self.head.as_mut().filter(|_| with_head);
+        let rows = if head.as_ref().is_some_and(|head| head.has_cache()) { tokens.len() } else { outputs };
+        let last_with_state = weights.layers.iter().rposition(Layer::has_state).filter(|_| rows < tokens.len());
         for (index, layer) in weights.layers.iter().enumerate() {
             // One token is soon done, and stopping inside it would cost a recurrent model its state.
             if tokens.len() > 1 && cancelled() {
@@ -96,6 +114,12 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
             step.layer(&mut x, layer, &mut states[..=index], per_layer.as_ref())?;
         }
         self.state.end_step(backend, tokens.len());
+        if let Some(head) = head.filter(|_| rows > 0) {
+            head.read(backend, network, &self.state, &FinishedStep { tokens, positions, residual: &x, rows })?;
+        }
+        if (1..rows).contains(&outputs) {
+            x = backend.tokens(&x, rows - outputs..rows)?;
+        }
         self.output = (outputs > 0).then(|| Output::new(x, outputs));
         Ok(true)
     }
@@ -116,7 +140,11 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
     }
 
     fn rewind(&mut self, network: &Network, length: usize) -> usize {
-        self.state.rewind(&lock(&self.backend), &network.weights.layers, length)
+        let kept = self.state.rewind(&lock(&self.backend), &network.weights.layers, length);
+        if let Some(head) = &mut self.head {
+            head.rewind(kept);
+        }
+        kept
     }
 
     fn snapshot(&mut self, is_provisional: bool) -> Result<()> {
@@ -128,11 +156,33 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
     }
 
     fn export(&self, out: &mut dyn Write) -> Result<()> {
-        self.state.export(&lock(&self.backend), out)
+        let backend = &*lock(&self.backend);
+        self.state.export(backend, out)?;
+        self.head.as_ref().map_or(Ok(()), |head| head.export(backend, self.state.length(), out))
     }
 
-    fn import(&mut self, length: usize, input: &mut dyn Read) -> Result<()> {
-        self.state.import(&lock(&self.backend), length, input)
+    fn import(&mut self, network: &Network, length: usize, input: &mut dyn Read) -> Result<()> {
+        let backend = &*lock(&self.backend);
+        self.state.import(backend, length, input)?;
+        self.head.as_mut().map_or(Ok(()), |head| head.import(backend, network.spec.hidden, length, input))
+    }
+
+    fn can_resume_at(&self, length: usize) -> bool {
+        self.head.as_ref().is_none_or(|head| head.can_resume_at(length))
+    }
+
+    fn draft(&mut self, network: &Network, input: DraftInput) -> Result<bool> {
+        let Some(head) = &mut self.head else { return Ok(false) };
+        head.draft(&lock(&self.backend), network, &mut self.state, input)
+    }
+
+    fn sample_draft(&self, request: &SampleRequest) -> Result<Sampled> {
+        self.head()?.sample(&lock(&self.backend), request)
+    }
+
+    #[cfg(test)]
+    fn draft_logits(&self) -> Result<Vec<f32>> {
+        lock(&self.backend).download(self.head()?.logits()?)
     }
 }
 
@@ -146,9 +196,14 @@ fn rope_angles<B: Backend>(backend: &B, rope: &RopeSpec, positions: &[usize]) ->
     backend.upload(&angles, 2 * rope.frequencies.len())
 }
 
-impl<B: Backend> Step<'_, B> {
-    /// Runs one layer on the residual `x`. The last of `states` is this layer's.
-    fn layer(
+impl<'a, B: Backend> Step<'a, B> {
+    pub fn new(backend: &'a B, spec: &'a Spec, slots: Range<usize>, positions: &[usize]) -> Result<Self> {
+        let angles = spec.ropes.iter().map(|rope| rope_angles(backend, rope, positions)).collect::<Result<_>>()?;
+        Ok(Self { backend, spec, slots, angles, selection: None, prefetcher: None })
+    }
+
+    /// Runs one layer on the residual `x`. The last of `states` is this layer's, if it has any.
+    pub fn layer(
         &mut self,
         x: &mut B::Rows,
         layer: &Layer,

@@ -11,6 +11,9 @@ mod costs;
 mod decoder;
 pub mod device_errors;
 mod growth;
+mod head;
+#[cfg(test)]
+mod head_tests;
 mod network;
 mod output;
 mod prefetch;

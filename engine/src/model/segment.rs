@@ -109,7 +109,7 @@ impl Contents {
         }
     }
 
-    fn next_position(&self) -> usize {
+    pub fn next_position(&self) -> usize {
         let advance = |span: &EmbeddedSpan| span.offsets.iter().max().map_or(0, |&highest| highest as usize + 1);
         let embedded_slots: usize = self.embeddings.iter().map(|span| span.slots.len()).sum();
         self.tokens.len() - embedded_slots + self.embeddings.iter().map(advance).sum::<usize>()

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use sconce_protocol::{Code, Diagnostic, HintPhrase};
 
 use super::decoder::{AnyDecoder, StepInput};
+use super::head::DraftInput;
 use super::{CacheGrowth, Contents, Network, Segment, device_errors};
 use crate::backend;
 use crate::backend::sampling::{SampleRequest, Sampled};
@@ -23,6 +24,8 @@ pub struct Sequence {
     contents: Contents,
     growth: Option<CacheGrowth>,
     files_checked_at: Instant,
+    /// Whether the network's draft head, if it has one, follows the steps.
+    with_head: bool,
 }
 
 impl Sequence {
@@ -34,6 +37,7 @@ impl Sequence {
             contents: Contents::default(),
             growth: network.growth.clone(),
             files_checked_at: Instant::now(),
+            with_head: true,
             network,
         })
     }
@@ -54,6 +58,12 @@ impl Sequence {
 
     /// Keeps at most the first `length` slots. [`Self::tokens`] then tells how many could be kept.
     pub fn rewind(&mut self, length: usize) {
+        // An MTP head needs the hidden state of the last token that stays. If that is gone, the token is read again.
+        let resumable = !self.with_head || length > self.tokens().len() || self.decoder.can_resume_at(length);
+        self.truncate(if resumable { length } else { length - 1 });
+    }
+
+    fn truncate(&mut self, length: usize) {
         let whole = self.contents.whole_segments(self.network.whole_blocks(length));
         self.contents.truncate(self.decoder.rewind(&self.network, whole));
     }
@@ -96,7 +106,8 @@ impl Sequence {
         if tokens.is_empty() {
             return Ok(());
         }
-        let input = StepInput { segment, positions: &self.contents.positions_of(segment), outputs };
+        let input =
+            StepInput { segment, positions: &self.contents.positions_of(segment), outputs, with_head: self.with_head };
         let stop = match self.decoder.step(&self.network, &input, cancelled) {
             Ok(true) => {
                 self.contents.push(segment);
@@ -105,7 +116,7 @@ impl Sequence {
             Ok(false) => Abort::Cancelled,
             Err(error) => self.failure(&error),
         };
-        self.rewind(held);
+        self.truncate(held);
         Err(stop)
     }
 
@@ -132,6 +143,35 @@ impl Sequence {
         self.decoder.sample(&self.network, output, request).map_err(|error| self.failure(&error))
     }
 
+    /// Says whether the draft head follows the next steps, which costs a little time. A head cannot catch up with
+    /// tokens that it has missed, so turning it on again empties the sequence.
+    pub fn use_head(&mut self, wanted: bool) {
+        if wanted && !self.with_head && self.network.weights.draft_head.is_some() {
+            self.rewind(0);
+        }
+        self.with_head = wanted;
+    }
+
+    /// Runs the draft head on `token`, which follows the sequence and the `depth` tokens that the head has read since.
+    /// Returns false if the head cannot guess here. The sequence itself stays as it is.
+    pub fn draft(&mut self, token: u32, depth: usize) -> Result<bool, Abort> {
+        if self.check_tokens(self.tokens().len() + depth, &[token]).is_err() {
+            return Ok(false);
+        }
+        let input = DraftInput { token, depth, position: self.contents.next_position() };
+        self.decoder.draft(&self.network, input).map_err(|error| self.failure(&error))
+    }
+
+    /// Samples a token from the logits of the last [`Self::draft`].
+    pub fn sample_draft(&self, request: &SampleRequest) -> Result<Sampled, Abort> {
+        self.decoder.sample_draft(request).map_err(|error| self.failure(&error))
+    }
+
+    #[cfg(test)]
+    pub fn draft_logits(&self) -> Vec<f32> {
+        self.decoder.draft_logits().unwrap()
+    }
+
     /// Writes the cache's entries for [`Self::contents`], in the layout of the back end.
     pub fn export_cache(&self, out: &mut dyn Write) -> io::Result<()> {
         self.decoder.export(out).map_err(io::Error::other)
@@ -146,7 +186,7 @@ impl Sequence {
         let length = contents.tokens().len();
         self.check_tokens(0, contents.tokens()).map_err(io::Error::other)?;
         self.make_room(length).map_err(|_| io::Error::other("there is not enough free memory for it"))?;
-        self.decoder.import(length, input).inspect_err(|_| self.rewind(0)).map_err(io::Error::other)?;
+        self.decoder.import(&self.network, length, input).inspect_err(|_| self.rewind(0)).map_err(io::Error::other)?;
         self.contents = contents;
         Ok(())
     }

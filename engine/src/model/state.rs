@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::WIDEST_DRAFT_STEP;
 use super::recurrent::{RecurrentState, input_bytes, state_bytes};
-use super::weights::{Layer, Mixer};
+use super::weights::{Attention, Layer, Mixer};
 use crate::backend::{Backend, Part, Result};
 
 /// Three snapshots allow a retry, and an edit of either of the last two messages.
@@ -104,11 +104,7 @@ impl<B: Backend> SequenceState<B> {
             Ok(match &layer.mixer {
                 Mixer::DeltaNet(delta) => LayerState::Recurrent(RecurrentState::new(backend, delta)?),
                 Mixer::Attention(attention) if attention.shares_cache_of().is_some() => LayerState::SharedKvCache,
-                Mixer::Attention(attention) => LayerState::KvCache(KvCache {
-                    attention: backend.cache(attention.cache, context)?,
-                    indexer: attention.indexer().map(|indexer| backend.cache(indexer.cache, context)).transpose()?,
-                    window: attention.spec.window,
-                }),
+                Mixer::Attention(attention) => LayerState::KvCache(KvCache::new(backend, attention, context)?),
             })
         };
         Ok(Self {
@@ -125,6 +121,15 @@ impl<B: Backend> SequenceState<B> {
 
     pub fn length(&self) -> usize {
         self.length
+    }
+
+    pub fn has_snapshot_at(&self, length: usize) -> bool {
+        self.snapshots.iter().any(|snapshot| snapshot.length == length)
+    }
+
+    /// The layers' state outside a step, for layers that only attend to it.
+    pub fn layers_mut(&mut self) -> &mut [LayerState<B>] {
+        &mut self.layers
     }
 
     /// The first slot that the token after `length` others may need from a sliding-window layer.
@@ -322,6 +327,14 @@ impl<B: Backend> SequenceState<B> {
 }
 
 impl<B: Backend> KvCache<B> {
+    pub fn new(backend: &B, attention: &Attention, context: usize) -> Result<Self> {
+        Ok(Self {
+            attention: backend.cache(attention.cache, context)?,
+            indexer: attention.indexer().map(|indexer| backend.cache(indexer.cache, context)).transpose()?,
+            window: attention.spec.window,
+        })
+    }
+
     fn ranges(&self, sliding: &[Range<usize>], length: usize) -> Vec<Range<usize>> {
         if self.window.is_some() { sliding.to_vec() } else { std::iter::once(0..length).collect() }
     }

@@ -1,7 +1,7 @@
 //! A model's weights in the one shape that the decoder runs, whatever file they came from.
 
 use crate::backend::{CacheShape, DeltaRule, Experts, Mlp, Norm};
-use crate::family::{AttentionSpec, Grouped, IndexerSpec, Latent};
+use crate::family::{AttentionSpec, Grouped, IndexerSpec, Latent, Spec};
 use crate::weights::{Linear, Matrix, Vector};
 
 pub struct Weights {
@@ -12,6 +12,54 @@ pub struct Weights {
     /// The norm before the output matrix: the final norm, with any divisor of the logits folded in.
     pub head_norm: Norm,
     pub head: Linear,
+    pub draft_head: Option<DraftHead>,
+}
+
+/// A few layers that guess the next tokens from the model's hidden state: an MTP head, or Gemma 4's assistant.
+pub struct DraftHead {
+    /// The description of the head's own layers.
+    pub spec: Spec,
+    pub kind: DraftHeadKind,
+    /// The projection of a token's embedding, followed by the hidden state before that token.
+    pub input: Linear,
+    pub layers: Vec<Layer>,
+    /// The norm after the last layer.
+    pub norm: Norm,
+    /// The size of the head's own tensors.
+    pub stored_bytes: u64,
+}
+
+pub enum DraftHeadKind {
+    /// One layer with a KV cache of its own, before the model's output matrix.
+    Mtp { embedding_norm: Norm, hidden_norm: Norm },
+    /// Narrower layers that read the model's KV caches. `feedback` projects their result to the model's width.
+    Assistant { output: Box<Linear>, feedback: Box<Linear> },
+}
+
+impl DraftHead {
+    pub fn name(&self) -> &'static str {
+        match self.kind {
+            DraftHeadKind::Mtp { .. } => "MTP head",
+            DraftHeadKind::Assistant { .. } => "Gemma 4 assistant",
+        }
+    }
+
+    pub fn has_cache(&self) -> bool {
+        matches!(self.kind, DraftHeadKind::Mtp { .. })
+    }
+
+    /// The head's own linears outside its layers. Each is projected alone.
+    pub fn projections(&self) -> Vec<&Linear> {
+        match &self.kind {
+            DraftHeadKind::Mtp { .. } => vec![&self.input],
+            DraftHeadKind::Assistant { output, feedback } => vec![&self.input, output, feedback],
+        }
+    }
+
+    /// The head's own large matrices that every guess reads.
+    pub fn always_read(&self) -> Vec<&Linear> {
+        self.layers.iter().flat_map(Layer::always_read).chain(self.projections()).collect()
+    }
 }
 
 /// Gemma 4's per-layer embedding: a small embedding of each token for each layer, made from a table and from the
@@ -152,6 +200,11 @@ pub fn stored_bytes<'a>(linears: impl Iterator<Item = &'a Linear>) -> u64 {
 impl Weights {
     pub fn always_read_bytes(&self) -> u64 {
         stored_bytes(self.layers.iter().flat_map(Layer::always_read).chain([&self.head]))
+    }
+
+    /// The layers of the draft head, if there is one.
+    pub fn draft_layers(&self) -> &[Layer] {
+        self.draft_head.as_ref().map_or(&[], |head| &head.layers)
     }
 
     /// Whether the embedding is the output matrix too.

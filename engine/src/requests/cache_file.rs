@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use super::Loaded;
 use crate::checkpoint::sibling_parts;
 use crate::job::{Abort, Control, Job};
-use crate::model::Contents;
+use crate::model::weights::DraftHead;
+use crate::model::{Contents, Network};
 
 const MAGIC: &[u8; 8] = b"sconceKV";
 /// Raise the version when this layout changes, or that of the cache's entries.
@@ -37,16 +38,6 @@ pub struct Identity {
 impl Identity {
     /// The context is not a part of the identity, except where it chooses LongRoPE's factors.
     pub fn new(model: &Path, report: &LoadReport, long_rope: bool) -> Self {
-        let mut paths: Vec<_> = match model.read_dir() {
-            Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(|path| is_model_file(path)).collect(),
-            Err(_) => gguf_parts(model),
-        };
-        paths.sort();
-        let stamp = |path: &Path| {
-            let metadata = path.metadata().ok()?;
-            let modified = metadata.modified().ok()?.duration_since(UNIX_EPOCH).unwrap_or_default();
-            Some((path.canonicalize().ok()?.display().to_string(), metadata.len(), modified.as_nanos()))
-        };
         // Each layer's entries have the layout of the device that runs it.
         let device = match report.division.map_or(0, |it| it.cpu_layers) {
             0 => report.device.to_string(),
@@ -55,9 +46,18 @@ impl Identity {
         let rope = if long_rope { ", the rope of a long context" } else { "" };
         Self {
             engine: env!("CARGO_PKG_VERSION").to_owned(),
-            files: paths.iter().filter_map(|path| stamp(path)).collect(),
+            files: stamps(model),
             settings: format!("{device}, {:?} kernels{rope}", report.kernels).to_lowercase(),
         }
+    }
+
+    /// Adds the MTP head, whose entries follow the model's. A `draft` beside such a head is the head's file.
+    pub fn with_head(mut self, network: &Network, draft: Option<&Path>) -> Self {
+        if network.weights.draft_head.as_ref().is_some_and(DraftHead::has_cache) {
+            self.files.extend(draft.into_iter().flat_map(stamps));
+            self.settings.push_str(" and an MTP head");
+        }
+        self
     }
 
     fn require_same(&self, saved: &Self) -> io::Result<()> {
@@ -72,6 +72,21 @@ impl Identity {
         };
         Err(io::Error::other(reason))
     }
+}
+
+/// The path, size and modification time of each of a model's files.
+fn stamps(model: &Path) -> Vec<(String, u64, u128)> {
+    let mut paths: Vec<_> = match model.read_dir() {
+        Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(|path| is_model_file(path)).collect(),
+        Err(_) => gguf_parts(model),
+    };
+    paths.sort();
+    let stamp = |path: &PathBuf| {
+        let metadata = path.metadata().ok()?;
+        let modified = metadata.modified().ok()?.duration_since(UNIX_EPOCH).unwrap_or_default();
+        Some((path.canonicalize().ok()?.display().to_string(), metadata.len(), modified.as_nanos()))
+    };
+    paths.iter().filter_map(stamp).collect()
 }
 
 /// The files of a GGUF model. Any part of a split GGUF stands for all of them.

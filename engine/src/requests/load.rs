@@ -64,7 +64,7 @@ pub fn load(engine: &mut Engine, path: &Path, options: &LoadOptions, job: &mut J
     let (network, mut report) = plan.load(engine.memory_gauge, job)?;
     describe_chat(&mut report, chat.as_ref(), options);
     engine.loaded = Some(Loaded {
-        identity: Identity::new(path, &report, network.uses_long_rope),
+        identity: Identity::new(path, &report, network.uses_long_rope).with_head(&network, options.draft.as_deref()),
         drafters: Drafters::new(&network),
         sequence: Sequence::new(network)?,
         chat: chat.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path)),

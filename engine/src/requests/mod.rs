@@ -48,6 +48,9 @@ impl Engine {
     /// engine is caught, and reported as an `internal-error` diagnostic.
     pub fn run(&mut self, request: Request, control: &Control, mut emit: impl FnMut(Event)) -> Outcome {
         let mut job = Job { control, emit: &mut emit };
+        if let Some(loaded) = &mut self.loaded {
+            loaded.sequence.use_head(!matches!(request, Request::Score { .. } | Request::Bench(_)));
+        }
         let result = catch_unwind(AssertUnwindSafe(|| self.dispatch(request, &mut job))).unwrap_or_else(|panic| {
             // The step that panicked may have left the KV cache half written.
             if let Some(loaded) = &mut self.loaded {

@@ -6,6 +6,7 @@ mod defaults;
 mod diffusion;
 mod endings;
 mod gguf;
+mod heads;
 mod limits;
 mod loading;
 mod manual;

@@ -40,13 +40,11 @@ pub struct Draft<'a> {
     pub guesses: &'a [Guess],
     /// The rules and the random number with which the target will sample the token that is to be guessed. A drafter
     /// that samples by them agrees with the target more often. The request asks for log-probabilities.
-    #[expect(dead_code, reason = "prompt lookup does not sample")]
     pub request: SampleRequest<'a>,
 }
 
 impl Draft<'_> {
     /// The token that the next guess follows.
-    #[expect(dead_code, reason = "prompt lookup needs only the number of guesses")]
     pub fn last_token(&self) -> u32 {
         self.guesses.last().map_or(self.next, |guess| guess.token)
     }
@@ -61,7 +59,6 @@ pub struct Guess {
 
 impl Guess {
     /// The guess that a drafter has sampled with [`Draft::request`], or `None` if its logits were not finite.
-    #[expect(dead_code, reason = "prompt lookup does not sample")]
     pub fn sampled(sampled: Sampled) -> Option<Self> {
         let Sampled::Token(choice) = sampled else { return None };
         let logprobs = choice.logprobs?;

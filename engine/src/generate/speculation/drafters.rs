@@ -1,6 +1,7 @@
 //! Chooses the drafters of a loaded model.
 
 use super::drafter::Drafter;
+use super::head::HeadDrafter;
 use super::policy::Policy;
 use crate::model::Network;
 
@@ -14,7 +15,7 @@ pub struct Drafters {
 impl Drafters {
     /// Chooses the drafters for `target`.
     pub fn new(target: &Network) -> Self {
-        Self::with(target, None)
+        Self::with(target, HeadDrafter::new(target).map(|head| Box::new(head) as _))
     }
 
     pub(super) fn with(target: &Network, trained: Option<Box<dyn Drafter>>) -> Self {

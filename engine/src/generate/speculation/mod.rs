@@ -6,6 +6,7 @@
 
 mod drafter;
 mod drafters;
+mod head;
 mod lookup;
 mod policy;
 

@@ -80,6 +80,7 @@ impl OpenGpu {
     fn shared_memory(&self, estimate: &MemoryEstimate, context: usize) -> Memory {
         let mut memory = estimate.at(context);
         memory.cache_bytes = self.backend.state_bytes(&estimate.weights.layers, context);
+        memory.cache_bytes += self.backend.state_bytes(estimate.weights.draft_layers(), context);
         memory.working_bytes *= WORKING_MEMORY_FACTOR;
         memory
     }

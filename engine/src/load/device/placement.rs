@@ -6,7 +6,9 @@ use super::gpu::AnyGpu;
 use crate::backend::check::{Heads, Workload};
 use crate::backend::{Boundary, Mlp};
 use crate::load::memory::MemoryEstimate;
-use crate::model::weights::{Layer, Mixer, Projections, SharedExpertMerge, Weights, stored_bytes};
+use crate::model::weights::{
+    Attention, DraftHead, Layer, Mixer, Projections, SharedExpertMerge, Weights, stored_bytes,
+};
 use crate::weights::Linear;
 
 /// Activations take this many times their size, because the buffer pool rounds each buffer up and keeps it for the next
@@ -77,6 +79,9 @@ impl Placement {
         memory.weights_bytes = stored_bytes(workload.linears.iter().copied()) + biases;
         memory.weights_bytes += if self.tables { weights.lookup_bytes() } else { 0 };
         memory.cache_bytes = gpu.state_bytes(layers, context);
+        if self.split(weights).is_none() {
+            memory.cache_bytes += gpu.state_bytes(weights.draft_layers(), context);
+        }
         let pooled = WORKING_MEMORY_FACTOR * (estimate.activation_bytes(layers, chunk) + scores);
         memory.working_bytes = pooled + copy + RESERVE;
         memory
@@ -90,17 +95,34 @@ impl Placement {
         // Attention runs where its KV cache is, even in a layer on the CPU that reads an earlier layer's cache.
         for (index, layer) in weights.layers.iter().enumerate() {
             let on_gpu = layer.attention().filter(|it| it.shares_cache_of().unwrap_or(index) < boundary.layers);
-            let heads = on_gpu.map(|it| Heads { queries: it.spec.heads, cache: it.cache, sinks: it.sinks.is_some() });
-            workload.attention.extend(heads);
+            workload.attention.extend(on_gpu.map(heads));
         }
         let head = boundary.output.then_some(&weights.head);
         for linear in weights.per_layer_embedding.iter().map(|it| &it.projection).chain(head) {
             workload.linears.push(linear);
             workload.projections.push(vec![linear]);
         }
+        if let Some(head) = weights.draft_head.as_ref().filter(|_| self.split(weights).is_none()) {
+            add_draft_head(&mut workload, head);
+        }
         workload.tables.extend(weights.lookup_tables().filter(|_| self.tables));
         workload.tables.extend((boundary.output && weights.is_tied()).then_some(&weights.embedding));
         workload
+    }
+}
+
+fn heads(attention: &Attention) -> Heads {
+    Heads { queries: attention.spec.heads, cache: attention.cache, sinks: attention.sinks.is_some() }
+}
+
+fn add_draft_head<'a>(workload: &mut Workload<'a>, head: &'a DraftHead) {
+    for layer in &head.layers {
+        add_layer(workload, layer, true);
+        workload.attention.extend(layer.attention().map(heads));
+    }
+    for linear in head.projections() {
+        workload.linears.push(linear);
+        workload.projections.push(vec![linear]);
     }
 }
 

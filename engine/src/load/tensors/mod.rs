@@ -3,6 +3,7 @@
 
 mod attention;
 mod delta;
+pub mod head;
 mod mlp;
 mod scope;
 
@@ -15,18 +16,39 @@ use crate::family::{AttentionSpec, IndexerSpec, LayerSpec, Mixer, Sparse, Spec};
 use crate::model::weights::{self, Layer, PerLayerEmbedding, PerLayerInput, Weights};
 use crate::weights::Linear;
 
-/// The returned weights may be run only if no error was reported.
+/// Where a checkpoint keeps a model's tensors.
+struct Layout<'a> {
+    top: Scope<'a>,
+    /// The scope of the embedding and the final norm.
+    body: Scope<'a>,
+    /// What comes before a layer's number.
+    layers_prefix: String,
+}
+
+impl<'a> Layout<'a> {
+    fn new(store: &'a Store<'a>, spec: &Spec) -> Self {
+        let has_layers = |body: &&str| store.names_from(&format!("{body}layers.")).next().is_some();
+        let body =
+            if store.is_gguf() { "" } else { names::BODIES.into_iter().find(has_layers).unwrap_or(names::BODIES[0]) };
+        let layers_prefix = if store.is_gguf() { "blk.".into() } else { format!("{body}layers.") };
+        let mut top = Scope { store, prefix: String::new(), expert: 0, norm_offset: 0.0 };
+        // Every converter to GGUF has already added the norms' offset, and so has MLX's for a model with DeltaNet layers.
+        if !store.is_gguf() && !delta::is_from_mlx(&top.under(&format!("{layers_prefix}0."))) {
+            top.norm_offset = spec.norm_offset;
+        }
+        Self { body: top.under(body), top, layers_prefix }
+    }
+
+    fn layer(&self, index: usize) -> Scope<'a> {
+        self.top.under(&format!("{}{index}.", self.layers_prefix))
+    }
+}
+
+/// The returned weights may be run only if no error was reported. They have no draft head yet.
 pub fn load(store: &Store, spec: &Spec) -> Weights {
-    let has_layers = |body: &&str| store.names_from(&format!("{body}layers.")).next().is_some();
-    let body =
-        if store.is_gguf() { "" } else { names::BODIES.into_iter().find(has_layers).unwrap_or(names::BODIES[0]) };
-    let layers_prefix = if store.is_gguf() { "blk.".into() } else { format!("{body}layers.") };
-    // Every converter to GGUF has already added the norms' offset, and so has MLX's for a model with DeltaNet layers.
-    let as_stored = |prefix: String| Scope { store, prefix, expert: 0, norm_offset: 0.0 };
-    let added = store.is_gguf() || delta::is_from_mlx(&as_stored(format!("{layers_prefix}0.")));
-    let scope = |prefix: String| Scope { norm_offset: if added { 0.0 } else { spec.norm_offset }, ..as_stored(prefix) };
-    let (top, body) = (scope(String::new()), scope(body.into()));
-    let layers: Vec<Scope> = (0..spec.layers.len()).map(|layer| scope(format!("{layers_prefix}{layer}."))).collect();
+    let layout = Layout::new(store, spec);
+    let Layout { top, body, .. } = &layout;
+    let layers: Vec<Scope> = (0..spec.layers.len()).map(|index| layout.layer(index)).collect();
 
     let indexed = has_indexers(&layers, spec);
     let embedding = body.linear(&names::EMBEDDING, spec.vocabulary, spec.hidden, false).matrix;
@@ -42,8 +64,16 @@ pub fn load(store: &Store, spec: &Spec) -> Weights {
     let layers =
         layers.iter().zip(&spec.layers).map(|(scope, layer)| load_layer(scope, spec, layer, indexed)).collect();
     let final_norm = body.norm(&names::FINAL_NORM, spec.hidden, spec.norm_epsilon);
-    let weights = Weights { embedding, per_layer_embedding, layers, head_norm: final_norm.clone(), final_norm, head };
-    report_leftovers(store, spec, &layers_prefix);
+    let weights = Weights {
+        embedding,
+        per_layer_embedding,
+        layers,
+        head_norm: final_norm.clone(),
+        final_norm,
+        head,
+        draft_head: None,
+    };
+    report_leftovers(&layout, spec);
     weights
 }
 
@@ -105,20 +135,22 @@ fn load_layer(scope: &Scope, spec: &Spec, layer: &LayerSpec, indexed: bool) -> L
     }
 }
 
-fn report_leftovers(store: &Store, spec: &Spec, layers_prefix: &str) {
+/// The tensors that were not taken, except those that no model needs.
+fn leftovers<'a>(store: &Store<'a>) -> impl Iterator<Item = &'a str> {
+    store.unused().into_iter().filter(|name| !names::NEEDLESS.iter().any(|it| name.ends_with(it)))
+}
+
+fn report_leftovers(layout: &Layout, spec: &Spec) {
+    let (store, layers_prefix) = (layout.top.store, layout.layers_prefix.as_str());
     let layers = spec.layers.len();
     let layer_of = |name: &str| name.strip_prefix(layers_prefix)?.split('.').next()?.parse::<usize>().ok();
     let is_vision =
         |name: &str| names::VISION.iter().any(|it| name.strip_prefix("model.").unwrap_or(name).starts_with(it));
-    // Some families keep their multi-token-prediction (MTP) layers under `mtp`, and do not number them after the
-    // others.
-    let mtp_prefix = |name: &str| {
-        ["mtp", "model.mtp", "language_model.mtp"]
-            .into_iter()
-            .find(|prefix| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.')))
-    };
-    let is_mtp = |name: &str| mtp_prefix(name).is_some() || spec.has_mtp_head && layer_of(name) >= Some(layers);
-    let left = store.unused().into_iter().filter(|name| !names::NEEDLESS.iter().any(|it| name.ends_with(it)));
+    let mtp_prefix = |name: &str| Some(names::MTP.into_iter().find(|it| name.starts_with(it))?.trim_end_matches('.'));
+    let is_mtp =
+        |name: &str| mtp_prefix(name).is_some() || spec.trailing_layers_are_mtp && layer_of(name) >= Some(layers);
+    let head = head::MtpPlace::find(layout, spec);
+    let left = leftovers(store).filter(|name| !head.as_ref().is_some_and(|head| head.holds(name)));
     let (vision, left): (Vec<_>, Vec<_>) = left.partition(|name| is_vision(name));
     let (mtp, unused): (Vec<_>, Vec<_>) = left.into_iter().partition(|name| is_mtp(name));
 
@@ -130,8 +162,8 @@ fn report_leftovers(store: &Store, spec: &Spec, layers_prefix: &str) {
     if let Some(first) = mtp.first() {
         let subject = mtp_prefix(first).map_or_else(|| format!("{layers_prefix}{layers}"), str::to_owned);
         let message = format!(
-            "All {layers} layers were built. The multi-token-prediction layers after them ({} tensors) were left \
-             out, which changes no answer.",
+            "All {layers} layers were built. The multi-token-prediction layers that sconce does not run ({} tensors) \
+             were left out, which changes no answer.",
             mtp.len()
         );
         store.findings.add(Diagnostic::new(Code::MtpLayersIgnored, subject, message, ""));

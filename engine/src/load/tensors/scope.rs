@@ -16,6 +16,15 @@ pub struct Scope<'a> {
 }
 
 impl Scope<'_> {
+    /// The scope of the names that go on with `prefix`.
+    pub fn under(&self, prefix: &str) -> Self {
+        Self { prefix: format!("{}{prefix}", self.prefix), ..self.clone() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.store.names_from(&self.prefix).next().is_none()
+    }
+
     fn spellings(&self, name: &Name) -> impl Iterator<Item = String> {
         let spellings = if self.store.is_gguf() { name.gguf } else { name.safetensors };
         spellings.iter().map(|it| format!("{}{}", self.prefix, it.replace('#', &self.expert.to_string())))

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::Translation;
-use super::keys::ROPE_SCALING;
+use super::keys::{ASSISTANT, ROPE_SCALING};
 use crate::checkpoint::excerpt;
 
 impl Translation<'_> {
@@ -11,8 +11,10 @@ impl Translation<'_> {
         let embedded = self.tensors.get("token_embd.weight").and_then(|table| table.shape.first());
         self.set(json!({ "vocab_size": embedded.map_or(self.get("vocab_size").cloned(), |&rows| Some(rows.into())) }));
         self.spellings.insert("vocab_size", "the height of token_embd.weight".into());
-        // The count of blocks includes the multi-token-prediction layers.
-        if let (Some(blocks), Some(mtp_layers)) = (self.integer("block_count"), self.integer("nextn_predict_layers")) {
+        // The count of blocks includes the multi-token-prediction layers. An assistant counts all of its own as such.
+        if let (Some(blocks), Some(mtp_layers)) = (self.integer("block_count"), self.integer("nextn_predict_layers"))
+            && self.architecture != ASSISTANT.0
+        {
             self.set(json!({ "num_hidden_layers": blocks - mtp_layers }));
         }
         let key_width =
@@ -94,7 +96,7 @@ impl Translation<'_> {
             let shared_out = shared_out.and_then(|(hidden, heads)| hidden.checked_div(heads)).filter(|_| layers == 62);
             self.set(json!({ "query_pre_attn_scalar": shared_out.or(self.integer("attention.key_length")) }));
         }
-        if self.architecture != "gemma4" {
+        if !self.architecture.starts_with("gemma4") {
             return;
         }
         let of_layer = |key: &str, layer: i64| {

@@ -25,8 +25,11 @@ pub const ARCHITECTURES: [(&str, &str, bool); 21] = [
     ("bailingmoe2", "bailing_moe", false),
 ];
 
+/// The same for Gemma 4's assistant, which is not offered as a model.
+pub const ASSISTANT: (&str, &str, bool) = ("gemma4-assistant", "gemma4_assistant", false);
+
 /// Each key of `config.json`, the GGUF key that means the same, and whether zero there stands for "not set".
-pub const EQUIVALENT_KEYS: [(&str, &str, bool); 43] = [
+pub const EQUIVALENT_KEYS: [(&str, &str, bool); 44] = [
     ("num_hidden_layers", "block_count", false),
     ("num_nextn_predict_layers", "nextn_predict_layers", true),
     ("max_position_embeddings", "context_length", false),
@@ -70,6 +73,7 @@ pub const EQUIVALENT_KEYS: [(&str, &str, bool); 43] = [
     ("final_logit_softcapping", "final_logit_softcapping", true),
     ("num_kv_shared_layers", "attention.shared_kv_layers", false),
     ("hidden_size_per_layer_input", "embedding_length_per_layer_input", false),
+    ("backbone_hidden_size", "embedding_length_out", false),
 ];
 
 /// Keys that llama.cpp reads either as one number or as a list with one for each layer.

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use sconce_protocol::{Code, Diagnostic, HintPhrase};
 use serde_json::{Map, Value, json};
 
-use self::keys::{ARCHITECTURES, EQUIVALENT_KEYS, PER_LAYER};
+use self::keys::{ARCHITECTURES, ASSISTANT, EQUIVALENT_KEYS, PER_LAYER};
 use super::Metadata;
 use crate::checkpoint::tensor::{Kind, Tensors};
 use crate::checkpoint::{Config, Findings, embedding, excerpt};
@@ -27,7 +27,9 @@ pub fn translate<'a>(metadata: &Metadata, tensors: &Tensors, findings: &'a Findi
         return None;
     }
     let declared = metadata.get(KEY).unwrap_or(&Value::Null);
-    let Some(&(architecture, model_type, adjacent)) = ARCHITECTURES.iter().find(|it| declared == it.0) else {
+    let Some(&(architecture, model_type, adjacent)) =
+        ARCHITECTURES.iter().chain([&ASSISTANT]).find(|it| declared == it.0)
+    else {
         let known: Vec<_> = ARCHITECTURES.iter().map(|it| it.0).collect();
         let message = format!("{KEY} is {}, which sconce cannot run.", excerpt(declared));
         let hint = format!("Choose a GGUF of one of these architectures: {}.", known.join(", "));
@@ -145,7 +147,7 @@ impl<'a> Translation<'a> {
             }
         }
         // The default base frequency is Llama's, and would be wrong for Gemma 4.
-        if self.architecture == "gemma4" && self.get("rope.freq_base").is_none() {
+        if self.architecture.starts_with("gemma4") && self.get("rope.freq_base").is_none() {
             let key = own("rope.freq_base");
             let message = format!("{key} is missing, so the model's rope is unknown.");
             let hint = "Use a GGUF made by llama.cpp's converter, such as ggml-org's.";

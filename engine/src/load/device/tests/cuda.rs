@@ -48,6 +48,12 @@ fn newer_cases_hold() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU or the simulator"]
+fn draft_heads_hold() {
+    assert_heads_hold(&open);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
 fn quant_cases_hold() {
     assert_cases_hold("quant", QUANTIZED_BOUND);
 }

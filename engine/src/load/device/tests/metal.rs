@@ -49,6 +49,12 @@ fn quantized_cases_hold() {
 
 #[test]
 #[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
+fn draft_heads_hold() {
+    super::assert_heads_hold(&|| Ok(Box::new(Gpu::new(Watch::default().driver())?)));
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
 fn gguf_cases_hold() {
     assert_cases_hold(&["gguf"]);
 }

@@ -104,6 +104,32 @@ fn load_within(case: &str, options: &LoadOptions, gpu_free: u64, open: Opener) -
     load_with(case, options, Device::Cuda, |findings| open_within(options, gpu_free, open, findings))
 }
 
+/// Holds the logits of each draft head to its reference, and checks that a model which is split goes without its head.
+fn assert_heads_hold(open: Opener) {
+    for case in &testing::HEADS {
+        let mut options = options(Device::Cuda);
+        options.draft = case.draft_path();
+        let plan = |free| {
+            let (checkpoint, mut diagnostics) = (Checkpoint::open(&case.model_path()).unwrap(), Vec::new());
+            let open_gpu = |findings: &Findings| open_within(&options, free, open, findings);
+            (Plan::with_gpu(&checkpoint, &options, open_gpu, &mut diagnostics).unwrap(), diagnostics)
+        };
+        let (whole, mut diagnostics) = plan(u64::MAX);
+        let (mut model, mut report) = testing::start(whole, &mut diagnostics).unwrap();
+        let (_, mean) = case.errors(&mut model, 7);
+        assert!(report.device == Device::Cuda && f64::from(mean) <= FLOAT_BOUND, "{case:?}: {mean}");
+        assert_eq!(model.network().backend.new_fallbacks(), [], "{case:?}");
+
+        while report.drafter.is_some() {
+            assert_eq!(division(&report).on_cpu(), None, "{case:?}");
+            let (tighter, diagnostics) = plan(need(&report) - 1);
+            report = tighter.report();
+            assert_eq!(diagnostics.iter().any(|it| it.code == Code::DraftUnused), report.drafter.is_none());
+        }
+        assert_eq!(division(&report).on_cpu(), None, "{case:?} gave up its place on the GPU before its head");
+    }
+}
+
 fn division(report: &LoadReport) -> Division {
     report.division.expect("it runs on the GPU")
 }

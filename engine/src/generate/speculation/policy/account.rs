@@ -35,6 +35,11 @@ impl Account {
         self.resting == 0 && self.credit > 0.0
     }
 
+    /// Whether the drafter has had to rest, and has not proved itself since.
+    pub fn is_probing(&self) -> bool {
+        self.next_rest > SHORTEST_REST
+    }
+
     /// The most that the next draft may lose.
     pub fn stake(&self) -> f64 {
         self.slack.min(self.credit)
@@ -42,8 +47,7 @@ impl Account {
 
     /// The most that catching up may cost now.
     pub fn reading_budget(&self) -> f64 {
-        let is_probe = self.next_rest > SHORTEST_REST;
-        if is_probe { self.stake() / 2.0 } else { self.credit / 2.0 }
+        if self.is_probing() { self.stake() / 2.0 } else { self.credit / 2.0 }
     }
 
     pub fn note_token(&mut self) {

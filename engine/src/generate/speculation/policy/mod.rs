@@ -26,7 +26,9 @@ use crate::model::{StepCosts, WIDEST_DRAFT_STEP};
 const MARGIN: f64 = 1.15;
 /// The rate that a trained drafter is assumed to reach, and the cost of the drafts whose measurement counts as much.
 const PRIOR_RATE: (f64, f64) = (1.2, 4.0);
-/// What each draft keeps of the earlier measurements of a trained drafter.
+/// The rate of a good drafter on easy text, with its weight.
+const HOPED_RATE: (f64, f64) = (2.5, 2.0);
+/// What each step keeps of the earlier measurements of a trained drafter.
 const FADE: f64 = 0.95;
 /// The estimated cost of reading a token in a wide step, as a share of the cost of a guess.
 const READING_SHARE: f64 = 0.15;
@@ -100,7 +102,9 @@ impl Policy {
     /// Records the time of the target's step.
     pub fn note_step(&mut self, width: usize, took: Duration) {
         let cost = self.timing.note_step(width, took);
-        if let Some(draft) = self.trained.as_mut().and_then(|trained| trained.open.as_mut()) {
+        let Some(trained) = &mut self.trained else { return };
+        trained.rate.fade(FADE);
+        if let Some(draft) = &mut trained.open {
             draft.cost += cost;
         }
     }
@@ -112,7 +116,7 @@ impl Policy {
             return 0;
         }
         let rival = self.trained.as_ref().filter(|trained| trained.account.may_draft());
-        let (mut best, mut best_rate) = (0, rival.map_or(MARGIN, |trained| trained.rate().max(MARGIN)));
+        let (mut best, mut best_rate) = (0, rival.map_or(MARGIN, |trained| trained.hoped_rate().max(MARGIN)));
         let (mut all_right, mut tokens) = (1.0, 1.0);
         for (length, guess) in (1..).zip(guesses) {
             all_right *= self.lookup.of(guess);
@@ -134,7 +138,9 @@ impl Policy {
     /// Records that the trained drafter read so many `tokens` to catch up.
     pub fn note_reading(&mut self, tokens: usize, took: Duration) {
         let Some(trained) = self.trained.as_mut().filter(|_| tokens > 0) else { return };
-        let cost = self.timing.cost_of(took, trained.guess_cost().max(tokens as f64 * trained.reading_cost()));
+        let expected = trained.guess_cost().max(tokens as f64 * trained.reading_cost());
+        // Long reads are too rare to correct a wrong estimate little by little.
+        let cost = self.timing.cost_of(took, expected, 4.0 * expected + 2.0);
         trained.account.pay_for_reading(cost);
         // A narrow step costs about as much as a guess, and says little about wide ones.
         if tokens >= LEAST_READING {
@@ -181,7 +187,8 @@ impl Policy {
             }
         }
         let attempts = guesses.len().max(1) as f64;
-        let cost = self.timing.cost_of(took, attempts * trained.guess_cost());
+        let expected = attempts * trained.guess_cost();
+        let cost = self.timing.cost_of(took, expected, 2.0 * expected + 0.5);
         trained.guess_cost.fade(FADE);
         trained.guess_cost.add(cost, attempts);
         trained.acceptance.expect(guesses);
@@ -216,12 +223,20 @@ impl Trained {
         self.rate.mean_with(PRIOR_RATE.0, PRIOR_RATE.1).max(1.0)
     }
 
+    /// The rate that prompt lookup has to beat. It rises while the drafter is not asked, or a lookup that is only fair
+    /// would keep a better drafter from ever being measured.
+    fn hoped_rate(&self) -> f64 {
+        if self.account.is_probing() { self.rate() } else { self.rate.mean_with(HOPED_RATE.0, HOPED_RATE.1) }
+    }
+
     fn settle(&mut self) {
         let Some(draft) = self.open.take() else { return };
         // A cancelled step has reported no cost.
         let (tokens, cost) = ((1 + draft.accepted) as f64, draft.cost.max(1.0));
         self.account.settle_draft(tokens - cost);
-        self.rate.fade(FADE);
         self.rate.add(tokens, cost);
     }
 }
+
+#[cfg(test)]
+mod tests;

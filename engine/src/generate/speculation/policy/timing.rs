@@ -8,7 +8,7 @@ use crate::model::{StepCosts, WIDEST_DRAFT_STEP};
 /// How many plain steps start a reply. Their time depends on the length of the conversation.
 const FIRST_PLAIN_STEPS: usize = 2;
 /// After this many steps with a draft, a plain step is timed again.
-const PLAIN_STEP_INTERVAL: usize = 32;
+const PLAIN_STEP_INTERVAL: usize = 48;
 /// What each step keeps of the earlier times of plain steps.
 const PLAIN_FADE: f64 = 0.97;
 /// What each step keeps of the earlier times of wider steps. A width that a busy machine made look slow thus returns to
@@ -58,11 +58,11 @@ impl Timing {
         self.timed && (self.plain_steps_due > 0 || self.steps_since_plain >= PLAIN_STEP_INTERVAL)
     }
 
-    /// The cost of work that `took` so long and was `expected` to cost so much. It is capped, so that one stall of the
-    /// machine moves a mean only a little.
-    pub fn cost_of(&self, took: Duration, expected: f64) -> f64 {
+    /// The cost of work that `took` so long and was `expected` to cost so much. It is at most `most`, so that one stall
+    /// of the machine moves a mean only a little.
+    pub fn cost_of(&self, took: Duration, expected: f64, most: f64) -> f64 {
         match self.plain.mean() {
-            Some(plain) if plain > 0.0 => f64::min(took.as_secs_f64() / plain, 2.0 * expected + 0.5),
+            Some(plain) if plain > 0.0 => f64::min(took.as_secs_f64() / plain, most),
             _ => expected,
         }
     }
@@ -88,7 +88,9 @@ impl Timing {
             return 1.0;
         }
         self.steps_since_plain += 1;
-        let (cost, estimated) = (self.cost_of(took, self.step(width)).max(1.0), self.estimated_addition(width));
+        let expected = self.step(width);
+        let cost = self.cost_of(took, expected, 2.0 * expected).max(1.0);
+        let estimated = self.estimated_addition(width);
         self.by_width[width].add(cost - 1.0, estimated);
         self.all_widths.add(cost - 1.0, estimated);
         cost

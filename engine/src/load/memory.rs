@@ -3,6 +3,7 @@
 use sconce_protocol::{Code, Diagnostic, HintPhrase, Kernels, Memory, format_bytes};
 
 use super::context::{Fit, with_room_to_spare};
+use super::draft::DraftPlan;
 use crate::backend::{Boundary, Cpu, Reference};
 use crate::family::Spec;
 use crate::model::weights::{ExpertBytes, Layer, Mixer, Weights, stored_bytes};
@@ -10,6 +11,13 @@ use crate::model::{WIDEST_DRAFT_STEP, state};
 
 /// The memory of the program itself, with a large tokenizer.
 const BASE_BYTES: u64 = 20 << 20;
+
+/// Adds a draft model's memory to its target's. None of it can stay on disk.
+pub fn add(memory: &mut Memory, draft: Memory) {
+    memory.weights_bytes += draft.weights_bytes;
+    memory.cache_bytes = memory.cache_bytes.saturating_add(draft.cache_bytes);
+    memory.working_bytes += draft.working_bytes;
+}
 
 /// Estimates how much of the host's memory a model needs.
 #[derive(Clone, Copy)]
@@ -21,6 +29,8 @@ pub struct MemoryEstimate<'a> {
     pub chunk: usize,
     /// The part of the model that a GPU holds in memory of its own.
     pub gpu_share: Option<Boundary>,
+    /// The draft model, which runs only beside a model that is all on one device.
+    pub draft: Option<&'a DraftPlan>,
 }
 
 impl MemoryEstimate<'_> {
@@ -44,6 +54,16 @@ impl MemoryEstimate<'_> {
             BASE_BYTES + self.activation_bytes(self.with_work_for_the_cpu(), self.chunk.min(context));
         // The experts of the running layer must be in memory.
         memory.streamable_bytes = experts.all.saturating_sub(experts.layer).min(memory.weights_bytes);
+        if let Some(draft) = self.draft.filter(|_| self.gpu_share.is_none()) {
+            add(&mut memory, draft.plan.estimate().beside_another(draft.context_beside(context)));
+        }
+        memory
+    }
+
+    /// The memory that this model adds to a program that already runs another.
+    pub fn beside_another(&self, context: usize) -> Memory {
+        let mut memory = self.at(context);
+        memory.working_bytes -= BASE_BYTES;
         memory
     }
 

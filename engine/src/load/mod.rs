@@ -6,6 +6,7 @@
 mod context;
 mod cpu;
 mod device;
+mod draft;
 mod fold;
 mod head;
 mod memory;
@@ -19,4 +20,6 @@ mod tests;
 
 pub use context::{USUAL_CONTEXT, with_room_to_spare};
 pub use device::gpu_memory_free;
+pub use draft::LoadedDraft;
 pub use plan::Plan;
+pub use start::Started;

@@ -4,6 +4,7 @@ use sconce_protocol::{Device, Diagnostic, LoadOptions, LoadReport};
 
 use super::context::{self, ContextChoice, Fit};
 use super::device::{GpuPlan, OpenGpu};
+use super::draft::DraftPlan;
 use super::memory::MemoryEstimate;
 use super::{cpu, head, tensors};
 use crate::checkpoint::{Checkpoint, Findings, MappedFiles, Store};
@@ -11,6 +12,7 @@ use crate::family::{self, Spec};
 use crate::model::ContextRange;
 use crate::model::weights::{DraftHead, Weights};
 use crate::simd::InstructionSet;
+use crate::text::Tokenizer;
 
 /// The tokens in a step of prefill on the CPU. More would unpack the weights less often, but take more working memory.
 pub(super) const CHUNK: usize = 512;
@@ -28,6 +30,11 @@ pub struct Plan {
     pub(super) gpu: Option<GpuPlan>,
     /// The draft head while it has no place in `weights`, so that it has no say in the context and the device.
     spare_head: Option<DraftHead>,
+    pub(super) draft: Option<Box<DraftPlan>>,
+    /// The draft model while it has no room.
+    spare_draft: Option<Box<DraftPlan>>,
+    /// For a draft model, the host memory that its target's weights take.
+    pub(super) target_bytes: u64,
     /// The size of the tensors that the model uses.
     stored_bytes: u64,
     context_choice: ContextChoice,
@@ -51,6 +58,7 @@ impl Plan {
         let mut plan = Self::check(checkpoint, options, &findings);
         let opened = open_gpu(&findings);
         if let Some(plan) = &mut plan {
+            plan.draft = DraftPlan::find(checkpoint, &plan.spec, options, &findings).map(Box::new);
             if let Some(opened) = opened {
                 plan.choose_context(Some(&opened));
                 plan.gpu = opened.if_it_fits(&plan.estimate(), plan.cpu_report.context, plan.memory_free, &findings);
@@ -58,14 +66,14 @@ impl Plan {
             if plan.gpu.is_none() {
                 plan.fit_to_cpu(&findings);
             }
-            plan.give_up_spare_head(&findings);
+            plan.give_up_spare_drafters(&findings);
         }
         let plan = plan.filter(|_| !findings.has_errors());
         diagnostics.extend(findings.into_diagnostics());
         plan
     }
 
-    fn check(checkpoint: &Checkpoint, options: &LoadOptions, findings: &Findings) -> Option<Self> {
+    pub(super) fn check(checkpoint: &Checkpoint, options: &LoadOptions, findings: &Findings) -> Option<Self> {
         let family = checkpoint.config(findings).and_then(|config| family::read(&config));
         let (store, (architecture, spec)) = Store::new(checkpoint, findings).zip(family)?;
         let weights = tensors::load(&store, &spec);
@@ -96,6 +104,9 @@ impl Plan {
             memory_free: options.memory_free,
             gpu: None,
             spare_head,
+            draft: None,
+            spare_draft: None,
+            target_bytes: 0,
             stored_bytes: store.used_bytes(),
             context_choice,
             cpu_report: report,
@@ -109,7 +120,13 @@ impl Plan {
             None => plan.estimate().fit(context, plan.memory_free),
         };
         let head = self.weights.draft_head.take().or(self.spare_head.take());
-        let context = self.context_choice.choose(|context| fit(self, context));
+        // The user has named the draft model, so the default context leaves room for it if any context does.
+        self.draft = self.draft.take().or(self.spare_draft.take());
+        let mut context = self.context_choice.choose(|context| fit(self, context));
+        if self.draft.is_some() && fit(self, context) > Fit::Tight {
+            self.spare_draft = self.draft.take();
+            context = self.context_choice.choose(|context| fit(self, context));
+        }
         self.context_range = context::range(context, self.spec.context_limit, |context| fit(self, context));
         self.weights.draft_head = head;
         if fit(self, context) > Fit::Tight {
@@ -119,11 +136,25 @@ impl Plan {
         self.cpu_report.memory = self.estimate().at(context);
     }
 
-    /// Warns of a draft head that has found no room.
-    pub(super) fn give_up_spare_head(&mut self, findings: &Findings) {
+    /// Warns of a draft head or a draft model that has found no room.
+    pub(super) fn give_up_spare_drafters(&mut self, findings: &Findings) {
+        if let Some(spare) = self.spare_draft.take().filter(|_| !findings.has_errors()) {
+            findings.add(spare.no_room(self.cpu_report.context));
+        }
         if let Some(spare) = self.spare_head.take().filter(|_| !findings.has_errors()) {
             findings.add(head::no_room(&spare));
         }
+    }
+
+    /// Refuses a draft model whose tokens are not those of this model's `tokenizer`.
+    pub fn check_draft_vocabulary(&self, tokenizer: &Tokenizer) -> Result<(), Diagnostic> {
+        self.draft.as_ref().map_or(Ok(()), |draft| draft.check_vocabulary(tokenizer, self.spec.vocabulary))
+    }
+
+    /// Makes this the plan of a draft model with this `context`, beside a target whose weights take `target_bytes`.
+    pub(super) fn place_beside(&mut self, context: usize, target_bytes: u64) {
+        self.cpu_report.context = context;
+        self.target_bytes = target_bytes;
     }
 
     /// The host memory that the model needs if the CPU runs all of it.
@@ -135,6 +166,7 @@ impl Plan {
             kernels: self.cpu_report.kernels,
             chunk: CHUNK,
             gpu_share: None,
+            draft: self.draft.as_deref(),
         }
     }
 
@@ -151,7 +183,8 @@ impl Plan {
     /// How the model would run, if the GPU passes its check at load.
     pub fn report(&self) -> LoadReport {
         let mut report = self.cpu_report.clone();
-        report.drafter = self.weights.draft_head.as_ref().map(|head| head.name().into());
+        let head = self.weights.draft_head.as_ref().map(|head| head.name().into());
+        report.drafter = self.draft.as_ref().map(|draft| draft.name.clone()).or(head);
         if let Some(gpu) = &self.gpu {
             gpu.describe(&mut report);
         }

@@ -8,7 +8,7 @@ use super::device::{GpuPlan, Placement};
 use super::memory::MemoryEstimate;
 use super::page_in::page_in;
 use super::plan::CHUNK;
-use super::{Plan, fold};
+use super::{LoadedDraft, Plan, fold};
 use crate::backend::{Cpu, Reference};
 use crate::checkpoint::Findings;
 use crate::job::{Abort, Job};
@@ -17,23 +17,40 @@ use crate::model::{CacheGrowth, MemoryGauge, Network, Prefetcher, SharedBackend,
 /// What one more token adds to a step of generation, as a share of a step of one token.
 const TOKEN_COST: f64 = 0.25;
 
+/// A model that is ready to run.
+pub struct Started {
+    pub network: Arc<Network>,
+    /// How the model really runs.
+    pub report: LoadReport,
+    pub draft: Option<LoadedDraft>,
+}
+
 impl Plan {
-    /// Loads the model on a back end of its own, and reports how it really runs. With a `gauge`, its sequences check
-    /// the free memory again as their caches grow.
-    pub fn load(mut self, gauge: Option<MemoryGauge>, job: &mut Job<'_>) -> Result<(Arc<Network>, LoadReport), Abort> {
+    /// Loads the model and its draft model on a back end of their own. With a `gauge`, their sequences check the free
+    /// memory again as their caches grow.
+    pub fn load(mut self, gauge: Option<MemoryGauge>, job: &mut Job<'_>) -> Result<Started, Abort> {
         page_in(&self, job)?;
         self.check_gpu(job)?;
-        let report = self.report();
+        let mut report = self.report();
         let placement = self.gpu.as_ref().map(|gpu| gpu.placement);
         let backend = self.start_backend(&report)?;
-        Ok((self.into_network(backend, placement, &report, gauge)?, report))
+        let draft = self.draft.take();
+        let on_host = MemoryEstimate { gpu_share: placement.map(|it| it.boundary), ..self.estimate() };
+        let weights_bytes = on_host.at(report.context).weights_bytes;
+        let network = self.into_network(backend, placement, &report, gauge)?;
+
+        let Some(draft) = draft else { return Ok(Started { network, report, draft: None }) };
+        let draft = draft.load(&network, weights_bytes, gauge, job)?;
+        if draft.is_none() {
+            report.drafter = None;
+        }
+        Ok(Started { network, report, draft })
     }
 
     /// Loads the model on the back end of another network, such as a draft model beside its target.
     ///
     /// The plan must have been made for the CPU, with the memory that the other network leaves. A back end that is
     /// split between a GPU and the CPU splits this network at the same layers.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no request loads a second network"))]
     pub fn load_on(
         self,
         backend: &SharedBackend,
@@ -60,7 +77,7 @@ impl Plan {
         self.gpu = gpu.if_it_works(&self.weights, context, &|| job.control.is_cancelled(), &findings);
         if self.gpu.is_none() {
             self.fit_to_cpu(&findings);
-            self.give_up_spare_head(&findings);
+            self.give_up_spare_drafters(&findings);
         }
         job.unless_cancelled()?;
         if findings.has_errors() {
@@ -96,7 +113,8 @@ impl Plan {
         let growth = gauge.map(|gauge| {
             let estimate = MemoryEstimate { gpu_share: placement.map(|it| it.boundary), ..self.estimate() };
             let memory = estimate.at(context);
-            let resident_bytes = memory.weights_bytes - memory.streamable_bytes;
+            // A draft model also leaves room for its target, so that it is the first to give up.
+            let resident_bytes = memory.weights_bytes - memory.streamable_bytes + self.target_bytes;
             CacheGrowth::new(gauge, resident_bytes, context, |tokens| estimate.grown_bytes(tokens))
         });
         let Self { mut spec, mut weights, files, instruction_set, context_range, .. } = self;

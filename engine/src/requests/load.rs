@@ -11,7 +11,7 @@ use crate::checkpoint::{Checkpoint, Source};
 use crate::generate::Drafters;
 use crate::generate::window::Conversation;
 use crate::job::{Abort, Job, invalid};
-use crate::load::Plan;
+use crate::load::{Plan, Started};
 use crate::model::Sequence;
 use crate::text::ChatFormat;
 
@@ -26,6 +26,9 @@ fn examine(path: &Path, options: &LoadOptions, job: &mut Job<'_>) -> Result<(Pla
     let chat = ChatFormat::load(checkpoint.source(), &mut found).map_err(|error| found.push(error));
     let (Some(plan), Ok(chat)) = (plan, chat) else { return Err(Abort::Failed(found)) };
     job.report_all(found);
+    if let Some(chat) = &chat {
+        plan.check_draft_vocabulary(&chat.tokenizer)?;
+    }
     if chat.is_none() {
         job.report(no_tokenizer(Code::TokenizerMissing, path));
     }
@@ -61,11 +64,11 @@ pub fn load(engine: &mut Engine, path: &Path, options: &LoadOptions, job: &mut J
     // Two models may not fit at once. The first progress event tells the caller that the old one is gone.
     engine.loaded = None;
     job.progress(Stage::Loading, 0, plan.report().layers);
-    let (network, mut report) = plan.load(engine.memory_gauge, job)?;
+    let Started { network, mut report, draft } = plan.load(engine.memory_gauge, job)?;
     describe_chat(&mut report, chat.as_ref(), options);
     engine.loaded = Some(Loaded {
         identity: Identity::new(path, &report, network.uses_long_rope).with_head(&network, options.draft.as_deref()),
-        drafters: Drafters::new(&network),
+        drafters: Drafters::new(&network, draft),
         sequence: Sequence::new(network)?,
         chat: chat.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path)),
         sampling: report.sampling.clone(),

@@ -4,6 +4,7 @@ mod cache;
 mod context;
 mod defaults;
 mod diffusion;
+mod draft_model;
 mod endings;
 mod gguf;
 mod heads;

@@ -1,8 +1,10 @@
 //! Chooses the drafters of a loaded model.
 
+use super::draft_model::DraftModel;
 use super::drafter::Drafter;
 use super::head::HeadDrafter;
 use super::policy::Policy;
+use crate::load::LoadedDraft;
 use crate::model::Network;
 
 /// What speculation keeps from one reply of a loaded model to the next. Prompt lookup starts afresh with each reply.
@@ -13,12 +15,12 @@ pub struct Drafters {
 }
 
 impl Drafters {
-    /// Chooses the drafters for `target`.
-    pub fn new(target: &Network) -> Self {
-        Self::with(target, HeadDrafter::new(target).map(|head| Box::new(head) as _))
-    }
-
-    pub(super) fn with(target: &Network, trained: Option<Box<dyn Drafter>>) -> Self {
+    /// Chooses the drafters for `target`: its `draft` model, or else its own head if it has one.
+    pub fn new(target: &Network, draft: Option<LoadedDraft>) -> Self {
+        let trained: Option<Box<dyn Drafter>> = match draft {
+            Some(LoadedDraft { name, sequence }) => Some(Box::new(DraftModel::new(name, sequence, target))),
+            None => HeadDrafter::new(target).map(|head| Box::new(head) as _),
+        };
         let policy = Policy::new(target.step_costs, trained.as_ref().map(|drafter| drafter.cost()));
         Self { trained, policy }
     }

@@ -4,6 +4,7 @@
 //! equals the draft's, the next logits are already there. A [`Drafter`] guesses, and the [`Policy`] decides which
 //! drafter is asked and for how many tokens.
 
+mod draft_model;
 mod drafter;
 mod drafters;
 mod head;
@@ -16,7 +17,7 @@ use drafter::{Draft, Drafter, Guess};
 pub use drafters::Drafters;
 use lookup::Lookup;
 use policy::Policy;
-use sconce_protocol::{Code, Diagnostic};
+use sconce_protocol::{Code, Diagnostic, HintPhrase};
 
 use super::sampler::Requests;
 use super::{logits, prefill};
@@ -261,7 +262,7 @@ fn ask(
 fn drafter_failed(name: &str, causes: &[Diagnostic]) -> Diagnostic {
     let causes: Vec<&str> = causes.iter().map(|cause| cause.message.as_str()).collect();
     let message = format!("Drafting with {name} has stopped. {}", causes.join(" "));
-    let hint = "Replies go on without it, and may be slower. Load the model again to try once more.";
+    let hint = format!("Replies go on without it, and may be slower. To use it again, {}.", HintPhrase::Reload);
     Diagnostic::new(Code::DraftUnused, "draft", message, hint)
 }
 

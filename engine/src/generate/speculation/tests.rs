@@ -61,7 +61,7 @@ fn every_token_gets_the_logits_of_a_cold_run_whatever_becomes_of_its_draft() {
         let expected = |length: usize| cold.logits(length - 1..length).unwrap();
         with_job(|job| {
             assert!(prefill::append(&mut sequence, &text[..100], 1, job).is_ok());
-            let mut drafters = Drafters::new(sequence.network());
+            let mut drafters = Drafters::new(sequence.network(), None);
             let mut speculator = Speculator::new(&mut sequence, &mut drafters, Speculation::Repeatable);
             while speculator.length() < 490 {
                 // A reply reads several tokens at once when the marker that closes reasoning is forced.
@@ -102,7 +102,7 @@ fn assert_nan_ends_the_reply_only_when_it_is_read(mut sequence: Sequence, mut pl
     plain.feed(&text, &|| false).unwrap();
     with_job(|job| {
         assert!(prefill::append(&mut sequence, &text[..80], 1, job).is_ok());
-        let mut drafters = Drafters::new(sequence.network());
+        let mut drafters = Drafters::new(sequence.network(), None);
         let mut speculator = Speculator::new(&mut sequence, &mut drafters, Speculation::Repeatable);
         speculator.lookup = Lookup::new(&[&text[..40], &[POISONED], &text[41..80]].concat());
         assert_reads(

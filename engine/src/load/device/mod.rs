@@ -81,6 +81,9 @@ impl OpenGpu {
         let mut memory = estimate.at(context);
         memory.cache_bytes = self.backend.state_bytes(&estimate.weights.layers, context);
         memory.cache_bytes += self.backend.state_bytes(estimate.weights.draft_layers(), context);
+        if let Some(draft) = estimate.draft {
+            memory.cache_bytes += self.backend.state_bytes(&draft.plan.weights.layers, draft.context_beside(context));
+        }
         memory.working_bytes *= WORKING_MEMORY_FACTOR;
         memory
     }

@@ -5,7 +5,7 @@ use sconce_protocol::Memory;
 use super::gpu::AnyGpu;
 use crate::backend::check::{Heads, Workload};
 use crate::backend::{Boundary, Mlp};
-use crate::load::memory::MemoryEstimate;
+use crate::load::memory::{self, MemoryEstimate};
 use crate::model::weights::{
     Attention, DraftHead, Layer, Mixer, Projections, SharedExpertMerge, Weights, stored_bytes,
 };
@@ -84,6 +84,12 @@ impl Placement {
         }
         let pooled = WORKING_MEMORY_FACTOR * (estimate.activation_bytes(layers, chunk) + scores);
         memory.working_bytes = pooled + copy + RESERVE;
+        if let Some(draft) = estimate.draft {
+            let own = draft.plan.estimate();
+            let placement = Self::within(self.split(weights), own.weights, own.chunk);
+            memory::add(&mut memory, placement.memory(gpu, &own, draft.context_beside(context)));
+            memory.working_bytes -= RESERVE;
+        }
         memory
     }
 

@@ -38,7 +38,6 @@ class Head(ABC):
 class Mtp(Head):
     layer: Layer
 
-    @torch.no_grad()
     def last_logits(self, text: list[int], fed: torch.Tensor) -> torch.Tensor:
         """Each token goes with the hidden state before it. There is no cache, so each pass reads all the rows."""
         ids = torch.tensor([text]).expand(len(fed), -1)
@@ -56,7 +55,6 @@ class Mtp(Head):
 class Assistant(Head):
     network: Any
 
-    @torch.no_grad()
     def last_logits(self, text: list[int], fed: torch.Tensor) -> torch.Tensor:
         """The loop of transformers' candidate generator, after a step of one token."""
         ids, body = torch.tensor([text]).expand(len(fed), -1), self.target.model.language_model

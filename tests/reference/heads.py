@@ -178,6 +178,7 @@ def write_gguf(model: Checkpoint, path: Path, switches: dict[str, bool]) -> None
 
 
 def write_case(recipe: HeadRecipe, folder: Path, rng: Random) -> None:
+    torch.set_grad_enabled(False)
     model = recipe.build(rng)
     assistant = recipe.assistant(rng, text_config(model.config)) if recipe.assistant else None
     model.write(folder)

@@ -154,6 +154,12 @@ fn ollamas_names_for_gemma_4_and_qwen_3_5_change_no_score() {
     assert_eq!(unordered.saved().check().refused(Code::ConfigInvalid).subject, "qwen35.ssm.v_head_reordered");
 }
 
+#[test]
+fn ollamas_older_mtp_head_is_left_out_with_a_note() {
+    let run = Gguf::case("gguf-qwen35").renaming("blk.3.", "mtp.layers.0.").saved().check();
+    assert_eq!((run.only(Code::MtpLayersIgnored).subject.as_str(), &run.report().drafter), ("mtp", &None));
+}
+
 /// llama.cpp's converter lists the key heads of Granite 4.0 for each layer.
 #[test]
 fn a_size_that_is_listed_for_each_layer_loads_if_all_are_equal() {

@@ -105,6 +105,34 @@ fn the_guesses_of_a_right_head_are_accepted() {
 }
 
 #[test]
+fn heads_in_published_layouts_load_without_a_word() {
+    // DeepSeek's head has FP8 in its layer, like the model, and bf16 around it.
+    let fp8 = Files::case("fp8-deepseek_v3");
+    let mut shard = Shard::read(fp8.path.join("model.safetensors"));
+    let copy = |it: &Tensor| Tensor { dtype: it.dtype.clone(), shape: it.shape.clone(), data: it.data.clone() };
+    let layer = shard.tensors.iter().filter_map(|(name, it)| Some((name.strip_prefix("model.layers.1.")?, copy(it))));
+    let around = [
+        ("enorm.weight", "model.norm.weight"),
+        ("hnorm.weight", "model.norm.weight"),
+        ("shared_head.norm.weight", "model.norm.weight"),
+        ("shared_head.head.weight", "lm_head.weight"),
+        ("embed_tokens.weight", "model.embed_tokens.weight"),
+    ];
+    let input = Tensor { dtype: "BF16".into(), shape: json!([144, 288]), data: vec![0; 2 * 144 * 288] };
+    let parts = layer.chain(around.map(|(part, like)| (part, copy(&shard.tensors[like]))));
+    let head: Vec<_> =
+        parts.chain([("eh_proj.weight", input)]).map(|(part, it)| (format!("model.layers.2.{part}"), it)).collect();
+    shard.tensors.extend(head);
+    shard.write();
+
+    let cases = ["deepseek_v3-mtp", "gguf-glm4moe", "gguf-qwen35", "gguf-qwen35-fused", "gguf-qwen35moe"];
+    for files in cases.map(Files::case).into_iter().chain([fp8]) {
+        let run = files.check();
+        assert_eq!((run.codes(), run.report().drafter.as_deref()), (vec![], Some("MTP head")), "{run:?}");
+    }
+}
+
+#[test]
 fn a_head_that_is_counted_and_absent_is_normal() {
     let run = edited("deepseek_v3", drop_head).check();
     assert_eq!((run.codes(), &run.report().drafter), (vec![], &None));

@@ -21,7 +21,9 @@ impl<'a> MtpPlace<'a> {
     /// Goes by the tensors, since converters drop a head and leave its count in the config.
     pub(super) fn find(layout: &Layout<'a>, spec: &Spec) -> Option<Self> {
         spec.mtp_layer?;
-        if let Some(outer) = names::MTP.iter().map(|prefix| layout.top.under(prefix)).find(|it| !it.is_empty()) {
+        // Older GGUFs from Ollama have a head under `mtp` too, but do not say which of its norms have their offset.
+        let mut apart = names::MTP.iter().map(|prefix| layout.top.under(prefix));
+        if let Some(outer) = apart.find(|it| !it.is_empty() && !it.store.is_gguf()) {
             return Some(Self { layer: outer.under("layers.0."), outer, parts: &names::MTP_PARTS });
         }
         let layer = layout.layer(spec.layers.len());

@@ -44,17 +44,17 @@ fn a_reply_is_the_targets_whatever_the_draft_model_guesses() {
 }
 
 #[test]
-fn a_draft_model_samples_with_the_targets_random_numbers() {
-    // At this temperature every token is about as likely as any other, so only the same draw can guess it.
-    let (target, mut accepted) = (reciting(ALPHABET), 0);
+fn a_seed_gives_the_same_reply_with_and_without_a_draft_model() {
+    // At this temperature, replies leave the script now and then.
+    let (target, draft, mut accepted) = (reciting(ALPHABET), reciting("ABCDEGFHIJKLMNOP"), 0);
     for seed in 0..8 {
         let mut options = at_most(30);
         let sampling = &mut options.sampling;
-        (sampling.seed, sampling.temperature, sampling.top_k) = (Some(seed), Some(100.0), Some(3));
+        (sampling.seed, sampling.temperature, sampling.repeat_penalty) = (Some(seed), Some(2.0), Some(1.1));
+        options.token_probabilities = true;
         let reply = |mut session: Session| session.reply(&[user("Hi")], options.clone());
-        let (plain, run) = (reply(target.load()), reply(target.load_with(drafted_by(&target))));
-        assert_eq!(run.events, plain.events);
-        assert_eq!(run.usage().accepted_tokens, run.usage().drafted_tokens, "seed {seed}");
+        let (plain, run) = (reply(target.load()), reply(target.load_with(drafted_by(&draft))));
+        assert_eq!(run.events, plain.events, "seed {seed}");
         accepted += run.usage().accepted_tokens;
     }
     assert!(accepted > 0);

@@ -121,6 +121,7 @@ mod tests {
     use super::*;
     use crate::backend::sampling::SampleRequest;
     use crate::generate::sampler::Sampler;
+    use crate::generate::speculation::{Drafters, Speculation, Speculator};
     use crate::testing::{copy_of, load_with_context, with_job, with_long_context};
 
     fn drafting_with(own: &Sequence, target: &Sequence) -> DraftModel {
@@ -169,6 +170,24 @@ mod tests {
                 target.feed(&tokens[..=round % 5], &|| false).unwrap();
             }
         }
+    }
+
+    #[test]
+    fn guesses_are_drawn_with_the_targets_random_numbers() {
+        let (mut target, mut sampling) = (with_long_context("llama")(), Sampling::default());
+        (sampling.seed, sampling.temperature, sampling.top_k) = (Some(1), Some(100.0), Some(10));
+        let model = DraftModel { cost: 0.05, ..drafting_with(&target, &target) };
+        let mut drafters = Drafters::with(target.network(), Some(Box::new(model)));
+        target.feed(&[1], &|| false).unwrap();
+        let mut speculator = Speculator::new(&mut target, &mut drafters, Speculation::Repeatable);
+        let (mut sampler, mut unread) = (Sampler::new(&sampling), Vec::new());
+        with_job(&mut Vec::new(), |job| {
+            for _ in 0..300 {
+                unread = vec![speculator.read(&mut target, job, &unread, 99, &sampler.next_requests()).unwrap().token];
+            }
+        });
+        // Ten tokens are equally likely, so another random number would guess one in ten.
+        assert!(speculator.accepted > 150, "{} of {}", speculator.accepted, speculator.drafted);
     }
 
     #[test]

@@ -21,7 +21,12 @@ impl Drafters {
             Some(LoadedDraft { name, sequence }) => Some(Box::new(DraftModel::new(name, sequence, target))),
             None => HeadDrafter::new(target).map(|head| Box::new(head) as _),
         };
-        let policy = Policy::new(target.step_costs, trained.as_ref().map(|drafter| drafter.cost()));
+        Self::with(target, trained)
+    }
+
+    pub(super) fn with(target: &Network, trained: Option<Box<dyn Drafter>>) -> Self {
+        let step_cost = |width| target.step_costs.step(width) + target.step_costs.undoing();
+        let policy = Policy::new(step_cost, trained.as_ref().map(|drafter| drafter.cost()));
         Self { trained, policy }
     }
 }

@@ -20,7 +20,7 @@ use tally::Tally;
 use timing::Timing;
 
 use super::drafter::Guess;
-use crate::model::{StepCosts, WIDEST_DRAFT_STEP};
+use crate::model::WIDEST_DRAFT_STEP;
 
 /// Costs are uncertain, so a draft from prompt lookup must promise at least this rate.
 const MARGIN: f64 = 1.15;
@@ -63,9 +63,10 @@ struct OpenDraft {
 }
 
 impl Policy {
-    /// `guess_cost` is the trained drafter's estimate, if there is such a drafter.
-    pub fn new(costs: StepCosts, guess_cost: Option<f64>) -> Self {
-        Self { timing: Timing::new(costs), lookup: Acceptance::default(), trained: guess_cost.map(Trained::new) }
+    /// `step_cost` estimates the cost of a step of two or more tokens, and `guess_cost` that of the trained drafter's
+    /// guess, if there is such a drafter.
+    pub fn new(step_cost: impl Fn(usize) -> f64, guess_cost: Option<f64>) -> Self {
+        Self { timing: Timing::new(step_cost), lookup: Acceptance::default(), trained: guess_cost.map(Trained::new) }
     }
 
     /// Starts a reply that goes by the clock, and by all that earlier replies have shown.
@@ -80,7 +81,7 @@ impl Policy {
 
     /// Starts a reply that goes by neither.
     pub fn begin_repeatable_reply(&mut self) {
-        *self = Self::new(self.timing.estimates(), self.trained.as_ref().map(|trained| trained.estimate));
+        *self = Self::new(|width| self.timing.estimate(width), self.trained.as_ref().map(|trained| trained.estimate));
     }
 
     pub fn drop_drafter(&mut self) {

@@ -40,7 +40,8 @@ struct Simulation {
 
 impl Simulation {
     fn new(seed: u64, trained: Guesser) -> Self {
-        let (policy, random) = (Policy::new(StepCosts::dense(0.14), Some(0.08)), Rng::with_seed(seed));
+        let policy = Policy::new(|width| 1.0 + 0.14 * (width - 1) as f64, Some(0.08));
+        let random = Rng::with_seed(seed);
         Self { policy, random, trained, guess_cost: 0.08, token_cost: 0.14, lookup: None, unread: 0, drafts: 0 }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::tally::Tally;
-use crate::model::{StepCosts, WIDEST_DRAFT_STEP};
+use crate::model::WIDEST_DRAFT_STEP;
 
 /// How many plain steps start a reply. Their time depends on the length of the conversation.
 const FIRST_PLAIN_STEPS: usize = 2;
@@ -18,7 +18,8 @@ const WIDE_FADE: f64 = 0.995;
 const PRIOR_WEIGHT: f64 = 2.0;
 
 pub struct Timing {
-    estimates: StepCosts,
+    /// The estimated cost of a step of each width.
+    estimates: [f64; WIDEST_DRAFT_STEP + 1],
     /// Whether the clock is heeded. If not, every cost is its estimate.
     timed: bool,
     /// The seconds that a plain step takes.
@@ -32,9 +33,9 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub fn new(estimates: StepCosts) -> Self {
+    pub fn new(estimate: impl Fn(usize) -> f64) -> Self {
         Self {
-            estimates,
+            estimates: std::array::from_fn(|width| if width > 1 { estimate(width) } else { 1.0 }),
             timed: false,
             plain: Tally::default(),
             plain_steps_due: 0,
@@ -44,8 +45,8 @@ impl Timing {
         }
     }
 
-    pub fn estimates(&self) -> StepCosts {
-        self.estimates
+    pub fn estimate(&self, width: usize) -> f64 {
+        self.estimates[width]
     }
 
     pub fn begin_timed_reply(&mut self) {
@@ -109,6 +110,6 @@ impl Timing {
 
     /// What the drafted tokens of a step of `width` are estimated to add to its cost.
     fn estimated_addition(&self, width: usize) -> f64 {
-        self.estimates.step(width) - 1.0 + self.estimates.undoing()
+        self.estimates[width] - 1.0
     }
 }

@@ -72,10 +72,10 @@ fn a_templates_process_that_was_killed_while_idle_is_replaced() {
 #[test]
 fn a_template_that_could_not_be_started_is_tried_again() {
     let (_sandbox, mut chat) = open_with_template();
-    chat.send("width").see("error template-failed").ctrl('u').see(IDLE);
+    chat.send("width").see("error template-failed");
     // With no file to spare there are no pipes. Unlike a limit on processes, this one holds for root too.
     process::limit(chat.id(), libc::RLIMIT_NOFILE, 8);
-    chat.send("Hi").see("The system refused a thread or a process");
+    chat.ctrl('u').see(IDLE).send("Hi").see("The system refused a thread or a process");
     process::limit(chat.id(), libc::RLIMIT_NOFILE, 1024);
     chat.ctrl('u').see(IDLE).run("Hi").see("first token");
 }

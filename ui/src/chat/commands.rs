@@ -128,6 +128,10 @@ impl Chat {
             Command::ShowSettings => {
                 let rows = set_keys().map(|(key, about)| [key.to_owned(), self.value_of(key), about.to_owned()]);
                 self.transcript.push(Content::Settings(rows.collect()));
+                // The list is taller than a small screen, and starts with the settings that are changed most.
+                if let Some(list) = self.transcript.last_block() {
+                    self.transcript.reveal_block(list);
+                }
             }
             Command::Set { key, value } => {
                 // A stop string joins those in force, which may be the model's.

@@ -1,7 +1,7 @@
 //! The model reads the next prompt while it is being written.
 
 use crate::support::pty::{ENTER, IDLE, Pty};
-use crate::support::{Sandbox, openai, smollm2};
+use crate::support::{Sandbox, openai, smollm2, wait_until};
 use crate::{open, scripted};
 
 const QUESTION: &str = "What does the keeper do?";
@@ -44,13 +44,18 @@ fn an_attachment_is_read_before_enter_unless_that_is_turned_off() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_chat_that_has_caught_up_takes_no_processor_time() {
+    use std::time::Duration;
+
+    use crate::support::usage::Usage;
+
     let sandbox = crate::with_cases(&["qwen3"]);
     let mut chat = open(&sandbox, &["./qwen3"]);
     chat.run("/set max-tokens 1").paste(&"A line.\n".repeat(60)).see("[pasted");
-    crate::support::wait_until("a second without work", || {
-        let before = crate::support::usage::Usage::so_far(&chat).time;
-        std::thread::sleep(std::time::Duration::from_secs(1));
-        crate::support::usage::Usage::so_far(&chat).time == before
+    // An idle chat only looks once a second for conversations that other chats have deleted.
+    wait_until("a second without work", || {
+        let before = Usage::so_far(&chat).time;
+        std::thread::sleep(Duration::from_secs(1));
+        Usage::so_far(&chat).time - before < Duration::from_millis(2)
     });
     assert!(send(&mut chat).1 < 20, "{}", chat.screen());
 }
@@ -61,7 +66,7 @@ fn a_server_gets_no_draft() {
     let mut chat = open(&sandbox, &["script"]);
     chat.press("unsent").see("› unsent");
     // The draft reaches the disk later than a local model would hear of it.
-    crate::support::wait_until("the draft is kept", || !sandbox.files_holding("unsent").is_empty());
+    wait_until("the draft is kept", || !sandbox.files_holding("unsent").is_empty());
     chat.ctrl('u').see(IDLE).run("Hi").see("Fine.");
     assert_eq!(server.requests().iter().filter(|request| request.method == "POST").count(), 1);
 }

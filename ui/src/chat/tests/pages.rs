@@ -115,7 +115,8 @@ fn deleting_and_overwriting_ask_first() {
     let mut harness = Harness::new();
     let id = harness.exchange("My plan", "ok").chat.transcript.header().id;
     harness.send("/export").input(HistoryEvent::FileExists("my-plan.md".into())).shows("Overwrite it?").write("y");
-    assert!(matches!(harness.effects.last(), Some(Effect::Export(it)) if it.overwrite && it.path == "my-plan.md"));
+    let export = harness.effects.iter().rfind(|effect| matches!(effect, Effect::Export(_)));
+    assert!(matches!(export, Some(Effect::Export(it)) if it.overwrite && it.path == "my-plan.md"));
     harness
         .input(HistoryEvent::Exported("my-plan.md".into()))
         .send("/delete")

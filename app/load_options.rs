@@ -2,6 +2,7 @@
 
 use sconce_protocol::{Device, Kernels, LoadOptions};
 use sconce_session::Settings;
+use sconce_session::settings::NO_DRAFT;
 
 use crate::{memory, paths};
 
@@ -14,6 +15,7 @@ pub fn load_options(settings: &Settings, kernels: Kernels) -> LoadOptions {
     options.kernels = kernels;
     options.threads = settings.threads;
     options.context = settings.context;
+    options.skip_own_head = settings.speculate == Some(false) || settings.draft.as_deref() == Some(NO_DRAFT);
     options.memory_free = memory::free();
     options.kernel_cache = Some(paths::kernels_dir());
     options

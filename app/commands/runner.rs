@@ -135,7 +135,7 @@ impl<'a> Runner<'a> {
         self.load_with(model, flags, kernels, |options| options.draft = draft).await
     }
 
-    /// Loads a model to score or time it, with no draft model and a default context of at least so many `tokens`.
+    /// Loads a model to score or time it, with no drafter and a default context of at least so many `tokens`.
     pub async fn load_for(
         &mut self,
         tokens: usize,
@@ -147,7 +147,8 @@ impl<'a> Runner<'a> {
             let (message, hint) = ("Only replies use a draft model.", "To time it, use `sconce ask --timings`.");
             self.console.report(Diagnostic::new(Code::DraftUnused, draft, message, hint));
         }
-        self.load_with(model, flags, kernels, |options| options.min_context = tokens).await
+        self.load_with(model, flags, kernels, |options| (options.min_context, options.skip_own_head) = (tokens, true))
+            .await
     }
 
     /// Loads a model, downloaded if need be.

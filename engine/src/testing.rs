@@ -39,7 +39,7 @@ pub fn with_job<T>(diagnostics: &mut Vec<Diagnostic>, work: impl FnOnce(&mut Job
 /// Carries out `plan`, and gives an empty sequence on its network. `None` if an error is added to `diagnostics`.
 pub fn start(plan: Plan, diagnostics: &mut Vec<Diagnostic>) -> Option<(Sequence, LoadReport)> {
     match with_job(diagnostics, |job| plan.load(None, job)) {
-        Ok(Started { network, report, .. }) => Some((Sequence::new(network).unwrap(), report)),
+        Ok(Started { sequence, report, .. }) => Some((sequence, report)),
         Err(Abort::Failed(errors)) => {
             diagnostics.extend(errors);
             None

@@ -1,11 +1,9 @@
 //! Finds a model's draft head, in the model's own files or in the draft that the user names.
 
-use std::path::Path;
-
-use sconce_protocol::{Code, Diagnostic, HintPhrase, format_bytes};
+use sconce_protocol::{Code, Diagnostic, HintPhrase, LoadOptions, format_bytes};
 
 use super::tensors;
-use crate::checkpoint::{Checkpoint, Findings, MappedFiles, Store};
+use crate::checkpoint::{Checkpoint, Findings, Store};
 use crate::family::{self, AttentionKind, AttentionSpec, Grouped, Mixer, Spec};
 use crate::model::weights::DraftHead;
 
@@ -14,29 +12,31 @@ pub fn is_head(draft: &Checkpoint) -> bool {
     draft.is_mtp_head_alone() || draft.config(&Findings::default()).is_some_and(|it| family::is_assistant(&it))
 }
 
-/// The head to draft with. A `draft` takes the place of the model's own head, and if it is a head, joins `files`.
-pub fn find(
-    model: &Checkpoint,
-    spec: &Spec,
-    draft: Option<&Path>,
-    files: &mut MappedFiles,
-    findings: &Findings,
-) -> Option<DraftHead> {
-    let Some(draft) = draft else { return own(model, spec, findings) };
+/// The head to draft with. A `draft` takes the place of the model's own head.
+pub fn find(model: &Checkpoint, spec: &Spec, options: &LoadOptions, findings: &Findings) -> Option<DraftHead> {
+    let Some(draft) = &options.draft else {
+        return if options.skip_own_head { None } else { own(model, spec, findings) };
+    };
     // A draft that cannot be opened is reported as a draft model.
     let draft = Checkpoint::open(draft).ok().filter(is_head)?;
-    files.include(&draft.files);
-    named(&draft, model, spec, findings)
+    let head = named(&draft, model, spec, findings)?;
+    Some(DraftHead { files: draft.files.clone(), ..head })
 }
 
 pub fn no_room(head: &DraftHead) -> Diagnostic {
     let message = format!(
-        "The {} is not used, which changes no answer. The memory of one device does not hold its {} beside the whole model.",
+        "The {} is not used, which changes no answer. The memory of one device does not hold its {} beside the whole model at full speed.",
         head.name(),
         format_bytes(head.stored_bytes),
     );
     let hint = format!("For faster replies, free some memory, or use a shorter {}.", HintPhrase::Context);
     Diagnostic::new(Code::DraftUnused, "draft", message, hint)
+}
+
+/// The warning for a head that the GPU could not take.
+pub fn refused(head: &DraftHead, cause: Diagnostic) -> Diagnostic {
+    let message = format!("The {} is not used, which changes no answer. {}", head.name(), cause.message);
+    Diagnostic::new(Code::DraftUnused, "draft", message, cause.hint)
 }
 
 /// The MTP head in the model's own files. The model runs without it, so a fault in it is only a warning.

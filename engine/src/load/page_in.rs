@@ -28,6 +28,7 @@ pub fn page_in(plan: &Plan, job: &mut Job<'_>) -> Result<(), Abort> {
         job.progress(Stage::Loading, done, report.layers);
         job.unless_cancelled()?;
         plan.files.check()?;
+        plan.weights.draft_head.iter().try_for_each(|head| head.files.check())?;
         let planes = || linears.iter().flat_map(|linear| linear.matrix.planes());
         if report.experts_on_disk && !on_gpu {
             // Locking keeps the experts from pushing these weights out of the page cache.

@@ -81,8 +81,7 @@ impl Plan {
             return None;
         }
 
-        let mut files = checkpoint.files.clone();
-        let spare_head = head::find(checkpoint, &spec, options.draft.as_deref(), &mut files, findings);
+        let spare_head = head::find(checkpoint, &spec, options, findings);
         let context_choice = ContextChoice::new(options.context, options.min_context, &spec, findings);
         let instruction_set = cpu::instruction_set(options.kernels, findings);
 
@@ -99,7 +98,7 @@ impl Plan {
             context_range: ContextRange { reachable: spec.context_limit, limit: spec.context_limit },
             spec,
             weights,
-            files,
+            files: checkpoint.files.clone(),
             instruction_set,
             memory_free: options.memory_free,
             gpu: None,
@@ -113,7 +112,8 @@ impl Plan {
         })
     }
 
-    /// Chooses the context for `gpu`, or for the CPU if there is none. The draft head is used if it then fits too.
+    /// Chooses the context for `gpu`, or for the CPU if there is none. The draft head is used if it then fits too,
+    /// and takes nothing from the model.
     fn choose_context(&mut self, gpu: Option<&OpenGpu>) {
         let fit = |plan: &Self, context| match gpu {
             Some(gpu) => gpu.fit(&plan.estimate(), context, plan.memory_free),
@@ -128,8 +128,10 @@ impl Plan {
             context = self.context_choice.choose(|context| fit(self, context));
         }
         self.context_range = context::range(context, self.spec.context_limit, |context| fit(self, context));
+        let placement = |plan: &Self| gpu.and_then(|gpu| gpu.fastest_placement(&plan.estimate(), context));
+        let without_head = placement(self);
         self.weights.draft_head = head;
-        if fit(self, context) > Fit::Tight {
+        if fit(self, context) > Fit::Tight || placement(self) != without_head {
             self.spare_head = self.weights.draft_head.take();
         }
         self.cpu_report.context = context;

@@ -4,22 +4,23 @@ use std::sync::Arc;
 
 use sconce_protocol::{Code, Device, Diagnostic, HintPhrase, Kernels, LoadReport, Stage};
 
-use super::device::{GpuPlan, Placement};
+use super::device::{GpuPlan, Placement, add_draft_head};
 use super::memory::MemoryEstimate;
 use super::page_in::page_in;
 use super::plan::CHUNK;
-use super::{LoadedDraft, Plan, fold};
+use super::{LoadedDraft, Plan, fold, head};
+use crate::backend::check::Workload;
 use crate::backend::{Cpu, Reference};
 use crate::checkpoint::Findings;
 use crate::job::{Abort, Job};
-use crate::model::{CacheGrowth, MemoryGauge, Network, Prefetcher, SharedBackend, StepCosts, device_errors};
+use crate::model::{CacheGrowth, MemoryGauge, Network, Prefetcher, Sequence, SharedBackend, StepCosts, device_errors};
 
 /// What one more token adds to a step of generation, as a share of a step of one token.
 const TOKEN_COST: f64 = 0.25;
 
 /// A model that is ready to run.
 pub struct Started {
-    pub network: Arc<Network>,
+    pub sequence: Sequence,
     /// How the model really runs.
     pub report: LoadReport,
     pub draft: Option<LoadedDraft>,
@@ -34,17 +35,22 @@ impl Plan {
         let mut report = self.report();
         let placement = self.gpu.as_ref().map(|gpu| gpu.placement);
         let backend = self.start_backend(&report)?;
+        if !self.move_head_to_gpu(&backend, job) {
+            report.drafter = None;
+        }
         let draft = self.draft.take();
         let on_host = MemoryEstimate { gpu_share: placement.map(|it| it.boundary), ..self.estimate() };
         let weights_bytes = on_host.at(report.context).weights_bytes;
         let network = self.into_network(backend, placement, &report, gauge)?;
+        // The first sequence gets the caches that a GPU has reserved, so it must not be the draft model's.
+        let sequence = Sequence::new(network)?;
 
-        let Some(draft) = draft else { return Ok(Started { network, report, draft: None }) };
-        let draft = draft.load(&network, weights_bytes, gauge, job)?;
+        let Some(draft) = draft else { return Ok(Started { sequence, report, draft: None }) };
+        let draft = draft.load(sequence.network(), weights_bytes, gauge, job)?;
         if draft.is_none() {
             report.drafter = None;
         }
-        Ok(Started { network, report, draft })
+        Ok(Started { sequence, report, draft })
     }
 
     /// Loads the model on the back end of another network, such as a draft model beside its target.
@@ -85,6 +91,23 @@ impl Plan {
         }
         job.report_all(findings.into_diagnostics());
         Ok(())
+    }
+
+    /// The draft head follows the model to the GPU, so that a failure costs only the head. Returns false after one.
+    fn move_head_to_gpu(&mut self, backend: &SharedBackend, job: &mut Job<'_>) -> bool {
+        let Some(head) = self.weights.draft_head.as_ref().filter(|_| backend.device != Device::Cpu) else {
+            return true;
+        };
+        let mut workload = Workload::default();
+        add_draft_head(&mut workload, head);
+        match backend.add_weights(&workload) {
+            Ok(fallbacks) => job.report_all(fallbacks),
+            Err(error) => {
+                job.report(head::refused(head, device_errors::failure(backend.device, &error)));
+                self.weights.draft_head = None;
+            }
+        }
+        self.weights.draft_head.is_some()
     }
 
     fn start_backend(&mut self, report: &LoadReport) -> Result<SharedBackend, Diagnostic> {

@@ -42,6 +42,10 @@ pub trait AnyDecoder: Send {
     fn mark(&mut self) -> Result<()>;
     fn export(&self, out: &mut dyn Write) -> Result<()>;
     fn import(&mut self, network: &Network, length: usize, input: &mut dyn Read) -> Result<()>;
+    /// Makes the state of the network's draft head, if it has one. The decoder must be empty.
+    fn start_head(&mut self, network: &Network) -> Result<()>;
+    fn drop_head(&mut self);
+    fn has_head_cache(&self) -> bool;
     /// Whether the draft head stays right for any token that follows the first `length`.
     fn can_resume_at(&self, length: usize) -> bool;
     fn draft(&mut self, network: &Network, input: DraftInput) -> Result<bool>;
@@ -61,9 +65,7 @@ pub struct Decoder<B: Backend> {
 impl<B: Backend> Decoder<B> {
     pub fn new(backend: Arc<Mutex<B>>, network: &Network) -> Result<Self> {
         let state = SequenceState::new(&*lock(&backend), &network.weights.layers, network.context)?;
-        let head = network.weights.draft_head.as_ref();
-        let head = head.map(|head| HeadState::new(&*lock(&backend), head, network.context)).transpose()?;
-        Ok(Self { state, head, output: None, backend })
+        Ok(Self { state, head: None, output: None, backend })
     }
 
     fn head(&self) -> Result<&HeadState<B>> {
@@ -74,6 +76,9 @@ impl<B: Backend> Decoder<B> {
 impl<B: Backend> AnyDecoder for Decoder<B> {
     fn step(&mut self, network: &Network, input: &StepInput<'_>, cancelled: &dyn Fn() -> bool) -> Result<bool> {
         self.output = None;
+        if let Some(head) = &mut self.head {
+            head.end_draft();
+        }
         let backend = &*lock(&self.backend);
         let Network { spec, weights, prefetcher, .. } = network;
         let StepInput { segment, positions, outputs, with_head } = *input;
@@ -165,6 +170,22 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
         let backend = &*lock(&self.backend);
         self.state.import(backend, length, input)?;
         self.head.as_mut().map_or(Ok(()), |head| head.import(backend, network.spec.hidden, length, input))
+    }
+
+    fn start_head(&mut self, network: &Network) -> Result<()> {
+        if let Some(head) = &network.weights.draft_head {
+            self.head = Some(HeadState::new(&*lock(&self.backend), head, network.context)?);
+        }
+        Ok(())
+    }
+
+    fn drop_head(&mut self) {
+        let _backend = lock(&self.backend);
+        self.head = None;
+    }
+
+    fn has_head_cache(&self) -> bool {
+        self.head.as_ref().is_some_and(HeadState::has_cache)
     }
 
     fn can_resume_at(&self, length: usize) -> bool {

@@ -38,8 +38,9 @@ pub struct HeadState<B: Backend> {
     /// The state of an MTP head's one layer. An assistant has none.
     own: Option<LayerState<B>>,
     /// The model's last hidden state at the lengths that a sequence is most often rewound to: the latest ones, and
-    /// those of its snapshots.
-    hidden: BTreeMap<usize, B::Rows>,
+    /// those of its snapshots. They are on the host, because rows that stayed in a GPU's pool would give each step other
+    /// buffers, and a CUDA graph repeats only with the same ones.
+    hidden: BTreeMap<usize, Vec<f32>>,
     draft: Option<DraftOutput<B>>,
 }
 
@@ -69,6 +70,11 @@ impl<B: Backend> HeadState<B> {
 
     pub fn rewind(&mut self, length: usize) {
         self.hidden.retain(|&at, _| at <= length);
+        self.end_draft();
+    }
+
+    /// Frees the rows of the last draft.
+    pub fn end_draft(&mut self) {
         self.draft = None;
     }
 
@@ -82,13 +88,15 @@ impl<B: Backend> HeadState<B> {
     ) -> Result<()> {
         let FinishedStep { tokens, positions, residual, rows } = *step;
         let (start, end) = (model.length() - tokens.len(), model.length());
-        self.draft = None;
         backend.enter(Part::Output);
         let hidden = backend.norm(residual, &network.weights.final_norm)?;
+        let (width, kept) = (network.spec.hidden, rows.min(WIDEST_DRAFT_STEP + 1));
+        let latest = backend.download(&backend.tokens(&hidden, rows - kept..rows)?)?;
 
         if let Some(LayerState::KvCache(cache)) = &mut self.own {
             if let Some(before) = self.hidden.get(&start) {
-                fill_cache(backend, network, cache, start - 1..start, &tokens[..1], &positions[..1], before)?;
+                let before = backend.upload(before, width)?;
+                fill_cache(backend, network, cache, start - 1..start, &tokens[..1], &positions[..1], &before)?;
             }
             if rows > 1 {
                 let before = backend.tokens(&hidden, 0..rows - 1)?;
@@ -97,8 +105,8 @@ impl<B: Backend> HeadState<B> {
         }
 
         self.hidden.retain(|&at, _| at + WIDEST_DRAFT_STEP >= end || model.has_snapshot_at(at));
-        for row in rows.saturating_sub(WIDEST_DRAFT_STEP + 1)..rows {
-            self.hidden.insert(end - rows + row + 1, backend.tokens(&hidden, row..row + 1)?);
+        for (at, row) in (end - kept + 1..).zip(latest.chunks(width)) {
+            self.hidden.insert(at, row.to_vec());
         }
         Ok(())
     }
@@ -115,8 +123,10 @@ impl<B: Backend> HeadState<B> {
         let (head, length) = (head_of(network), model.length());
         backend.enter(Part::Output);
         backend.begin_step(1)?;
-        let earlier = self.draft.take();
-        let hidden = if depth == 0 { self.hidden.get(&length) } else { earlier.as_ref().map(|it| &it.hidden) };
+        let mut hidden = self.draft.take().map(|earlier| earlier.hidden);
+        if depth == 0 {
+            hidden = self.hidden.get(&length).map(|row| backend.upload(row, row.len())).transpose()?;
+        }
         let Some(hidden) = hidden else { return Ok(false) };
         // An assistant stays in one place: it sees the slots up to the model's last, from the position after that.
         let (states, ahead) = match &mut self.own {
@@ -125,7 +135,7 @@ impl<B: Backend> HeadState<B> {
         };
         let slot = length - 1 + ahead;
         let mut step = Step::new(backend, &head.spec, slot..slot + 1, &[position + ahead])?;
-        let mut x = project_input(backend, network, &[token], hidden)?;
+        let mut x = project_input(backend, network, &[token], &hidden)?;
         for layer in &head.layers {
             step.layer(&mut x, layer, states, None)?;
         }
@@ -167,7 +177,7 @@ impl<B: Backend> HeadState<B> {
         out.write_all(&(self.hidden.len() as u64).to_le_bytes())?;
         for (&at, hidden) in &self.hidden {
             out.write_all(&(at as u64).to_le_bytes())?;
-            out.write_all(bytemuck::cast_slice(&backend.download(hidden)?))?;
+            out.write_all(bytemuck::cast_slice(hidden))?;
         }
         for cache in std::iter::once(&cache.attention).chain(&cache.indexer).filter(|_| length > 1) {
             backend.export(cache, 0..length - 1, out)?;
@@ -182,7 +192,7 @@ impl<B: Backend> HeadState<B> {
         for _ in 0..read_number(input, 0..length + 1)? {
             let (at, mut values) = (read_number(input, 1..length + 1)?, vec![0.0; width]);
             input.read_exact(bytemuck::cast_slice_mut(&mut values))?;
-            self.hidden.insert(at, backend.upload(&values, width)?);
+            self.hidden.insert(at, values);
         }
         for cache in std::iter::once(&mut cache.attention).chain(&mut cache.indexer).filter(|_| length > 1) {
             backend.import(cache, 0..length - 1, input)?;

@@ -26,14 +26,19 @@ pub struct Sequence {
     files_checked_at: Instant,
     /// Whether the network's draft head, if it has one, follows the steps.
     with_head: bool,
+    /// Why the draft head was dropped, until a draft is asked for.
+    head_fault: Option<Diagnostic>,
 }
 
 impl Sequence {
     /// An empty sequence. It fails if the system refuses the memory for the KV cache.
     pub fn new(network: Arc<Network>) -> Result<Self, Diagnostic> {
-        let decoder = network.backend.new_decoder(&network);
+        let refused = |error: backend::Error| device_errors::cache_refused(network.context, &error);
+        let mut decoder = network.backend.new_decoder(&network).map_err(refused)?;
+        let head_fault = decoder.start_head(&network).map_err(refused).err();
         Ok(Self {
-            decoder: decoder.map_err(|error| device_errors::cache_refused(network.context, &error))?,
+            decoder,
+            head_fault,
             contents: Contents::default(),
             growth: network.growth.clone(),
             files_checked_at: Instant::now(),
@@ -152,9 +157,22 @@ impl Sequence {
         self.with_head = wanted;
     }
 
+    /// Stops the draft head for good, and frees its state. The model's own state stays as it is.
+    pub fn drop_head(&mut self) {
+        self.decoder.drop_head();
+    }
+
+    /// Whether [`Self::export_cache`] also writes an MTP head's entries.
+    pub fn has_head_cache(&self) -> bool {
+        self.decoder.has_head_cache()
+    }
+
     /// Runs the draft head on `token`, which follows the sequence and the `depth` tokens that the head has read since.
     /// Returns false if the head cannot guess here. The sequence itself stays as it is.
     pub fn draft(&mut self, token: u32, depth: usize) -> Result<bool, Abort> {
+        if let Some(fault) = self.head_fault.take() {
+            return Err(fault.into());
+        }
         if self.check_tokens(self.tokens().len() + depth, &[token]).is_err() {
             return Ok(false);
         }
@@ -192,8 +210,13 @@ impl Sequence {
     }
 
     /// Fails if another program has written to the weights. The sequence is then emptied, as it may hold their results.
+    /// A write to a draft head's own files costs only the head.
     pub fn check_files(&mut self) -> Result<(), Diagnostic> {
         self.files_checked_at = Instant::now();
+        if let Some(Err(changed)) = self.network.weights.draft_head.as_ref().map(|head| head.files.check()) {
+            self.drop_head();
+            self.head_fault = Some(changed);
+        }
         self.network.files.check().inspect_err(|_| self.rewind(0))
     }
 

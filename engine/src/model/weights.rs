@@ -1,6 +1,7 @@
 //! A model's weights in the one shape that the decoder runs, whatever file they came from.
 
 use crate::backend::{CacheShape, DeltaRule, Experts, Mlp, Norm};
+use crate::checkpoint::MappedFiles;
 use crate::family::{AttentionSpec, Grouped, IndexerSpec, Latent, Spec};
 use crate::weights::{Linear, Matrix, Vector};
 
@@ -27,6 +28,8 @@ pub struct DraftHead {
     pub norm: Norm,
     /// The size of the head's own tensors.
     pub stored_bytes: u64,
+    /// The files of a head that is not stored with its model.
+    pub files: MappedFiles,
 }
 
 pub enum DraftHeadKind {

@@ -51,13 +51,21 @@ impl Identity {
         }
     }
 
-    /// Adds the MTP head, whose entries follow the model's. A `draft` beside such a head is the head's file.
+    /// Adds the files of an MTP head that was named as the `draft`.
     pub fn with_head(mut self, network: &Network, draft: Option<&Path>) -> Self {
         if network.weights.draft_head.as_ref().is_some_and(DraftHead::has_cache) {
             self.files.extend(draft.into_iter().flat_map(stamps));
-            self.settings.push_str(" and an MTP head");
         }
         self
+    }
+
+    /// The identity of what the KV cache holds now. An MTP head's entries follow the model's, unless it was dropped.
+    fn of_cache(loaded: &Loaded) -> Self {
+        let mut identity = loaded.identity.clone();
+        if loaded.sequence.has_head_cache() {
+            identity.settings.push_str(" and an MTP head");
+        }
+        identity
     }
 
     fn require_same(&self, saved: &Self) -> io::Result<()> {
@@ -127,7 +135,7 @@ fn write(loaded: &Loaded, path: &Path, limit: u64, control: &Control) -> io::Res
     let prefix = format!("{}.", path.file_name().unwrap_or_default().display());
     let file = tempfile::Builder::new().prefix(&prefix).suffix(".partial").tempfile_in(folder)?;
     let header = serde_json::to_vec(&Header {
-        identity: loaded.identity.clone(),
+        identity: Identity::of_cache(loaded),
         contents: loaded.sequence.contents().clone(),
     })?;
 
@@ -166,7 +174,7 @@ fn read(loaded: &mut Loaded, file: File, control: &Control) -> io::Result<()> {
     }
     let length = u32::from_le_bytes(input.array()?).min(MAX_HEADER_BYTES);
     let header: Header = serde_json::from_reader(input.by_ref().take(length.into())).map_err(|_| damaged())?;
-    loaded.identity.require_same(&header.identity)?;
+    Identity::of_cache(loaded).require_same(&header.identity)?;
 
     let sequence = &mut loaded.sequence;
     let (tokens, context) = (header.contents.tokens().len(), sequence.network().context);

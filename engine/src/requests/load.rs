@@ -12,7 +12,6 @@ use crate::generate::Drafters;
 use crate::generate::window::Conversation;
 use crate::job::{Abort, Job, invalid};
 use crate::load::{Plan, Started};
-use crate::model::Sequence;
 use crate::text::ChatFormat;
 
 /// Reports every problem that headers and small files can show, and not only the first. A model without a tokenizer
@@ -64,12 +63,13 @@ pub fn load(engine: &mut Engine, path: &Path, options: &LoadOptions, job: &mut J
     // Two models may not fit at once. The first progress event tells the caller that the old one is gone.
     engine.loaded = None;
     job.progress(Stage::Loading, 0, plan.report().layers);
-    let Started { network, mut report, draft } = plan.load(engine.memory_gauge, job)?;
+    let Started { sequence, mut report, draft } = plan.load(engine.memory_gauge, job)?;
+    let network = sequence.network();
     describe_chat(&mut report, chat.as_ref(), options);
     engine.loaded = Some(Loaded {
-        identity: Identity::new(path, &report, network.uses_long_rope).with_head(&network, options.draft.as_deref()),
-        drafters: Drafters::new(&network, draft),
-        sequence: Sequence::new(network)?,
+        identity: Identity::new(path, &report, network.uses_long_rope).with_head(network, options.draft.as_deref()),
+        drafters: Drafters::new(network, draft),
+        sequence,
         chat: chat.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path)),
         sampling: report.sampling.clone(),
     });

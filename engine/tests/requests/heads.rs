@@ -104,6 +104,119 @@ fn the_guesses_of_a_right_head_are_accepted() {
     assert!(usage.accepted_tokens > plain.usage().accepted_tokens, "{usage:?} {:?}", plain.usage());
 }
 
+/// Multiplies a bf16 tensor by `factor`.
+fn scale(tensor: &mut Tensor, factor: f32) {
+    for value in tensor.data.as_chunks_mut().0 {
+        let scaled = f32::from_bits(u32::from(u16::from_le_bytes(*value)) << 16) * factor;
+        *value = ((scaled.to_bits() >> 16) as u16).to_le_bytes();
+    }
+}
+
+/// A model whose layers add little to the embedding, with a head that guesses from the embedding alone. The head is
+/// thus wrong where the model's state decides the token.
+fn with_a_fair_head(case: &str) -> Files {
+    const ONE: [u8; 2] = [0x80, 0x3f];
+    let is_qwen = case == "qwen3_5";
+    let files = edited(case, |shard| {
+        let embedding = &shard.tensors
+            [if is_qwen { "model.language_model.embed_tokens.weight" } else { "model.embed_tokens.weight" }];
+        // Tied to the embedding, the output matrix would repeat one token for ever.
+        let data = embedding.data.chunks(2).rev().flatten().copied().collect();
+        let mut output = Tensor { dtype: embedding.dtype.clone(), shape: embedding.shape.clone(), data };
+        // Large logits make the head confident, so that its guesses are verified.
+        scale(&mut output, 16.0);
+        shard.tensors.insert("lm_head.weight".into(), output);
+        for (name, tensor) in &mut shard.tensors {
+            let is = |parts: &[&str]| parts.iter().any(|part| name.ends_with(&format!("{part}.weight")));
+            if is(&["o_proj", "out_proj", "down_proj"]) {
+                scale(tensor, 0.075);
+            } else if is(&["model.norm", "mtp.norm", "shared_head.norm", "enorm", "norm_embedding"]) {
+                // Qwen3.5 stores its norms less one.
+                tensor.data = if is_qwen { [0; 2] } else { ONE }.repeat(32);
+            } else if is(&["eh_proj", "mtp.fc"]) {
+                tensor.data = (0..32 * 64).flat_map(|at| if at / 64 == at % 64 { ONE } else { [0; 2] }).collect();
+            }
+        }
+    });
+    let config = std::fs::read_to_string(files.path.join("config.json")).unwrap();
+    files.write("config.json", config.replace("\"tie_word_embeddings\": true", "\"tie_word_embeddings\": false"));
+    files
+}
+
+#[test]
+fn a_conversation_is_the_same_when_a_head_is_both_right_and_wrong() {
+    for case in ["qwen3_5", "glm_moe_dsa"] {
+        let files = with_a_fair_head(case);
+        let converse = |speculate, skip_own_head| {
+            let mut loading = repeatable();
+            loading.skip_own_head = skip_own_head;
+            let mut session = files.load_with(loading);
+            let (mut answers, mut accepted, mut rejected) = (Vec::new(), 0, 0);
+            // Long replies would repeat themselves, and leave the drafts to prompt lookup.
+            for seed in 0..12 {
+                let mut options = at_most(10);
+                (options.sampling.seed, options.sampling.temperature) = (Some(seed), Some(6.0));
+                options.speculate = Some(speculate);
+                let run = session.reply(&[user("One"), assistant("", "Yes"), user(&seed.to_string())], options);
+                answers.push(run.answer());
+                accepted += run.usage().accepted_tokens;
+                rejected += run.usage().drafted_tokens - run.usage().accepted_tokens;
+            }
+            (answers, accepted, rejected)
+        };
+        let (plain, ..) = converse(false, true);
+        let (_, accepted_from_lookup, rejected_from_lookup) = converse(true, true);
+        let (answers, accepted, rejected) = converse(true, false);
+        assert_eq!(answers, plain, "{case}");
+        assert!(accepted > accepted_from_lookup && rejected > rejected_from_lookup, "{case}: {accepted} {rejected}");
+    }
+}
+
+#[test]
+fn a_layer_that_the_config_fails_to_count_is_not_taken_for_a_head() {
+    let without_head = edited("deepseek_v3", drop_head);
+    for files in [edited("deepseek_v3", |_| {}), without_head, edited("glm4_moe", |_| {})] {
+        let run = files.set("config.json", "num_hidden_layers", json!(1)).check();
+        assert!(run.codes().contains(&Code::TensorUnused) && !run.codes().contains(&Code::DraftUnused), "{run:?}");
+    }
+
+    let qwen = edited("qwen3_5", |shard| shard.tensors.retain(|name, _| !name.starts_with("mtp.")));
+    let mut shard = Shard::read(qwen.path.join("model.safetensors"));
+    let stray = Tensor { dtype: "BF16".into(), shape: json!([32]), data: vec![0; 64] };
+    shard.tensors.insert("model.language_model.layers.2.input_layernorm.weight".into(), stray);
+    shard.write();
+    assert_eq!(qwen.check().codes(), [Code::VisionIgnored, Code::TensorUnused]);
+}
+
+#[test]
+fn a_head_that_is_turned_off_costs_nothing_and_needs_no_word() {
+    let files = edited("deepseek_v3", |_| {});
+    let options = with(|it: &mut LoadOptions| it.skip_own_head = true);
+    let run = Session::default().run(Request::Check { path: files.path.clone(), options });
+    assert_eq!((run.codes(), run.report()), (vec![], edited("deepseek_v3", drop_head).check().report()));
+}
+
+#[test]
+fn a_named_head_that_is_overwritten_is_dropped_and_replies_go_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let (draft, cache) = (folder.path().join("mtp-model.gguf"), folder.path().join("cache"));
+    std::fs::write(&draft, std::fs::read(head_file("qwen3_5/mtp-model.gguf")).unwrap()).unwrap();
+    let (mut session, mut options) = (Session::default(), repeatable());
+    options.draft = Some(draft.clone());
+    open(&mut session, head_file("qwen3_5/model.gguf"), options).report();
+    let before = session.reply(&[user("One")], seeded(12));
+
+    std::fs::write(&draft, "").unwrap();
+    let [first, second] = [(); 2].map(|()| session.reply(&[user("One")], seeded(12)));
+    assert!(first.only(Code::DraftUnused).message.contains("mtp-model.gguf"), "{first:?}");
+    assert_eq!((first.answer(), second.answer(), second.codes()), (before.answer(), before.answer(), vec![]));
+
+    // What is saved from here on is the cache of a model without a head.
+    let saved = session.run(Request::SaveCache { path: cache.clone(), limit_bytes: None });
+    let Outcome::CacheSaved { tokens: tokens @ 1.., .. } = saved.outcome else { panic!("{saved:?}") };
+    assert_eq!(session.run(Request::RestoreCache { path: cache }).outcome, Outcome::CacheRestored { tokens });
+}
+
 #[test]
 fn heads_in_published_layouts_load_without_a_word() {
     // DeepSeek's head has FP8 in its layer, like the model, and bf16 around it.
@@ -170,6 +283,22 @@ fn a_head_that_gives_no_numbers_is_dropped_and_the_reply_goes_on() {
         .map(|files| files.load_with(repeatable()).reply(&[user("Hello")], seeded(12)));
     assert_eq!(run.answer(), plain.answer());
     assert!(run.only(Code::DraftUnused).message.contains("not finite"));
+}
+
+#[test]
+fn a_dropped_head_keeps_no_cache() {
+    let files =
+        edited("deepseek_v3", |it| it.tensors.get_mut("model.layers.2.eh_proj.weight").unwrap().data.fill(0xff));
+    let (mut session, path) = (files.load_with(repeatable()), files.folder.path().join("cache"));
+    session.reply(&[user("Hello")], seeded(12)).only(Code::DraftUnused);
+    let saved = session.run(Request::SaveCache { path: path.clone(), limit_bytes: None });
+    let Outcome::CacheSaved { tokens: tokens @ 1.., .. } = saved.outcome else { panic!("{saved:?}") };
+    for (skip_own_head, restored) in [(true, tokens), (false, 0)] {
+        let mut options = repeatable();
+        options.skip_own_head = skip_own_head;
+        let run = files.load_with(options).run(Request::RestoreCache { path: path.clone() });
+        assert_eq!(run.outcome, Outcome::CacheRestored { tokens: restored });
+    }
 }
 
 #[test]

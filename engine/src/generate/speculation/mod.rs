@@ -183,6 +183,7 @@ impl<'a> Speculator<'a> {
         let Err(Abort::Failed(causes)) = result else { return result };
         job.report(drafter_failed(&drafter.name(), &causes));
         *self.trained = None;
+        sequence.drop_head();
         self.policy.drop_drafter();
         self.undo_draft(sequence).map(|()| Vec::new())
     }

@@ -8,8 +8,8 @@ mod placement;
 mod tests;
 
 pub use gpu::OpenGpu;
-pub use placement::Placement;
 use placement::WORKING_MEMORY_FACTOR;
+pub use placement::{Placement, add_draft_head};
 use sconce_protocol::{Code, Diagnostic, Division, HintPhrase, LoadOptions, LoadReport, Memory, format_bytes};
 
 use super::context::{Fit, with_room_to_spare};
@@ -73,6 +73,15 @@ impl OpenGpu {
             None if placement.is_fastest() && bytes(placement) <= with_room_to_spare(free) => on_host,
             None => on_host.max(Fit::Tight),
         }
+    }
+
+    /// The fastest placement that this GPU's own memory holds. A GPU with unified memory has no such choice.
+    pub fn fastest_placement(&self, estimate: &MemoryEstimate, context: usize) -> Option<Placement> {
+        if self.unified_memory {
+            return None;
+        }
+        let fits = |it: &Placement| it.memory(&*self.backend, estimate, context).total_bytes() <= self.working_set;
+        Placement::all(estimate.weights).into_iter().find(fits)
     }
 
     /// The model's memory on a GPU with unified memory. The streamable bytes are kept: with too little free memory the
@@ -140,7 +149,7 @@ impl OpenGpu {
         let leanest_whole = placements.iter().rfind(|it| it.split(estimate.weights).is_none()).expect("there is one");
         let whole = on_gpu(leanest_whole, context);
         let shortage = format!("{}, and the GPU has {} free.", self.need(whole, context), format_bytes(free));
-        let Some(&placement) = placements.iter().find(|it| on_gpu(it, context).total_bytes() <= free) else {
+        let Some(placement) = self.fastest_placement(estimate, context) else {
             let least = format_bytes(on_gpu(&placements[placements.len() - 1], context).total_bytes());
             let reason = format!("{shortage} Its first layer alone needs {least}.");
             findings.add(self.give_up(Code::MemoryShort, reason, &take_less(self.device)));

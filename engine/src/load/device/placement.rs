@@ -69,7 +69,10 @@ impl Placement {
 
     pub fn memory(&self, gpu: &dyn AnyGpu, estimate: &MemoryEstimate, context: usize) -> Memory {
         let (MemoryEstimate { weights, .. }, chunk) = (estimate, self.chunk.min(context));
-        let (workload, layers) = (self.workload(weights), &weights.layers[..self.boundary.layers]);
+        let (mut workload, layers) = (self.workload(weights), &weights.layers[..self.boundary.layers]);
+        if let Some(head) = weights.draft_head.as_ref().filter(|_| self.split(weights).is_none()) {
+            add_draft_head(&mut workload, head);
+        }
         let over_linears = |bytes: fn(&Linear) -> usize| workload.linears.iter().map(move |it| bytes(it) as u64);
         let biases: u64 = over_linears(|it| if it.bias.is_some() { 4 * it.outputs() } else { 0 }).sum();
         let copy = over_linears(|it| 2 * it.inputs() * it.outputs()).max().unwrap_or(0).min(LARGEST_COPY);
@@ -93,6 +96,7 @@ impl Placement {
         memory
     }
 
+    /// The model's work on the GPU, without that of its draft head.
     pub fn workload<'a>(&self, weights: &'a Weights) -> Workload<'a> {
         let (mut workload, boundary) = (Workload::default(), self.boundary);
         for (index, layer) in weights.layers[..boundary.layers].iter().enumerate() {
@@ -108,9 +112,6 @@ impl Placement {
             workload.linears.push(linear);
             workload.projections.push(vec![linear]);
         }
-        if let Some(head) = weights.draft_head.as_ref().filter(|_| self.split(weights).is_none()) {
-            add_draft_head(&mut workload, head);
-        }
         workload.tables.extend(weights.lookup_tables().filter(|_| self.tables));
         workload.tables.extend((boundary.output && weights.is_tied()).then_some(&weights.embedding));
         workload
@@ -121,7 +122,7 @@ fn heads(attention: &Attention) -> Heads {
     Heads { queries: attention.spec.heads, cache: attention.cache, sinks: attention.sinks.is_some() }
 }
 
-fn add_draft_head<'a>(workload: &mut Workload<'a>, head: &'a DraftHead) {
+pub fn add_draft_head<'a>(workload: &mut Workload<'a>, head: &'a DraftHead) {
     for layer in &head.layers {
         add_layer(workload, layer, true);
         workload.attention.extend(layer.attention().map(heads));

@@ -4,7 +4,7 @@ use sconce_protocol::{Code, Diagnostic};
 
 use super::scope::Scope;
 use super::{Layout, leftovers, load_layer};
-use crate::checkpoint::{Store, excerpt};
+use crate::checkpoint::{MappedFiles, Store, excerpt};
 use crate::family::{AssistantSpec, Spec};
 use crate::load::names::{self, Name};
 use crate::model::weights::{DraftHead, DraftHeadKind};
@@ -27,13 +27,18 @@ impl<'a> MtpPlace<'a> {
             return Some(Self { layer: outer.under("layers.0."), outer, parts: &names::MTP_PARTS });
         }
         let layer = layout.layer(spec.layers.len());
-        (!layer.is_empty()).then(|| Self { outer: layer.clone(), parts: &names::TRAILING_MTP_PARTS, layer })
+        is_mtp_layer(&layer).then(|| Self { outer: layer.clone(), parts: &names::TRAILING_MTP_PARTS, layer })
     }
 
     pub(super) fn holds(&self, name: &str) -> bool {
         let is_part = name.strip_prefix(&self.outer.prefix).is_some_and(|rest| !rest.starts_with("layers."));
         is_part || name.starts_with(&self.layer.prefix)
     }
+}
+
+/// Whether a layer has a part that only an MTP head has. Otherwise it is one of the model's own, whatever the config counts.
+pub(super) fn is_mtp_layer(layer: &Scope) -> bool {
+    names::TRAILING_MTP_PARTS.iter().any(|part| layer.has(part))
 }
 
 /// Returns `None` if the checkpoint has no head that `spec` names. The head may be run only if nothing was reported.
@@ -54,6 +59,7 @@ pub fn mtp(store: &Store, spec: &Spec) -> Option<DraftHead> {
         layers: vec![load_layer(layer, spec, &layer_spec, indexed)],
         norm: norm(last_norm),
         stored_bytes: store.used_bytes(),
+        files: MappedFiles::default(),
     };
     report_leftovers(store, |name| place.holds(name));
     Some(head)
@@ -81,6 +87,7 @@ pub fn assistant(store: &Store, AssistantSpec { spec, target_hidden }: Assistant
         layers: spec.layers.iter().enumerate().map(layer).collect(),
         norm: body.norm(&names::FINAL_NORM, spec.hidden, spec.norm_epsilon),
         stored_bytes: store.used_bytes(),
+        files: MappedFiles::default(),
         spec,
     };
     report_leftovers(store, |_| true);

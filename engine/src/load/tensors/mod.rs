@@ -147,8 +147,13 @@ fn report_leftovers(layout: &Layout, spec: &Spec) {
     let is_vision =
         |name: &str| names::VISION.iter().any(|it| name.strip_prefix("model.").unwrap_or(name).starts_with(it));
     let mtp_prefix = |name: &str| Some(names::MTP.into_iter().find(|it| name.starts_with(it))?.trim_end_matches('.'));
-    let is_mtp =
-        |name: &str| mtp_prefix(name).is_some() || spec.trailing_layers_are_mtp && layer_of(name) >= Some(layers);
+    // Only the config can tell the MTP layers of a family whose head sconce does not know.
+    let is_trailing_mtp = |index| {
+        index >= layers
+            && spec.trailing_layers_are_mtp
+            && (spec.mtp_layer.is_none() || head::is_mtp_layer(&layout.layer(index)))
+    };
+    let is_mtp = |name: &str| mtp_prefix(name).is_some() || layer_of(name).is_some_and(is_trailing_mtp);
     let head = head::MtpPlace::find(layout, spec);
     let left = leftovers(store).filter(|name| !head.as_ref().is_some_and(|head| head.holds(name)));
     let (vision, left): (Vec<_>, Vec<_>) = left.partition(|name| is_vision(name));

@@ -104,7 +104,7 @@ fn load_within(case: &str, options: &LoadOptions, gpu_free: u64, open: Opener) -
     load_with(case, options, Device::Cuda, |findings| open_within(options, gpu_free, open, findings))
 }
 
-/// Holds the logits of each draft head to its reference, and checks that a model which is split goes without its head.
+/// Holds the logits of each draft head to its reference, and checks that a model gives up its head before all else.
 fn assert_heads_hold(open: Opener) {
     for case in &testing::HEADS {
         let mut options = options(Device::Cuda);
@@ -115,18 +115,15 @@ fn assert_heads_hold(open: Opener) {
             (Plan::with_gpu(&checkpoint, &options, open_gpu, &mut diagnostics).unwrap(), diagnostics)
         };
         let (whole, mut diagnostics) = plan(u64::MAX);
-        let (mut model, mut report) = testing::start(whole, &mut diagnostics).unwrap();
+        let (mut model, report) = testing::start(whole, &mut diagnostics).unwrap();
         let (_, mean) = case.errors(&mut model, 7);
         assert!(report.device == Device::Cuda && f64::from(mean) <= FLOAT_BOUND, "{case:?}: {mean}");
         assert_eq!(model.network().backend.new_fallbacks(), [], "{case:?}");
 
-        while report.drafter.is_some() {
-            assert_eq!(division(&report).on_cpu(), None, "{case:?}");
-            let (tighter, diagnostics) = plan(need(&report) - 1);
-            report = tighter.report();
-            assert_eq!(diagnostics.iter().any(|it| it.code == Code::DraftUnused), report.drafter.is_none());
-        }
-        assert_eq!(division(&report).on_cpu(), None, "{case:?} gave up its place on the GPU before its head");
+        let (tighter, diagnostics) = plan(need(&report) - 1);
+        assert_eq!(tighter.report().drafter, None, "{case:?}");
+        assert!(diagnostics.iter().any(|it| it.code == Code::DraftUnused), "{case:?}");
+        assert!(tighter.gpu.unwrap().placement.is_fastest(), "{case:?}");
     }
 }
 

@@ -30,9 +30,13 @@ fn an_attachment_is_read_before_enter_unless_that_is_turned_off() {
     let sandbox = Sandbox::new();
     let mut chat = with_attachment(&sandbox);
     chat.see("unread, ").see_no("unread");
+    #[cfg(target_os = "linux")]
+    wait_until_idle(&chat);
     let (answer, read) = send(&mut chat);
-    // The last count may be from before the question, which has fewer tokens than bytes.
-    assert!(read < 256 + QUESTION.len(), "{}", chat.screen());
+    // Elsewhere only the status line tells how far the model is. Its last count may be from before the question, which
+    // has fewer tokens than bytes.
+    let unread = if cfg!(target_os = "linux") { 8 } else { 256 };
+    assert!(read < unread + QUESTION.len(), "{}", chat.screen());
     chat.run("/set read-ahead off").see("read-ahead is off.").ctrl('d').exits_with(0);
 
     let mut chat = with_attachment(&sandbox);
@@ -42,21 +46,26 @@ fn an_attachment_is_read_before_enter_unless_that_is_turned_off() {
 }
 
 #[cfg(target_os = "linux")]
-#[test]
-fn a_chat_that_has_caught_up_takes_no_processor_time() {
+fn wait_until_idle(chat: &Pty) {
     use std::time::Duration;
 
     use crate::support::usage::Usage;
 
+    // An idle chat only looks once a second for conversations that other chats have deleted.
+    wait_until("a second without work", || {
+        let before = Usage::so_far(chat).time;
+        std::thread::sleep(Duration::from_secs(1));
+        Usage::so_far(chat).time - before < Duration::from_millis(2)
+    });
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_chat_that_has_caught_up_takes_no_processor_time() {
     let sandbox = crate::with_cases(&["qwen3"]);
     let mut chat = open(&sandbox, &["./qwen3"]);
     chat.run("/set max-tokens 1").paste(&"A line.\n".repeat(60)).see("[pasted");
-    // An idle chat only looks once a second for conversations that other chats have deleted.
-    wait_until("a second without work", || {
-        let before = Usage::so_far(&chat).time;
-        std::thread::sleep(Duration::from_secs(1));
-        Usage::so_far(&chat).time - before < Duration::from_millis(2)
-    });
+    wait_until_idle(&chat);
     assert!(send(&mut chat).1 < 20, "{}", chat.screen());
 }
 

@@ -101,6 +101,8 @@ pub enum Outcome {
     Replied { finish_reason: FinishReason, usage: Usage },
     /// The result of `ReadAhead`: how many tokens it has read.
     ReadAhead { tokens: usize },
+    /// The result of a `ReadAhead` that has read nothing because of `spare_cache`.
+    CacheSpared,
     /// The result of `Prompt`: the rendered chat template, and its tokens.
     Prompt { text: String, tokens: Vec<u32> },
     /// The result of `Score`. `logprobs[i]` is the natural log of the probability of `tokens[i + 1]`.

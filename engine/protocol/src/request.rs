@@ -166,6 +166,9 @@ pub struct UnsentMessage {
     pub typed_bytes: usize,
     /// Whether only to report what is unread, and leave the KV cache as it is.
     pub only_count: bool,
+    /// Whether only to count if reading would discard many tokens that were sent or generated. The outcome is then
+    /// `CacheSpared`. Set it while the user may still take back what changed the prompt.
+    pub spare_cache: bool,
 }
 
 /// Says what is wrong with a list of stop strings. Internal: the limits bound the work for each token.

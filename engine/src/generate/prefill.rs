@@ -3,7 +3,7 @@
 use sconce_protocol::{Stage, Usage};
 
 use crate::job::{Abort, Job};
-use crate::model::{Contents, Segment, Sequence};
+use crate::model::{Contents, Network, Segment, Sequence};
 
 /// How many tokens before a prompt's end its snapshot is taken. The next turn's prompt may differ from this one in its
 /// last few tokens, where a template opens the reasoning that it later drops.
@@ -20,9 +20,8 @@ pub fn prefill(
     let wanted = Contents::of(prompt);
     let length = wanted.tokens().len();
     let held = sequence.tokens().len();
-    // A last row that needs logits is always read again, as they are not kept.
     let outputs = usize::from(network.spec.diffusion.is_none());
-    sequence.rewind(sequence.contents().common_prefix(&wanted).min(length.saturating_sub(outputs)));
+    sequence.rewind(sequence.contents().common_prefix(&wanted).min(most_cached(&network, length)));
     usage.cached_tokens = sequence.tokens().len();
     usage.discarded_tokens = held - usage.cached_tokens;
 
@@ -39,6 +38,12 @@ pub fn prefill(
     }
     job.progress(Stage::ReadingPrompt, length, length);
     Ok(())
+}
+
+/// How many of a prompt's `length` slots can come from the KV cache. A last row that needs logits is always read again,
+/// as they are not kept.
+pub fn most_cached(network: &Network, length: usize) -> usize {
+    length.saturating_sub(usize::from(network.spec.diffusion.is_none()))
 }
 
 /// Cuts the prompt from slot `first` on into steps. Tokens are cut at slot `cut` and into chunks; embeddings stay whole.

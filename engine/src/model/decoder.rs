@@ -38,6 +38,7 @@ pub trait AnyDecoder: Send {
     fn sample(&mut self, network: &Network, output: usize, request: &SampleRequest) -> Result<Sampled>;
     /// Returns the number of slots that it could keep, which is at most `length`.
     fn rewind(&mut self, network: &Network, length: usize) -> usize;
+    fn rewindable(&self, length: usize) -> usize;
     fn snapshot(&mut self, is_provisional: bool) -> Result<()>;
     fn mark(&mut self) -> Result<()>;
     fn export(&self, out: &mut dyn Write) -> Result<()>;
@@ -150,6 +151,10 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
             head.rewind(kept);
         }
         kept
+    }
+
+    fn rewindable(&self, length: usize) -> usize {
+        self.state.rewindable(length)
     }
 
     fn snapshot(&mut self, is_provisional: bool) -> Result<()> {

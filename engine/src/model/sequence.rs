@@ -63,9 +63,18 @@ impl Sequence {
 
     /// Keeps at most the first `length` slots. [`Self::tokens`] then tells how many could be kept.
     pub fn rewind(&mut self, length: usize) {
+        self.truncate(self.resumable(length));
+    }
+
+    /// How many slots [`Self::rewind`] would keep.
+    pub fn rewindable(&self, length: usize) -> usize {
+        self.decoder.rewindable(self.contents.whole_segments(self.network.whole_blocks(self.resumable(length))))
+    }
+
+    fn resumable(&self, length: usize) -> usize {
         // An MTP head needs the hidden state of the last token that stays. If that is gone, the token is read again.
         let resumable = !self.with_head || length > self.tokens().len() || self.decoder.can_resume_at(length);
-        self.truncate(if resumable { length } else { length - 1 });
+        if resumable { length } else { length - 1 }
     }
 
     fn truncate(&mut self, length: usize) {

@@ -180,13 +180,29 @@ impl<B: Backend> SequenceState<B> {
         windows.filter(|range| !range.is_empty()).chain(std::iter::once(self.held_from..self.length)).collect()
     }
 
+    /// How many slots [`Self::rewind`] would keep.
+    pub fn rewindable(&self, length: usize) -> usize {
+        let length = length.min(self.length);
+        if self.window_fits(length) && (self.state_fits(length) || self.mark.is_some_and(|mark| mark <= length)) {
+            return length;
+        }
+        self.snapshots.iter().map(|snapshot| snapshot.length).rfind(|&at| at <= length).unwrap_or(0)
+    }
+
+    fn state_fits(&self, length: usize) -> bool {
+        !self.recurrent || length == self.length && self.validity != Validity::Torn
+    }
+
+    fn window_fits(&self, length: usize) -> bool {
+        self.window_start(length) >= self.held_from
+    }
+
     /// Goes back to at most `length` slots, and returns how many it could keep. It uses up the mark.
     pub fn rewind(&mut self, backend: &B, layers: &[Layer], length: usize) -> usize {
         let length = length.min(self.length);
         self.snapshots.retain(|snapshot| snapshot.length <= length);
-        let state_fits = !self.recurrent || length == self.length && self.validity != Validity::Torn;
-        let window_fits = self.window_start(length) >= self.held_from;
-        if window_fits && state_fits {
+        let window_fits = self.window_fits(length);
+        if window_fits && self.state_fits(length) {
             self.length = length;
         } else if window_fits
             && let Some(mark) = self.mark.filter(|&mark| mark <= length)

@@ -111,14 +111,52 @@ fn a_stop_keeps_the_finished_steps_and_the_counts_are_those_of_the_reply() {
     }
 }
 
-#[test]
-fn counting_reads_nothing_and_times_by_earlier_replies() {
-    let (mut session, mut message) = (Files::case("llama").load(), unsent(&[], &long("A file. "), ""));
+/// Counts the unread tokens of `message`, and checks that its reply then reads just so many.
+#[track_caller]
+fn count_and_send(session: &mut Session, mut message: UnsentMessage) -> Run {
     message.only_count = true;
-    session.ask("Tell me about lighthouses.");
     let counted = session.run(Request::ReadAhead(message.clone()));
     let [Unread { tokens, time: Some(_) }] = unread(&counted)[..] else { panic!("{counted:?}") };
-    assert_eq!(left_to_read(&send(&mut session, &message)), tokens);
+    let run = send(session, &message);
+    assert_eq!(left_to_read(&run), tokens);
+    run
+}
+
+#[test]
+fn counting_reads_nothing_and_allows_for_how_far_the_model_can_rewind() {
+    for case in CASES {
+        let (mut session, file) = (Files::case(case).load(), long("A file. "));
+        session.ask("Tell me about lighthouses.");
+        let first = unsent(&[], &file, &long("Why? "));
+        let history = [first.messages[0].clone(), assistant("", "So.")];
+        for message in [first.clone(), first, unsent(&history, "", "More")] {
+            count_and_send(&mut session, message);
+        }
+        let edit = count_and_send(&mut session, unsent(&[], &file, "How?"));
+        assert_eq!(edit.usage().cached_tokens > 0, case == "llama", "{case}");
+    }
+}
+
+#[test]
+fn a_request_that_spares_the_cache_discards_unsent_text_but_no_long_history() {
+    let sparing = |mut message: UnsentMessage| {
+        message.spare_cache = true;
+        message
+    };
+    let history = [system("One"), user(&long("Lighthouses? ")), assistant("", "Tall.")];
+    let changed = [&[system("Two")], &history[1..]].concat();
+    for case in CASES {
+        let mut session = Files::case(case).load();
+        session.reply(&history[..2], at_most(2));
+        for message in [unsent(&changed, "", ""), unsent(&history[..1], "", "Edited")] {
+            assert_eq!(session.run(Request::ReadAhead(sparing(message))).outcome, Outcome::CacheSpared, "{case}");
+        }
+        assert!(left_to_read(&session.reply(&history[..2], at_most(2))) <= 8, "{case}");
+        for draft in ["y", "z"] {
+            assert!(read_ahead(&mut session, &sparing(unsent(&history, "", &long(draft)))) > 256, "{case}");
+        }
+        assert!(read_ahead(&mut session, &unsent(&changed, "", "")) > 256, "{case}");
+    }
 }
 
 #[test]
@@ -179,8 +217,10 @@ fn a_repeatable_reply_ignores_what_kernels_that_round_by_the_step_have_read_ahea
     let mut random = greedy.clone();
     random.options = with(|options: &mut ReplyOptions| options.sampling.temperature = Some(1.0));
     assert_eq!(read_ahead(&mut session, &greedy), 0);
-    assert!(read_ahead(&mut session, &random) > 290);
-    assert_eq!(send(&mut session, &greedy).usage().cached_tokens, 0);
+    let read = read_ahead(&mut session, &random);
+    assert!(read > 290);
+    let run = count_and_send(&mut session, greedy);
+    assert_eq!((run.usage().cached_tokens, run.usage().discarded_tokens), (0, read));
 }
 
 fn saved(session: &mut Session, path: &Path) -> (usize, Vec<u8>) {

@@ -13,6 +13,15 @@ use crate::{Effect, Time};
 
 /// How long typing goes on before the model hears of it.
 const TYPING_DELAY: Duration = Duration::from_millis(300);
+/// A long conversation takes a while to render and tokenize. Typing goes on for this many times as long, up to a limit.
+const DELAY_PER_COUNT: u32 = 10;
+const LONGEST_DELAY: Duration = Duration::from_secs(3);
+/// With reading off, typing is counted only once it has paused for this long.
+const PAUSE: Duration = Duration::from_secs(1);
+/// How long a change must stand before it may cost much of the KV cache.
+const SETTLING: Duration = Duration::from_secs(5);
+/// A draft is being written once a change keeps this many of its bytes. A stray key or a recalled prompt does not.
+const WRITTEN_BYTES: usize = 16;
 /// A change of more bytes than this, such as a paste, stops the running request. Typing waits for its end instead, since
 /// stopping loses a step.
 const LARGE_CHANGE: usize = 256;
@@ -29,13 +38,23 @@ pub(super) struct ReadAhead {
     /// What the model was told last. It is unset if the KV cache or the model may have changed since.
     told: Option<Told>,
     is_running: bool,
-    /// When the draft first differed from the one that the model was told of.
-    typed_at: Option<Time>,
+    /// The wait before the next request.
+    timer: Option<Timer>,
     /// Whether the present conversation and draft are to be left alone, because their reply was stopped or has failed.
     is_held: bool,
     unread: Option<Unread>,
-    /// How many tokens were unread when the running request began.
-    unread_at_start: Option<usize>,
+    /// When the running request was sent, until its first count comes.
+    sent_at: Option<Time>,
+    /// How long that count took.
+    count_time: Duration,
+}
+
+#[derive(Clone, Copy)]
+struct Timer {
+    since: Time,
+    wait: Duration,
+    /// The draft's length when the timer started.
+    draft_bytes: usize,
 }
 
 struct Told {
@@ -43,6 +62,14 @@ struct Told {
     draft: String,
     /// Whether reading has failed in a way that more typing will not mend.
     has_failed: bool,
+    /// Whether the model has only counted, because reading would have cost much of the KV cache.
+    was_spared: bool,
+}
+
+impl Told {
+    fn new(surroundings: Surroundings, draft: &str) -> Self {
+        Self { surroundings, draft: draft.to_owned(), has_failed: false, was_spared: false }
+    }
 }
 
 /// All that the next prompt depends on, except the draft.
@@ -65,9 +92,9 @@ impl ReadAhead {
         self.is_held = true;
     }
 
-    /// How long until the model is to hear of the typing. It allows for a clock that has been set back.
+    /// How long until the next request is due. It allows for a clock that has been set back.
     pub fn due_in(&self, now: Time) -> Option<Duration> {
-        self.typed_at.map(|since| TYPING_DELAY.saturating_sub(now.abs_diff(since)))
+        self.timer.map(|timer| timer.wait.saturating_sub(now.abs_diff(timer.since)))
     }
 
     /// The status line's words for a long prompt, as `1,512 tokens unread, about 11 s`.
@@ -93,28 +120,55 @@ impl Chat {
         }
         let surroundings = self.surroundings();
         if std::mem::take(&mut self.read_ahead.is_held) {
-            self.read_ahead.told = Some(Told { surroundings, draft: self.draft().to_owned(), has_failed: false });
+            self.read_ahead.told = Some(Told::new(surroundings, self.draft()));
             return;
         }
+        let mut spares_cache = true;
         if let Some(told) = self.read_ahead.told.as_ref().filter(|told| told.surroundings == surroundings) {
-            let can_wait = self.read_ahead.is_running && !is_large_change(&told.draft, self.draft());
-            if told.has_failed || can_wait || told.draft == self.draft() {
-                self.read_ahead.typed_at = None;
-                return;
-            }
-            self.read_ahead.typed_at.get_or_insert(self.now);
-            if self.read_ahead.due_in(self.now).is_some_and(|wait| !wait.is_zero()) {
+            spares_cache = told.draft != self.draft() && !is_being_written(&told.draft, self.draft());
+            self.read_ahead.timer = self.timer_after(told);
+            if self.read_ahead.due_in(self.now) != Some(Duration::ZERO) {
                 return;
             }
         }
         let shown = self.read_ahead.unread;
         self.stop_reading_ahead();
-        self.read_ahead.told = Some(Told { surroundings, draft: self.draft().to_owned(), has_failed: false });
-        if let Some(unsent) = self.unsent_message() {
+        self.read_ahead.told = Some(Told::new(surroundings, self.draft()));
+        if let Some(mut unsent) = self.unsent_message() {
+            unsent.spare_cache = spares_cache;
             self.effects.push(Effect::ReadAhead(Box::new(unsent)));
+            self.read_ahead.sent_at = Some(self.now);
             // The old figure stays until the new one comes, or the status line would flicker.
             (self.read_ahead.is_running, self.read_ahead.unread) = (true, shown);
         }
+    }
+
+    /// The wait before the request that follows `told` in the same surroundings, if one is called for.
+    fn timer_after(&self, told: &Told) -> Option<Timer> {
+        let (state, draft) = (&self.read_ahead, self.draft());
+        let is_large = is_large_change(&told.draft, draft);
+        if told.has_failed || state.is_running && !is_large {
+            return None;
+        }
+        let delay = (state.count_time * DELAY_PER_COUNT).clamp(TYPING_DELAY, LONGEST_DELAY);
+        let (wait, needs_pause) = if told.draft == draft {
+            ((told.was_spared && self.settles_with_time()).then_some(SETTLING)?, false)
+        } else if is_large {
+            (TYPING_DELAY, false)
+        } else if state.is_on {
+            (delay, false)
+        } else {
+            (delay.max(PAUSE), true)
+        };
+        let goes_on = |timer: &Timer| timer.wait == wait && (!needs_pause || timer.draft_bytes == draft.len());
+        Some(state.timer.filter(goes_on).unwrap_or(Timer { since: self.now, wait, draft_bytes: draft.len() }))
+    }
+
+    /// Whether waiting shows that the user means the present state. An edit that is only looked at, or a stray draft
+    /// after a reply that could be continued, may be given up after any time.
+    fn settles_with_time(&self) -> bool {
+        let may_be_stray = !self.draft().is_empty() && self.attachments.is_empty();
+        self.editing.is_none() && !(may_be_stray && self.unfinished_reply().is_ok())
     }
 
     pub(super) fn stop_reading_ahead(&mut self) {
@@ -138,14 +192,22 @@ impl Chat {
             }
             Event::Unread(unread) => {
                 state.unread = Some(unread);
-                let read = state.unread_at_start.get_or_insert(unread.tokens).saturating_sub(unread.tokens);
-                // A few tokens are read again faster than the whole cache is written.
-                self.cache_changed |= read >= LONG_TOKENS && !self.transcript.conversation().is_empty();
+                if let Some(sent_at) = state.sent_at.take() {
+                    state.count_time = self.now.saturating_sub(sent_at);
+                }
             }
             Event::Finished(outcome) => {
                 state.is_running = false;
-                if outcome == Outcome::Failed {
-                    state.unread = None;
+                match (outcome, &mut state.told) {
+                    (Outcome::Failed, _) => state.unread = None,
+                    (Outcome::CacheSpared, Some(told)) => told.was_spared = true,
+                    // Only a whole history may replace the saved cache. A few tokens are read again faster than the
+                    // cache is written.
+                    (Outcome::ReadAhead { tokens: LONG_TOKENS.. }, Some(told)) => {
+                        let is_history = told.draft.is_empty() && self.attachments.is_empty() && self.editing.is_none();
+                        self.cache_changed |= is_history && !self.transcript.conversation().is_empty();
+                    }
+                    _ => {}
                 }
             }
             Event::Progress(_) | Event::Reasoning(_) | Event::Text(_) | Event::Token(_) => {}
@@ -193,6 +255,12 @@ impl Chat {
         unsent.only_count = !self.read_ahead.is_on;
         Some(unsent)
     }
+}
+
+fn is_being_written(old: &str, new: &str) -> bool {
+    let prefix = old.bytes().zip(new.bytes()).take_while(|(old, new)| old == new).count();
+    let suffix = old.bytes().rev().zip(new.bytes().rev()).take_while(|(old, new)| old == new).count();
+    (prefix + suffix).min(old.len()).min(new.len()) >= WRITTEN_BYTES
 }
 
 fn is_large_change(old: &str, new: &str) -> bool {

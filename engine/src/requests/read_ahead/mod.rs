@@ -17,6 +17,9 @@ use crate::generate::sampler::Sampler;
 use crate::job::{Abort, Job};
 use crate::model::{Segment, Sequence};
 
+/// A request that spares the KV cache discards at most this many tokens that were sent or generated.
+const MOST_DISCARDED: usize = 256;
+
 /// What the engine remembers of reading ahead with the loaded model.
 #[derive(Default)]
 pub struct ReadAhead {
@@ -35,12 +38,15 @@ impl ReadAhead {
     }
 
     pub fn run(&mut self, loaded: &mut Loaded, unsent: UnsentMessage, job: &mut Job<'_>) -> Result<Outcome, Abort> {
-        let only_counts = unsent.only_count || self.could_change_reply(loaded, &unsent.options);
+        let could_change_reply = self.could_change_reply(loaded, &unsent.options);
+        let (only_counts, spares_cache) = (unsent.only_count || could_change_reply, unsent.spare_cache);
         let (sequence, chat) = (&mut loaded.sequence, loaded.chat.as_ref().map_err(Diagnostic::clone)?);
         let network = sequence.network().clone();
         let outline = Outline::new(unsent, chat, &network, job)?;
         let shared = common_prefix(sequence.tokens(), &outline.tokens);
-        self.report_unread(outline.tokens.len() - shared, job);
+        let usable = self.read_from.filter(|_| could_change_reply).map_or(shared, |from| from.min(shared));
+        let cached = sequence.rewindable(usable.min(prefill::most_cached(&network, outline.tokens.len())));
+        self.report_unread(outline.tokens.len() - cached, job);
         let nothing_read = Ok(Outcome::ReadAhead { tokens: 0 });
         if only_counts {
             return nothing_read;
@@ -58,6 +64,11 @@ impl ReadAhead {
         // Until something is written, a retry is as likely as a new message, and keeps what it needs.
         if outline.is_blank && common_prefix(sequence.tokens(), &retry) > shared + SNAPSHOT_MARGIN {
             return nothing_read;
+        }
+
+        let sent = self.unsent_from.unwrap_or(usize::MAX).min(sequence.tokens().len());
+        if spares_cache && sent > sequence.rewindable(shared) + MOST_DISCARDED {
+            return Ok(Outcome::CacheSpared);
         }
 
         sequence.rewind(shared);
@@ -122,11 +133,13 @@ impl ReadAhead {
         job: &mut Job<'_>,
         reply: impl FnOnce(&mut Loaded, &mut Job<'_>) -> Result<Outcome, Abort>,
     ) -> Result<Outcome, Abort> {
+        let held = loaded.sequence.tokens().len();
         if self.could_change_reply(loaded, options)
             && let Some(from) = self.read_from.take()
         {
             loaded.sequence.rewind(from);
         }
+        let rewound = held - loaded.sequence.tokens().len();
         let control = job.control;
         let mut last_progress = None;
         let mut emit = |event: Event| {
@@ -139,7 +152,11 @@ impl ReadAhead {
             }
             job.send(event);
         };
-        reply(loaded, &mut Job { control, emit: &mut emit })
+        let mut outcome = reply(loaded, &mut Job { control, emit: &mut emit })?;
+        if let Outcome::Replied { usage, .. } = &mut outcome {
+            usage.discarded_tokens += rewound;
+        }
+        Ok(outcome)
     }
 
     /// Removes unsent text from the KV cache, which is about to be written to disk.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::model::Network;
 
-/// The time that a step should take. It is the most work that a cancellation loses.
+/// The time that a step should take. A cancellation loses the running step.
 const STEP_SECONDS: f64 = 0.4;
 /// Steps are multiples of this. A narrower one spends most of its time on reading the weights.
 const STEP_TOKENS: usize = 32;

@@ -6,9 +6,22 @@ use super::*;
 impl Harness {
     /// Lets the typing settle, and takes what the model has been told since the last call.
     fn told(&mut self) -> Vec<UnsentMessage> {
-        self.now += Duration::from_secs(1);
+        self.told_after(1000)
+    }
+
+    fn told_after(&mut self, millis: u64) -> Vec<UnsentMessage> {
+        self.now += Duration::from_millis(millis);
         let effects = self.input(Input::Tick).effects.drain(..);
         effects.filter_map(|it| if let Effect::ReadAhead(unsent) = it { Some(*unsent) } else { None }).collect()
+    }
+
+    /// Whether each request until then spares the KV cache.
+    fn spares_after(&mut self, millis: u64) -> Vec<bool> {
+        self.told_after(millis).iter().map(|unsent| unsent.spare_cache).collect()
+    }
+
+    fn spared(&mut self) -> &mut Self {
+        self.input(Input::ReadAhead(Event::Finished(Outcome::CacheSpared)))
     }
 
     fn caught_up(&mut self) -> &mut Self {
@@ -110,10 +123,58 @@ fn a_warning_shows_and_an_error_is_left_to_the_reply_and_not_met_again() {
 }
 
 #[test]
-fn a_history_that_took_long_to_read_is_saved_after_reading_has_stopped() {
-    for (left, saves) in [(990, false), (500, true)] {
-        let mut harness = Harness::with_turns(["Why?", "Because."].map(String::from));
-        let last = harness.unread(1000, None).unread(left, None).chat.quit(0);
-        assert_eq!((&last[0], last.contains(&Effect::SaveCache(0))), (&Effect::StopReadingAhead, saves));
+fn only_a_long_history_that_was_read_to_its_end_is_saved() {
+    let finished = |tokens| Input::ReadAhead(Event::Finished(Outcome::ReadAhead { tokens }));
+    let open = || Harness::with_turns(["Why?", "Because."].map(String::from));
+    let saves = |harness: &mut Harness| harness.chat.quit(0).contains(&Effect::SaveCache(0));
+    assert!(saves(open().input(finished(500))));
+    assert!(!saves(open().input(finished(10))));
+    assert!(!saves(open().unread(1000, None).unread(500, None)));
+    assert!(!saves(open().send("/edit").input(finished(500))));
+    let mut harness = open();
+    harness.caught_up().write("So").told();
+    assert!(!saves(harness.input(finished(500))));
+}
+
+#[test]
+fn a_changed_setting_costs_the_cache_only_once_it_has_stood_for_some_seconds() {
+    let mut harness = Harness::with_turns(["Why?", "Because."].map(String::from));
+    harness.told();
+    for system in ["/system One", "/system Two"] {
+        assert_eq!(harness.send(system).spares_after(0), [true]);
+        assert!(harness.spared().spares_after(4000).is_empty());
     }
+    assert_eq!(harness.spares_after(1000), [false]);
+    assert!(harness.caught_up().spares_after(60_000).is_empty());
+}
+
+#[test]
+fn an_edit_or_an_unfinished_reply_gives_up_the_cache_only_to_a_draft_that_is_being_written() {
+    let mut harness = Harness::new();
+    harness.send("Tell me a long story, please.").text("Once").finish(FinishReason::Length).told();
+    assert_eq!(harness.caught_up().press(KeyCode::Up).spares_after(300), [true]);
+    assert!(harness.spared().spares_after(60_000).is_empty());
+    assert_eq!(harness.ctrl('c').write("c").spares_after(300), [true]);
+    assert!(harness.spared().spares_after(60_000).is_empty());
+    assert_eq!(harness.write("an you tell another").spares_after(300), [true]);
+    assert_eq!(harness.spared().write(" one").spares_after(300), [false]);
+
+    assert_eq!(harness.ctrl('c').send("/edit").spares_after(0), [true]);
+    assert!(harness.spared().spares_after(60_000).is_empty());
+    assert_eq!(harness.write(" Now.").spares_after(300), [false]);
+}
+
+#[test]
+fn typing_is_counted_less_often_when_that_is_slow_and_only_in_pauses_with_the_setting_off() {
+    let mut harness = Harness::new();
+    harness.spares_after(200);
+    assert!(harness.unread(9, None).caught_up().write("a").spares_after(1900).is_empty());
+    assert_eq!(harness.spares_after(100).len(), 1);
+
+    harness.ctrl('c').send("/set read-ahead off").caught_up().told();
+    for _ in 0..5 {
+        assert!(harness.write("a").spares_after(900).is_empty());
+    }
+    assert_eq!(harness.spares_after(100).len(), 1);
+    assert_eq!(harness.caught_up().paste(&"line\n".repeat(100)).spares_after(300).len(), 1);
 }

@@ -52,7 +52,7 @@ fn assert_same_reply(found: &Run, expected: &Run) {
     assert_eq!(found.usage().completion_tokens, expected.usage().completion_tokens);
     for (found, expected) in payloads!(found, Event::Token).zip(payloads!(expected, Event::Token)) {
         assert_eq!(found.chosen.text, expected.chosen.text);
-        assert!((found.chosen.probability / expected.chosen.probability - 1.0).abs() < 0.01);
+        assert_eq!(found.chosen.probability, expected.chosen.probability);
     }
 }
 

@@ -8,30 +8,35 @@ use sconce_protocol::{BenchPlan, BenchRates, Outcome, Sampling, Stage};
 use super::limits::{require_autoregressive, require_context};
 use crate::generate::sampler::Sampler;
 use crate::generate::{logits, prefill};
-use crate::job::{Abort, Job};
-use crate::model::Sequence;
+use crate::job::{Abort, Job, invalid};
+use crate::model::{Segment, Sequence};
 
 pub fn bench(sequence: &mut Sequence, plan: &BenchPlan, job: &mut Job<'_>) -> Result<Outcome, Abort> {
     let network = sequence.network();
     require_autoregressive(network, "no fixed time for a token")?;
     require_context(network, "The benchmark needs", plan.depth.saturating_add(plan.prompt.max(plan.generate)))?;
-    let phases = [(plan.prompt, network.chunk), (plan.generate, 1)];
+    if !(1..=network.chunk).contains(&plan.step) {
+        let message = format!("A step cannot have {} tokens.", plan.step);
+        return Err(invalid("step", message, &format!("Use 1 to {}.", network.chunk)));
+    }
+    let phases = [(plan.prompt, Phase::Prefill), (plan.generate, Phase::Decode { step: plan.step })];
+    let chunk = network.chunk;
     let runs = phases.iter().filter(|(tokens, _)| *tokens > 0).count().saturating_mul(plan.repeats);
     sequence.rewind(0);
     let mut bench = Bench { sequence, random: fastrand::Rng::with_seed(0), depth: plan.depth, job };
 
     let mut medians = [None; 2];
     let mut done = 0;
-    for (median, (tokens, chunk)) in medians.iter_mut().zip(phases) {
+    for (median, (tokens, phase)) in medians.iter_mut().zip(phases) {
         if tokens == 0 || plan.repeats == 0 {
             continue;
         }
         bench.job.progress(Stage::Measuring, done, runs);
         // An untimed step first pages the weights in.
-        bench.run(tokens.min(chunk), chunk)?;
+        bench.run(tokens.min(if let Phase::Decode { step } = phase { step } else { chunk }), phase)?;
         let mut rates = Vec::new();
         for _ in 0..plan.repeats {
-            rates.push(bench.run(tokens, chunk)?);
+            rates.push(bench.run(tokens, phase)?);
             done += 1;
             bench.job.progress(Stage::Measuring, done, runs);
         }
@@ -43,6 +48,12 @@ pub fn bench(sequence: &mut Sequence, plan: &BenchPlan, job: &mut Job<'_>) -> Re
     Ok(Outcome::Benched(rates))
 }
 
+#[derive(Clone, Copy)]
+enum Phase {
+    Prefill,
+    Decode { step: usize },
+}
+
 struct Bench<'a, 'job> {
     sequence: &'a mut Sequence,
     random: fastrand::Rng,
@@ -52,9 +63,9 @@ struct Bench<'a, 'job> {
 }
 
 impl Bench<'_, '_> {
-    /// Returns the tokens a second for `count` random tokens in steps of `chunk`. Steps of one token each sample, as a
-    /// reply does. Larger steps sample only after the last, as a prompt does.
-    fn run(&mut self, count: usize, chunk: usize) -> Result<f64, Abort> {
+    /// Returns the tokens a second for `count` random tokens. Prefill samples after the last token, as a prompt does.
+    /// Decoding computes every token's logits and samples once in each step, as a reply does before it checks a draft.
+    fn run(&mut self, count: usize, phase: Phase) -> Result<f64, Abort> {
         self.sequence.rewind(self.depth);
         let filling = self.random_tokens(self.depth - self.sequence.tokens().len());
         prefill::append(self.sequence, &filling, 0, self.job)?;
@@ -62,9 +73,17 @@ impl Bench<'_, '_> {
         let tokens = self.random_tokens(count);
         let mut greedy = Sampler::new(&Sampling::default());
         let start = Instant::now();
-        for run in tokens.chunks(if chunk == 1 { 1 } else { count }) {
-            prefill::append(self.sequence, run, 1, self.job)?;
-            black_box(logits::sample(self.sequence, &greedy.next_request())?);
+        match phase {
+            Phase::Prefill => {
+                prefill::append(self.sequence, &tokens, 1, self.job)?;
+                black_box(logits::sample(self.sequence, &greedy.next_request())?);
+            }
+            Phase::Decode { step } => {
+                for step in tokens.chunks(step) {
+                    prefill::step(self.sequence, Segment::Tokens(step), step.len(), self.job)?;
+                    black_box(logits::sample(self.sequence, &greedy.next_request())?);
+                }
+            }
         }
         Ok(count as f64 / start.elapsed().as_secs_f64())
     }

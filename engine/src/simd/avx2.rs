@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{ByteDots, Isa, LineDots, Run, at, eight_times, entry, intrinsics};
+use super::{GroupDots, Isa, LineDots, Quads, Run, at, eight_times, entry, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -57,7 +57,8 @@ impl Avx2 {
         fn cut_codes(self, halves: __m256i, windows: ([u8; 32], [u16; 16])) -> __m256i {
             _mm256_srli_epi16::<8>(_mm256_mullo_epi16(_mm256_shuffle_epi8(halves, cast(windows.0)), cast(windows.1)))
         }
-        fn transpose_fours(self, a: __m256, b: __m256, c: __m256, d: __m256) -> [__m256; 4] {
+        fn transpose_fours(self, rows: [__m256; 4]) -> [__m256; 4] {
+            let [a, b, c, d] = rows;
             let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
             let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
             [
@@ -126,14 +127,19 @@ impl Isa for Avx2 {
             _mm256_permutevar8x32_ps(values, _mm256_cvttps_epi32(lanes))
         }
         fn transpose(self, rows: [__m256; 8]) -> [__m256; 8] {
-            let upper = self.transpose_fours(rows[0], rows[1], rows[2], rows[3]);
-            let lower = self.transpose_fours(rows[4], rows[5], rows[6], rows[7]);
+            let upper = self.transpose_fours([rows[0], rows[1], rows[2], rows[3]]);
+            let lower = self.transpose_fours([rows[4], rows[5], rows[6], rows[7]]);
             let mut columns = rows;
             for i in 0..4 {
                 columns[i] = _mm256_permute2f128_ps::<0x20>(upper[i], lower[i]);
                 columns[i + 4] = _mm256_permute2f128_ps::<0x31>(upper[i], lower[i]);
             }
             columns
+        }
+        fn unzip(self, values: [__m256; 2]) -> [__m256; 2] {
+            let left = _mm256_permute2f128_ps::<0x20>(values[0], values[1]);
+            let right = _mm256_permute2f128_ps::<0x31>(values[0], values[1]);
+            [_mm256_shuffle_ps::<0x88>(left, right), _mm256_shuffle_ps::<0xDD>(left, right)]
         }
 
         fn widen_u8(self, bytes: &[u8; 8]) -> __m256 {
@@ -153,7 +159,10 @@ impl Isa for Avx2 {
         }
         fn widen_f16(self, bytes: &[u8; 16]) -> __m256 { _mm256_cvtph_ps(cast(*bytes)) }
         fn widen_bf16(self, bytes: &[u8; 16]) -> __m256 {
-            cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast(*bytes))))
+            // One shuffle moves each value to the top of its lane.
+            let sources = [0x0100u32, 0x0302, 0x0504, 0x0706, 0x0908, 0x0B0A, 0x0D0C, 0x0F0E];
+            let sources = _mm256_or_si256(_mm256_slli_epi32::<16>(cast(sources)), _mm256_set1_epi32(0x8080));
+            cast(_mm256_shuffle_epi8(self.both_halves(bytes), sources))
         }
         fn splat_f16(self, bytes: &[u8; 2]) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes(*bytes))) }
 
@@ -215,28 +224,57 @@ pub(super) fn through_a_register(mut value: __m256i) -> __m256i {
     value
 }
 
-impl ByteDots for Avx2 {
+impl Quads for Avx2 {
     #[inline(always)]
     fn transpose_quads(self, rows: [__m256i; 8]) -> [__m256i; 8] {
         cast(self.transpose(cast(rows)))
     }
 
     intrinsics! {
-        fn splat_halves(self, values: &[f32; 2]) -> __m256 {
-            // Without the barrier, the compiler would choose a slower shuffle across the register's halves.
-            let pairs = through_a_register(_mm256_set1_epi64x(cast(*values)));
-            _mm256_permutevar_ps(cast(pairs), _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1))
-        }
         fn narrow_to_i8(self, values: [__m256; 4]) -> __m256i {
             let first = _mm256_packs_epi32(_mm256_cvtps_epi32(values[0]), _mm256_cvtps_epi32(values[1]));
             let second = _mm256_packs_epi32(_mm256_cvtps_epi32(values[2]), _mm256_cvtps_epi32(values[3]));
             _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
         }
-        fn dots(self, codes: __m256i, values: __m256i) -> __m256 {
-            _mm256_cvtepi32_ps(self.add_pairs(_mm256_maddubs_epi16(codes, values)))
+        fn load_halves(self, first: &[u8; 16], second: &[u8; 16]) -> __m256i { _mm256_set_m128i(cast(*second), cast(*first)) }
+        fn pair_halves(self, a: __m256i, b: __m256i) -> [__m256i; 2] {
+            [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_permute2x128_si256::<0x31>(a, b)]
         }
-        fn signed_dots(self, codes: __m256i, values: __m256i) -> __m256 {
-            _mm256_cvtepi32_ps(self.add_pairs(self.signed_pairs(codes, values)))
+        fn zip<const BYTES: usize>(self, a: __m256i, b: __m256i) -> [__m256i; 2] {
+            match BYTES {
+                1 => [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)],
+                2 => [_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)],
+                _ => [_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)],
+            }
+        }
+    }
+}
+
+impl GroupDots for Avx2 {
+    type Isa = Self;
+
+    #[inline(always)]
+    fn isa(self) -> Self {
+        self
+    }
+
+    intrinsics! {
+        fn group_dots(self, codes: &[__m256i], values: &[[u8; 32]], in_a_row: usize) -> __m256 {
+            let (mut pairs, mut total) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            eight_times!(|quad| {
+                if quad < codes.len() {
+                    let values = self.load_bytes(&values[quad]);
+                    let products = match in_a_row {
+                        1 => self.signed_pairs(codes[quad], values),
+                        _ => _mm256_maddubs_epi16(codes[quad], values),
+                    };
+                    pairs = if quad.is_multiple_of(in_a_row) { products } else { _mm256_add_epi16(pairs, products) };
+                    if (quad + 1).is_multiple_of(in_a_row) || quad + 1 == codes.len() {
+                        total = _mm256_add_epi32(total, self.add_pairs(pairs));
+                    }
+                }
+            });
+            _mm256_cvtepi32_ps(total)
         }
     }
 }

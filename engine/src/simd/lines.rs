@@ -17,6 +17,7 @@ pub trait Lines: Copy {
     fn load_line(self, values: &[f32; LINE]) -> Self::Line;
     fn widen_f16_line(self, bytes: &[u8; 2 * LINE]) -> Self::Line;
     fn line_to_array(self, line: Self::Line) -> [f32; LINE];
+    fn add_lines(self, a: Self::Line, b: Self::Line) -> Self::Line;
     fn mul_lines(self, a: Self::Line, b: Self::Line) -> Self::Line;
     /// `a · b + c`
     fn mul_add_lines(self, a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line;
@@ -46,6 +47,10 @@ impl<I: Isa> Lines for I {
     #[inline(always)]
     fn line_to_array(self, line: Self::Line) -> [f32; LINE] {
         bytemuck::cast([self.to_array(line[0]), self.to_array(line[1])])
+    }
+    #[inline(always)]
+    fn add_lines(self, a: Self::Line, b: Self::Line) -> Self::Line {
+        [self.add(a[0], b[0]), self.add(a[1], b[1])]
     }
     #[inline(always)]
     fn mul_lines(self, a: Self::Line, b: Self::Line) -> Self::Line {

@@ -47,11 +47,14 @@ pub trait Isa: Copy {
     fn round(self, values: Self::Floats) -> Self::Floats;
     /// `2ⁿ` for whole `n` up to 127, and zero for −127.
     fn power_of_two(self, n: Self::Floats) -> Self::Floats;
+    /// Adds up the lanes in the order of [`sum_of_eight`].
     fn sum(self, values: Self::Floats) -> f32;
     fn largest(self, values: Self::Floats) -> f32;
     /// Lane `i` becomes lane `⌊lanes[i]⌋` of `values`.
     fn pick(self, values: Self::Floats, lanes: Self::Floats) -> Self::Floats;
     fn transpose(self, rows: [Self::Floats; 8]) -> [Self::Floats; 8];
+    /// Splits sixteen values into the even ones and the odd ones.
+    fn unzip(self, values: [Self::Floats; 2]) -> [Self::Floats; 2];
 
     fn widen_u8(self, bytes: &[u8; 8]) -> Self::Floats;
     fn widen_i8(self, bytes: &[u8; 8]) -> Self::Floats;
@@ -100,19 +103,38 @@ pub trait Isa: Copy {
     }
 }
 
-/// The byte dot products that the integer kernels need. An instruction set without them runs every format through the
-/// float kernels.
-pub trait ByteDots: Isa {
-    /// Puts the first value in lanes 0 to 3, and the second in lanes 4 to 7.
-    fn splat_halves(self, values: &[f32; 2]) -> Self::Floats;
+/// The operations on quads, which are runs of four bytes, that the integer kernels need. An instruction set without them
+/// runs every format through the float kernels.
+pub trait Quads: Isa {
     /// Converts whole numbers within ±127 to signed bytes.
     fn narrow_to_i8(self, values: [Self::Floats; 4]) -> Self::Bytes;
-    /// Transposes eight rows of eight four-byte runs.
+    /// Transposes eight rows of eight quads.
     fn transpose_quads(self, rows: [Self::Bytes; 8]) -> [Self::Bytes; 8];
-    /// Multiplies `codes` under 64 by signed `values` within ±127, and sums each run of four.
-    fn dots(self, codes: Self::Bytes, values: Self::Bytes) -> Self::Floats;
-    /// The same as `dots`, but for any signed codes.
-    fn signed_dots(self, codes: Self::Bytes, values: Self::Bytes) -> Self::Floats;
+    /// Loads a vector from its two halves.
+    fn load_halves(self, first: &[u8; 16], second: &[u8; 16]) -> Self::Bytes;
+    /// The first halves of `a` and `b`, and then their second halves.
+    fn pair_halves(self, a: Self::Bytes, b: Self::Bytes) -> [Self::Bytes; 2];
+    /// Interleaves `a` and `b` in runs of 1, 2 or 4 `BYTES`. Each half of a result comes from the same half of them: the
+    /// first result from its first eight bytes, and the second from its last eight.
+    fn zip<const BYTES: usize>(self, a: Self::Bytes, b: Self::Bytes) -> [Self::Bytes; 2];
+}
+
+/// The byte products of a few tokens, with one group of a span in each lane.
+pub trait GroupDots: Copy {
+    type Isa: Quads;
+    /// Whether signed codes must first be made unsigned by adding 128.
+    const UNSIGNED_CODES: bool = false;
+
+    fn isa(self) -> Self::Isa;
+
+    /// Multiplies four or eight vectors of weight `codes` by as many of signed `values`, and sums each lane's quads. For
+    /// `in_a_row`, see [`Codes::dots_in_a_row`](crate::weights::formats::Codes::dots_in_a_row).
+    fn group_dots(
+        self,
+        codes: &[<Self::Isa as Isa>::Bytes],
+        values: &[[u8; 32]],
+        in_a_row: usize,
+    ) -> <Self::Isa as Isa>::Floats;
 }
 
 /// Defines an instruction set's `enter` method, which runs a closure that is compiled for `$features`.
@@ -160,6 +182,21 @@ macro_rules! eight_times {
     }};
 }
 pub(crate) use eight_times;
+
+/// The one order in which eight terms are added up, whether they are the lanes of a vector or vectors themselves.
+macro_rules! sum_of_eight {
+    ($terms:expr, |$a:ident, $b:ident| $add:expr) => {{
+        let mut terms = $terms;
+        for distance in [4, 2, 1] {
+            for index in 0..distance {
+                let ($a, $b) = (terms[index], terms[index + distance]);
+                terms[index] = $add;
+            }
+        }
+        terms[0]
+    }};
+}
+pub(crate) use sum_of_eight;
 
 /// The `N` values from `start` on.
 #[inline(always)]

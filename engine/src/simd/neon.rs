@@ -113,7 +113,10 @@ impl Isa for Neon {
         fn power_of_two(self, n: Floats) -> Floats {
             both!(|i| vreinterpretq_f32_s32(vshlq_n_s32::<23>(vaddq_s32(vcvtq_s32_f32(n[i]), vdupq_n_s32(127)))))
         }
-        fn sum(self, values: Floats) -> f32 { vaddvq_f32(vaddq_f32(values[0], values[1])) }
+        fn sum(self, values: Floats) -> f32 {
+            let four = vaddq_f32(values[0], values[1]);
+            vaddv_f32(vadd_f32(vget_low_f32(four), vget_high_f32(four)))
+        }
         fn largest(self, values: Floats) -> f32 { vmaxvq_f32(vmaxq_f32(values[0], values[1])) }
         fn pick(self, values: Floats, lanes: Floats) -> Floats {
             let table = uint8x16x2_t(vreinterpretq_u8_f32(values[0]), vreinterpretq_u8_f32(values[1]));
@@ -121,6 +124,9 @@ impl Isa for Neon {
                 let sources = vmlaq_n_u32(vdupq_n_u32(0x0302_0100), vcvtq_u32_f32(lanes[i]), 0x0404_0404);
                 vreinterpretq_f32_u8(vqtbl2q_u8(table, vreinterpretq_u8_u32(sources)))
             })
+        }
+        fn unzip(self, values: [Floats; 2]) -> [Floats; 2] {
+            [both!(|i| vuzp1q_f32(values[i][0], values[i][1])), both!(|i| vuzp2q_f32(values[i][0], values[i][1]))]
         }
 
         fn widen_u8(self, bytes: &[u8; 8]) -> Floats {

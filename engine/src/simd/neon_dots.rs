@@ -6,7 +6,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
 use super::neon::{Bytes, Floats, Neon, both};
-use super::{ByteDots, Isa, LineDots, Run, at, entry, intrinsics};
+use super::{GroupDots, Isa, LineDots, Quads, Run, at, eight_times, entry, intrinsics};
 
 /// Defines a function that runs one instruction, which adds products of `a` and `b` to `sums`.
 macro_rules! product {
@@ -44,14 +44,17 @@ fn register(bytes: &[u8], index: usize) -> uint8x16_t {
     unsafe { vld1q_u8(at::<_, 16>(bytes, 16 * index).as_ptr()) }
 }
 
-impl ByteDots for Neon {
+impl Quads for Neon {
     #[inline(always)]
-    fn signed_dots(self, codes: Bytes, values: Bytes) -> Floats {
-        self.dots(codes, values)
+    fn load_halves(self, first: &[u8; 16], second: &[u8; 16]) -> Bytes {
+        [register(first, 0), register(second, 0)]
+    }
+    #[inline(always)]
+    fn pair_halves(self, a: Bytes, b: Bytes) -> [Bytes; 2] {
+        [[a[0], b[0]], [a[1], b[1]]]
     }
 
     intrinsics! {
-        fn splat_halves(self, values: &[f32; 2]) -> Floats { both!(|i| vdupq_n_f32(values[i])) }
         fn narrow_to_i8(self, values: [Floats; 4]) -> Bytes {
             both!(|i| {
                 let [low, high] = both!(|part| {
@@ -64,7 +67,41 @@ impl ByteDots for Neon {
         fn transpose_quads(self, rows: [Bytes; 8]) -> [Bytes; 8] {
             std::mem::transmute(self.transpose(std::mem::transmute::<[Bytes; 8], [Floats; 8]>(rows)))
         }
-        fn dots(self, codes: Bytes, values: Bytes) -> Floats { both!(|i| vcvtq_f32_s32(dot(vdupq_n_s32(0), codes[i], values[i]))) }
+        fn zip<const BYTES: usize>(self, a: Bytes, b: Bytes) -> [Bytes; 2] {
+            let [first, second] = both!(|i| match BYTES {
+                1 => [vzip1q_u8(a[i], b[i]), vzip2q_u8(a[i], b[i])],
+                2 => {
+                    let (a, b) = (vreinterpretq_u16_u8(a[i]), vreinterpretq_u16_u8(b[i]));
+                    [vreinterpretq_u8_u16(vzip1q_u16(a, b)), vreinterpretq_u8_u16(vzip2q_u16(a, b))]
+                }
+                _ => {
+                    let (a, b) = (vreinterpretq_u32_u8(a[i]), vreinterpretq_u32_u8(b[i]));
+                    [vreinterpretq_u8_u32(vzip1q_u32(a, b)), vreinterpretq_u8_u32(vzip2q_u32(a, b))]
+                }
+            });
+            self.pair_halves(first, second)
+        }
+    }
+}
+
+impl GroupDots for Neon {
+    type Isa = Self;
+
+    #[inline(always)]
+    fn isa(self) -> Self {
+        self
+    }
+
+    intrinsics! {
+        fn group_dots(self, codes: &[Bytes], values: &[[u8; 32]], _in_a_row: usize) -> Floats {
+            let mut totals = [vdupq_n_s32(0); 2];
+            eight_times!(|quad| {
+                if quad < codes.len() {
+                    totals = both!(|i| dot(totals[i], codes[quad][i], register(&values[quad], i)));
+                }
+            });
+            both!(|i| vcvtq_f32_s32(totals[i]))
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Isa, at};
+use super::{Isa, at, sum_of_eight};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -81,7 +81,7 @@ impl Isa for Portable {
         n.map(|n| f32::from_bits(((n as i32 + 127) as u32) << 23))
     }
     fn sum(self, values: Floats) -> f32 {
-        values.iter().sum()
+        sum_of_eight!(values, |a, b| a + b)
     }
     fn largest(self, values: Floats) -> f32 {
         values.into_iter().fold(f32::NEG_INFINITY, f32::max)
@@ -91,6 +91,9 @@ impl Isa for Portable {
     }
     fn transpose(self, rows: [Floats; 8]) -> [Floats; 8] {
         from_fn(|column| from_fn(|row| rows[row][column]))
+    }
+    fn unzip(self, values: [Floats; 2]) -> [Floats; 2] {
+        from_fn(|side| from_fn(|i| values.as_flattened()[2 * i + side]))
     }
 
     fn widen_u8(self, bytes: &[u8; 8]) -> Floats {

@@ -16,7 +16,7 @@ pub enum Vectors {
     Neon(Neon),
 }
 
-/// The implementation of [`LineDots`](super::LineDots) that an instruction set uses.
+/// The implementation of [`LineDots`](super::LineDots) and [`GroupDots`](super::GroupDots) that an instruction set uses.
 #[derive(Clone, Copy, Debug)]
 pub enum Dots {
     None,
@@ -32,8 +32,7 @@ pub enum Dots {
     I8mm(I8mm),
 }
 
-/// The SIMD code to run. Newer sets replace only prefill's products: dequantizing is bound by memory, so they share
-/// that code with the set before them.
+/// The SIMD code to run. Newer sets replace only the products, and share all other operations with the set before them.
 #[derive(Clone, Copy, Debug)]
 pub struct InstructionSet {
     name: &'static str,
@@ -67,7 +66,7 @@ impl InstructionSet {
         Self::available().pop().unwrap_or(Self::PORTABLE)
     }
 
-    /// Whether the set has [`ByteDots`](super::ByteDots) and [`LineDots`](super::LineDots).
+    /// Whether the set has byte products.
     pub fn is_tuned(self) -> bool {
         !matches!(self.dots, Dots::None)
     }
@@ -84,7 +83,8 @@ impl InstructionSet {
 /// |---|---|---|
 /// | none | `Isa` | all |
 /// | `lines` | `Lines` | all |
-/// | `tuned` | `ByteDots` | tuned ones |
+/// | `tuned` | `Quads` | tuned ones |
+/// | `groups` | `GroupDots` | tuned ones |
 /// | `dots` | `LineDots` | tuned ones |
 macro_rules! vectorized {
     (@enter $set:ident, $body:expr) => {
@@ -107,6 +107,15 @@ macro_rules! vectorized {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Dots::Avx512($lines) => vectorized!(@enter $lines, $body),
             _ => vectorized!($set, |$lines| $body),
+        }
+    };
+    (groups $set:expr, |$dots:ident| $body:expr) => {
+        match $set.dots {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Dots::AvxVnni($dots) => vectorized!(@enter $dots, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Dots::Avx512($dots) => vectorized!(@enter $dots, $body),
+            _ => vectorized!(tuned $set, |$dots| $body),
         }
     };
     (dots $set:expr, |$dots:ident| $body:expr) => {

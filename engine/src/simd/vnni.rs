@@ -1,12 +1,40 @@
 //! The two sets that multiply and sum bytes in one instruction: AVX-VNNI (Intel from Alder Lake on), and AVX-512 with
-//! VNNI (Intel's servers from Cascade Lake on, AMD from Zen 4). All other operations use AVX2.
+//! VNNI (Intel's servers from Cascade Lake on, AMD from Zen 4). All other operations are AVX2's.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
 use super::avx2::{Avx2, quad, through_a_register};
-use super::{Isa, LINE, LineDots, Lines, Run, eight_times, entry, intrinsics};
+use super::{GroupDots, Isa, LINE, LineDots, Lines, Run, eight_times, entry, intrinsics};
+
+/// Implements [`GroupDots`] with the set's own encoding of `vpdpbusd` on 256 bits.
+macro_rules! group_dots {
+    ($set:ty, $instruction:ident) => {
+        impl GroupDots for $set {
+            type Isa = Avx2;
+            const UNSIGNED_CODES: bool = true;
+
+            #[inline(always)]
+            fn isa(self) -> Avx2 {
+                self.0
+            }
+
+            intrinsics! {
+                fn group_dots(self, codes: &[__m256i], values: &[[u8; 32]], _in_a_row: usize) -> __m256 {
+                    // Two sums halve the wait for each product.
+                    let mut totals = [_mm256_setzero_si256(); 2];
+                    eight_times!(|quad| {
+                        if quad < codes.len() {
+                            totals[quad % 2] = $instruction(totals[quad % 2], codes[quad], cast(values[quad]));
+                        }
+                    });
+                    _mm256_cvtepi32_ps(_mm256_add_epi32(totals[0], totals[1]))
+                }
+            }
+        }
+    };
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct AvxVnni(Avx2);
@@ -18,6 +46,7 @@ impl AvxVnni {
 }
 
 entry!(AvxVnni, "avx2,fma,f16c,avxvnni");
+group_dots!(AvxVnni, _mm256_dpbusd_avx_epi32);
 
 impl LineDots<6> for AvxVnni {
     type Lines = Avx2;
@@ -57,13 +86,15 @@ pub struct Avx512(Avx2);
 impl Avx512 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
         Avx2::detect().filter(|_| present).map(Self)
     }
 }
 
-entry!(Avx512, "avx2,fma,f16c,avx512f,avx512vl,avx512vnni");
+entry!(Avx512, "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni");
+group_dots!(Avx512, _mm256_dpbusd_epi32);
 
 impl Lines for Avx512 {
     type Isa = Avx2;
@@ -84,6 +115,7 @@ impl Lines for Avx512 {
             _mm512_storeu_ps(values.as_mut_ptr(), line);
             values
         }
+        fn add_lines(self, a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn mul_lines(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add_lines(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
     }

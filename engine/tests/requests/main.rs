@@ -18,6 +18,7 @@ mod published;
 mod read_ahead;
 mod reasoning;
 mod replies;
+mod same_bits;
 mod scripted;
 mod speculation;
 mod support;

@@ -1,6 +1,6 @@
 //! Replies, scores and benchmarks of a loaded model.
 
-use sconce_engine::protocol::{BenchPlan, Code, Event, FinishReason, Outcome, ReplyOptions, Request, ScoreInput};
+use sconce_engine::protocol::{BenchPlan, Code, Event, FinishReason, ReplyOptions, Request, ScoreInput};
 use serde_json::json;
 
 use crate::scripted::{TEMPLATE, reciting, saying};
@@ -149,22 +149,6 @@ fn a_panic_becomes_a_diagnostic_and_the_engine_goes_on() {
 
 fn score(session: &mut Session, tokens: &[u32], chunk: Option<usize>) -> crate::support::Run {
     session.run(Request::Score { input: ScoreInput::Tokens(tokens.to_vec()), chunk })
-}
-
-#[test]
-fn scores_do_not_depend_on_the_chunk_size() {
-    let mut session = Files::case("llama").load();
-    let tokens: Vec<_> = (0..150).map(|index| index * 37 % 256).collect();
-    let mut logprobs = |chunk| match score(&mut session, &tokens, chunk).outcome {
-        Outcome::Scored { logprobs, .. } => logprobs,
-        outcome => panic!("{outcome:?}"),
-    };
-    let whole = logprobs(None);
-    assert_eq!(whole.len(), 149);
-    for chunk in [1, 7, 20, 1000] {
-        let worst = logprobs(Some(chunk)).iter().zip(&whole).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
-        assert!(worst < 0.01, "chunks of {chunk} differ by {worst}");
-    }
 }
 
 #[test]

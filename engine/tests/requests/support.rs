@@ -72,7 +72,7 @@ impl Files {
     }
 
     pub fn load_with(&self, mut options: LoadOptions) -> Session {
-        options.threads = Some(1);
+        options.threads.get_or_insert(1);
         let mut session = Session::default();
         session.run(Request::Load { path: self.path.clone(), options }).report();
         session

@@ -1,22 +1,29 @@
 //! Flash attention: one tile of positions at a time, with an online softmax. No score matrix or mask is ever built.
 //!
-//! The query heads that share a cache head share one pass over it. When that gives too few pieces for the threads, the
-//! positions are split too, and the parts are merged at the end.
+//! The query heads that share a cache head share one pass over it. The positions are cut into [parts](super::parts),
+//! each with a softmax of its own, and the parts are merged in order. When a step has too few queries to keep the
+//! threads busy, they share out the parts too, which gives the same bits.
 
 use std::ops::Range;
 
 use half::f16;
 
+use super::Cpu;
 use super::buffers::{Aligned, Rows};
 use super::cache::{Cache, Line, TILE};
 use super::panel::{STRIP, steps};
+use super::parts;
+use super::softmax::{self, Scores};
 use super::tile::{self, Element, ROWS, Strips, Sums};
-use super::{Cpu, elementwise};
 use crate::backend::{Attend, Values};
 use crate::simd::{Isa, at, vectorized};
 
 /// The number of queries that share one pass over the cache.
 const BLOCK: usize = 48;
+/// The most floats that the softmax states of a step may take if its parts are shared out.
+const MOST_SPLIT_FLOATS: usize = 1 << 23;
+/// The number of floats that a piece of the final merge reads.
+const MERGE_FLOATS: usize = 1 << 14;
 
 /// How one attention step is divided among threads. Within a cache head, query `q` is head `q % sharing` of token
 /// `q / sharing`.
@@ -25,12 +32,9 @@ struct Job<'a> {
     cache: &'a Cache,
     how: &'a Attend<'a>,
     sharing: usize,
-    /// The number of queries for each cache head. They are taken in blocks of `block`.
-    count: usize,
+    /// The number of queries in a block.
     block: usize,
-    parts: usize,
-    /// The number of floats in a query's softmax state: its weighted values, a vector of summed weights, then its
-    /// highest score.
+    /// The number of floats in a query's [softmax state](softmax).
     state: usize,
 }
 
@@ -39,51 +43,62 @@ pub fn attend(cpu: &Cpu, queries: &Rows, cache: &Cache, how: &Attend) -> Rows {
     let sharing = queries.width / shape.key_width / shape.heads;
     let (count, block) = (tokens * sharing, BLOCK.min(tokens * sharing));
     let blocks = count.div_ceil(block);
-    let most_parts = how.range(tokens - 1).len().div_ceil(4 * TILE);
-    let parts = (8 * cpu.pool.threads()).div_ceil(blocks * shape.heads).min(most_parts);
-    let job = Job { queries, cache, how, sharing, count, block, parts, state: width.next_multiple_of(STRIP) + STRIP };
+    let job = Job { queries, cache, how, sharing, block, state: softmax::state_floats(width) };
+    let (parts, floats) = (parts::covering(job.tiles(0..count)), blocks * shape.heads * block * job.state);
+    let is_split = blocks * shape.heads < 8 * cpu.pool.threads() && floats * parts.len() <= MOST_SPLIT_FLOATS;
+    let splits = if is_split { parts.len() } else { 1 };
 
     // Later queries see more positions, so their pieces start first.
-    let piece_of = |head: usize, block: usize| ((blocks - 1 - block) * shape.heads + head) * parts;
-    let mut states = cpu.memory.take(blocks * shape.heads * parts * block * job.state);
+    let piece_of = |head: usize, block: usize| ((blocks - 1 - block) * shape.heads + head) * splits;
+    let mut states = cpu.memory.take(floats * splits);
     cpu.pool.chunks(&mut states, block * job.state, |piece, states| {
-        let (head, block) = (piece / parts % shape.heads, blocks - 1 - piece / parts / shape.heads);
-        job.run(cpu, head, block, piece % parts, states);
+        let (head, block) = (piece / splits % shape.heads, blocks - 1 - piece / splits / shape.heads);
+        let queries = block * job.block..count.min((block + 1) * job.block);
+        if is_split {
+            job.run_part(cpu, head, queries, parts.start + piece % splits, states);
+        } else {
+            job.run_all_parts(cpu, head, queries, states);
+        }
     });
 
-    let mut out = cpu.memory.rows(tokens, shape.heads * sharing * width);
-    cpu.pool.rows(&mut out.values, out.width, |token, out| {
-        for (head, out) in out.chunks_mut(width).enumerate() {
-            let query = token * sharing + head % sharing;
+    let (heads, in_a_piece) = (shape.heads * sharing, MERGE_FLOATS.div_ceil(splits * width));
+    let mut out = cpu.memory.rows(tokens, heads * width);
+    cpu.pool.chunks(&mut out.values, in_a_piece * width, |piece, out| {
+        let mut total = cpu.memory.take(job.state);
+        for (out, index) in out.chunks_mut(width).zip(piece * in_a_piece..) {
+            let (head, query) = (index % heads, index / heads * sharing + index % sharing);
             let first = piece_of(head / sharing, query / block);
-            let states =
-                (first..first + parts).map(|it| &states[(it * block + query % block) * job.state..][..job.state]);
-            merge(cpu, states, how.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks.values()[head]), out);
+            let state = |split: usize| &states[((first + split) * block + query % block) * job.state..][..job.state];
+            total.copy_from_slice(state(0));
+            (1..splits).for_each(|split| softmax::merge(cpu.set, &mut total, state(split)));
+            softmax::finish(cpu.set, &total, how.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks.values()[head]), out);
         }
     });
     out
 }
 
-fn merge<'a>(cpu: &Cpu, states: impl Iterator<Item = &'a [f32]> + Clone, sink: f32, out: &mut [f32]) {
-    let peak = states.clone().map(|state| state[state.len() - 1]).fold(sink, f32::max);
-    let share = |state: &[f32]| (state[state.len() - 1] - peak).exp();
-    let weight = |state: &[f32]| share(state) * state[state.len() - STRIP..][..8].iter().sum::<f32>();
-    let total = states.clone().map(weight).sum::<f32>() + (sink - peak).exp();
-    out.fill(0.0);
-    states.for_each(|state| elementwise::add(cpu.set, out, state, share(state) / total));
-}
-
 impl Job<'_> {
-    fn run(&self, cpu: &Cpu, head: usize, block: usize, part: usize, states: &mut [f32]) {
-        let queries = block * self.block..self.count.min((block + 1) * self.block);
-        let first = self.how.range(queries.start / self.sharing).start / TILE;
-        let tiles = self.how.range((queries.end - 1) / self.sharing).end.div_ceil(TILE) - first;
-        for state in states.chunks_mut(self.state) {
-            state.fill(0.0);
-            // The highest score starts finite, because −∞ minus −∞ is NaN.
-            state[self.state - 1] = f32::MIN;
+    /// The tiles that any of `queries` may see.
+    fn tiles(&self, queries: Range<usize>) -> Range<usize> {
+        let (first, last) = (queries.start / self.sharing, (queries.end - 1) / self.sharing);
+        self.how.range(first).start / TILE..self.how.range(last).end.div_ceil(TILE)
+    }
+
+    fn run_all_parts(&self, cpu: &Cpu, head: usize, queries: Range<usize>, totals: &mut [f32]) {
+        let (parts, mut states) = (parts::covering(self.tiles(queries.clone())), cpu.memory.take(totals.len()));
+        self.run_part(cpu, head, queries.clone(), parts.start, totals);
+        for part in parts.skip(1) {
+            self.run_part(cpu, head, queries.clone(), part, &mut states);
+            for (total, state) in totals.chunks_mut(self.state).zip(states.chunks(self.state)) {
+                softmax::merge(cpu.set, total, state);
+            }
         }
-        for tile in first + tiles * part / self.parts..first + tiles * (part + 1) / self.parts {
+    }
+
+    fn run_part(&self, cpu: &Cpu, head: usize, queries: Range<usize>, part: usize, states: &mut [f32]) {
+        states.chunks_mut(self.state).for_each(softmax::clear);
+        let (seen, part) = (self.tiles(queries.clone()), parts::tiles(part));
+        for tile in seen.start.max(part.start)..seen.end.min(part.end) {
             let (keys, values) = self.cache.tile(tile, head);
             if let Values::KeyPrefix(width) = self.cache.shape.values {
                 let mut values = cpu.memory.take(width.next_multiple_of(STRIP) * TILE);
@@ -129,7 +144,7 @@ impl Job<'_> {
         vectorized!(cpu.set, |isa| {
             for row in 0..count {
                 let totals = &mut states[(row + 1) * stride - 1];
-                factors[row] = softmax_step(isa, &mut weights[row], self.how.scale, visible[row], totals);
+                factors[row] = softmax::step(isa, &mut weights[row], self.how.scale, visible[row], totals);
             }
         });
         let values = Strips { lines: tile.values, length: TILE, used: reach, ahead };
@@ -145,41 +160,9 @@ struct Tile<'a, E> {
     values: &'a [[E; STRIP]],
 }
 
-type Scores = [[f32; STRIP]; TILE / STRIP];
-
 /// Computes `query · key` for each query and each position in the strips of `keys`.
 fn score(cpu: &Cpu, queries: &[&[f32]], keys: Strips<f16>, out: &mut [Scores; ROWS]) {
     tile::multiply(cpu.set, queries, keys, Sums { lines: out.as_flattened_mut(), stride: TILE / STRIP, factors: None });
-}
-
-/// One step of the online softmax. Replaces `scores` by weights relative to the highest score so far, and returns the
-/// factor that rescales the earlier sums.
-#[inline(always)]
-fn softmax_step<I: Isa>(isa: I, scores: &mut Scores, scale: f32, visible: u64, totals: &mut [f32; STRIP]) -> f32 {
-    let scores = scores.as_flattened_mut().as_chunks_mut::<8>().0;
-    for eight in scores.iter_mut() {
-        *eight = isa.to_array(isa.mul(isa.load(eight), isa.splat(scale)));
-    }
-    let mut hidden = !visible;
-    while hidden != 0 {
-        scores.as_flattened_mut()[hidden.trailing_zeros() as usize] = f32::NEG_INFINITY;
-        hidden &= hidden - 1;
-    }
-    let old_peak = totals[STRIP - 1];
-    let mut peaks = isa.splat(old_peak);
-    for eight in scores.iter() {
-        peaks = isa.at_least(peaks, isa.load(eight));
-    }
-    let peak = isa.largest(peaks);
-    let rescale = isa.exp(isa.splat(old_peak - peak));
-    let mut sums = isa.mul(isa.load(at(totals, 0)), rescale);
-    for eight in scores {
-        let weights = isa.exp(isa.sub(isa.load(eight), isa.splat(peak)));
-        (*eight, sums) = (isa.to_array(weights), isa.add(sums, weights));
-    }
-    totals[..8].copy_from_slice(&isa.to_array(sums));
-    totals[STRIP - 1] = peak;
-    isa.to_array(rescale)[0]
 }
 
 /// Latent attention stores its values only as a prefix of its keys. This transposes a tile of keys into strips of

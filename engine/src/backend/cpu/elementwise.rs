@@ -18,13 +18,19 @@ pub fn map(set: InstructionSet, x: &mut [f32], function: Pointwise) {
         Pointwise::SoftCap(cap) => vectorized!(set, |isa| {
             let (whole, rest) = x.as_chunks_mut::<8>();
             for eight in whole {
-                let sigmoid =
-                    over_one_plus_exp(isa, isa.splat(2.0 * cap), isa.mul(isa.load(eight), isa.splat(-2.0 / cap)));
-                *eight = isa.to_array(isa.sub(sigmoid, isa.splat(cap)));
+                *eight = isa.to_array(capped(isa, isa.load(eight), cap));
             }
-            rest.iter_mut().for_each(|x| *x = cap * (*x / cap).tanh());
+            for x in rest {
+                *x = isa.to_array(capped(isa, isa.splat(*x), cap))[0];
+            }
         }),
     }
+}
+
+/// `cap · tanh(x / cap)`
+#[inline(always)]
+fn capped<I: Isa>(isa: I, x: I::Floats, cap: f32) -> I::Floats {
+    isa.sub(over_one_plus_exp(isa, isa.splat(2.0 * cap), isa.mul(x, isa.splat(-2.0 / cap))), isa.splat(cap))
 }
 
 pub fn norm(set: InstructionSet, x: &[f32], norm: &Norm, out: &mut [f32]) {

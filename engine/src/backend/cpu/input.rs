@@ -2,20 +2,17 @@
 
 use super::Cpu;
 use super::buffers::Buffer;
-use crate::simd::{ByteDots, at, vectorized};
+use crate::simd::{Quads, at, vectorized};
 use crate::weights::formats::{GROUP, SPAN};
 
-/// One span of activations as signed bytes, with a scale for each group.
+/// One span of activations as signed bytes, with a scale for each group. Each group lies in one lane of every field.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ByteSpan {
     pub codes: [[u8; GROUP]; 8],
     pub scales: [f32; 8],
-    /// The sum of each group's quantized values, which a weight's offset multiplies.
-    pub sums: [f32; 8],
-    /// The scales and the sums again, for each half group.
-    pub half_scales: [[f32; 8]; 2],
-    pub half_sums: [[f32; 8]; 2],
+    /// The sums of the quantized values, which a weight's offset multiplies: of the whole group, then of each half.
+    pub sums: [[f32; 8]; 3],
 }
 
 // SAFETY: it is `repr(C)` arrays of bytes and floats, each a multiple of 32 bytes long. So it has no padding, and any
@@ -63,10 +60,19 @@ impl<'a> Input<'a> {
         let (count, floats) = (self.width.div_ceil(SPAN), size_of::<ByteSpan>() / size_of::<f32>());
         bytemuck::cast_slice(&self.spans[token * count * floats..][..count * floats])
     }
+
+    /// The first span of each of `tokens`, then the second of each, and so on.
+    pub fn by_span(&self, tokens: &[usize]) -> Vec<&ByteSpan> {
+        let mut spans = Vec::with_capacity(self.width.div_ceil(SPAN) * tokens.len());
+        for index in 0..self.width.div_ceil(SPAN) {
+            spans.extend(tokens.iter().map(|&token| &self.spans(token)[index]));
+        }
+        spans
+    }
 }
 
 #[inline(always)]
-fn round<I: ByteDots>(isa: I, values: &[f32; SPAN], out: &mut ByteSpan) {
+fn round<I: Quads>(isa: I, values: &[f32; SPAN], out: &mut ByteSpan) {
     // A byte cannot hold a NaN or an infinity. Either gives NaN when multiplied by zero, and that NaN is passed on in
     // the scales.
     let mut not_finite = isa.zero();
@@ -82,28 +88,27 @@ fn round<I: ByteDots>(isa: I, values: &[f32; SPAN], out: &mut ByteSpan) {
     let scales = isa.mul_add(peak, isa.splat(1.0 / 127.0), isa.splat(isa.sum(not_finite)));
     let factors = isa.to_array(isa.div(isa.splat(127.0), peak));
 
-    let mut halves = [isa.zero(); 16];
+    let (mut codes, mut halves) = ([isa.load_bytes(&[0; GROUP]); 8], [[isa.zero(); 8]; 2]);
     for group in 0..8 {
         let mut rounded = [isa.splat(factors[group]); 4];
         for (part, value) in rounded.iter_mut().enumerate() {
             *value = isa.round(isa.mul(isa.load(at(values, GROUP * group + 8 * part)), *value));
         }
-        out.codes[group] = isa.to_byte_array(isa.narrow_to_i8(rounded));
-        halves[2 * group] = isa.add(rounded[0], rounded[1]);
-        halves[2 * group + 1] = isa.add(rounded[2], rounded[3]);
+        codes[group] = isa.narrow_to_i8(rounded);
+        halves[0][group] = isa.add(rounded[0], rounded[1]);
+        halves[1][group] = isa.add(rounded[2], rounded[3]);
+    }
+    for (out, quads) in out.codes.iter_mut().zip(isa.transpose_quads(codes)) {
+        *out = isa.to_byte_array(quads);
+    }
+    let mut sums = [isa.zero(); 2];
+    for (sum, half) in sums.iter_mut().zip(halves) {
+        for lane in isa.transpose(half) {
+            *sum = isa.add(*sum, lane);
+        }
     }
     out.scales = isa.to_array(scales);
-    for side in 0..2 {
-        let mut sums = isa.zero();
-        for lane in isa.transpose(*at(&halves, 8 * side)) {
-            sums = isa.add(sums, lane);
-        }
-        let groups = isa.add(isa.load(&[0.0, 0.0, 1.0, 1.0, 2.0, 2.0, 3.0, 3.0]), isa.splat(4.0 * side as f32));
-        let scales = isa.pick(scales, groups);
-        out.half_scales[side] = isa.to_array(scales);
-        out.half_sums[side] = isa.to_array(isa.mul(sums, scales));
-    }
-    for (sum, [first, second]) in out.sums.iter_mut().zip(out.half_sums.as_flattened().as_chunks().0) {
-        *sum = first + second;
+    for (out, sum) in out.sums.iter_mut().zip([isa.add(sums[0], sums[1]), sums[0], sums[1]]) {
+        *out = isa.to_array(isa.mul(sum, scales));
     }
 }

@@ -4,22 +4,24 @@ use std::ops::Range;
 
 use super::Cpu;
 use super::buffers::Aligned;
+use super::chains::{CHAINS, Chains, INTEGER_SECTION, sum_of_chains};
 use super::input::Input;
 use super::integer_unpack::{Block, unpack};
 use super::packed::Packed;
 use super::panel::{self, Panel, STRIP, steps};
 use super::product::Piece;
-use crate::simd::{InstructionSet, Isa, LineDots, Lines, vectorized};
+use crate::simd::{InstructionSet, Isa, LineDots, Lines, Quads, vectorized};
 use crate::weights::Matrix;
-use crate::weights::formats::{Codes, FloatDequantizer, GROUP, IntegerDequantizer, SPAN, WithDequantizer};
+use crate::weights::formats::{Codes, FloatDequantizer, GROUP, IntegerDequantizer, WithDequantizer};
 
-const STRIPS: usize = 8;
-/// The number of unpacked blocks in a panel.
-const BLOCKS: usize = 256;
-/// Up to this many tokens, reading the weights takes as long as multiplying them, so whole rows are read in order.
+const STRIPS: usize = 4;
+/// The number of groups in a section, which is as wide as a panel.
+const GROUPS: usize = INTEGER_SECTION / GROUP;
+/// Up to this many tokens, reading the weights takes as long as multiplying them, so a panel is one strip.
 const FEW_TOKENS: usize = 32;
 
-/// One group of one token's activations. A tile has each of its tokens' first group, then each one's second.
+/// One group of one token's activations. A tile has a group of each of its tokens, then the next group in the order of
+/// the chains.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Group {
@@ -39,30 +41,41 @@ pub fn pack<'a>(cpu: &Cpu, input: &Input, lists: impl Iterator<Item = &'a [usize
         TOKENS
     }
     let size = vectorized!(dots cpu.set, |dots| tile_tokens(dots));
-    Packed::new(cpu, lists, (size, size * input.width().div_ceil(GROUP)), |tokens, tile: &mut [Group]| {
-        for place in 0..size {
-            // A tile that is not full repeats its last token, and those sums are never stored.
-            let spans = input.spans(tokens[place.min(tokens.len() - 1)]);
-            for (span, out) in spans.iter().zip(tile.chunks_mut(8 * size)) {
-                for (group, out) in (0..8).zip(out.chunks_exact_mut(size)) {
-                    let halves = &span.half_sums.as_flattened()[2 * group..];
-                    let sums = [span.sums[group], halves[0], halves[1]];
-                    out[place] = Group { codes: span.codes[group], scale: span.scales[group], sums };
+    let length = input.width().div_ceil(GROUP);
+    Packed::new(cpu, lists, (size, size * length), |tokens, tile: &mut [Group]| {
+        vectorized!(tuned cpu.set, |isa| {
+            for place in 0..size {
+                // A tile that is not full repeats its last token, and those sums are never stored.
+                let spans = input.spans(tokens[place.min(tokens.len() - 1)]);
+                for (spans, section) in spans.chunks(GROUPS / 8).zip(tile.chunks_mut(GROUPS * size)) {
+                    let chains = Chains::of(section.len() / size);
+                    for (link, span) in spans.iter().enumerate() {
+                        let mut codes = [isa.load_bytes(&span.codes[0]); 8];
+                        for (codes, stored) in codes.iter_mut().zip(&span.codes) {
+                            *codes = isa.load_bytes(stored);
+                        }
+                        let codes = isa.transpose_quads(codes);
+                        for (group, index) in chains.places(link) {
+                            let sums = [span.sums[0][group], span.sums[1][group], span.sums[2][group]];
+                            section[index * size + place] =
+                                Group { codes: isa.to_byte_array(codes[group]), scale: span.scales[group], sums };
+                        }
+                    }
                 }
             }
-        }
+        })
     })
 }
 
 pub fn multiply(cpu: &Cpu, tiles: &[Group], piece: &mut Piece) {
-    let mut memory = cpu.memory.take(BLOCKS * size_of::<Block>() / size_of::<f32>());
+    let mut memory = cpu.memory.take(STRIPS * GROUPS * size_of::<Block>() / size_of::<f32>());
     let (matrix, blocks): (_, &mut [Block]) = (&piece.linear.matrix, bytemuck::cast_slice_mut(&mut memory));
     let (unpack, multiply) = Kernels.run(matrix.format());
     let strips = if piece.tokens.len() <= FEW_TOKENS { 1 } else { STRIPS };
-    panel::for_each(piece, (strips * STRIP, BLOCKS / strips * GROUP), |panel| {
-        let spans = panel.inputs.start / SPAN..panel.inputs.end.div_ceil(SPAN);
-        let blocks = &mut blocks[..panel.strips() * 8 * spans.len()];
-        unpack(cpu.set, matrix, panel.outputs.clone(), spans, blocks);
+    panel::for_each(piece, (strips * STRIP, INTEGER_SECTION), |panel| {
+        let groups = panel.inputs.start / GROUP..panel.inputs.end.div_ceil(GROUP);
+        let blocks = &mut blocks[..panel.strips() * groups.len()];
+        unpack(cpu.set, matrix, panel.outputs.clone(), groups, blocks);
         multiply(cpu.set, blocks, tiles, panel);
     });
 }
@@ -120,28 +133,34 @@ fn multiply_tiles<
 ) {
     let (lines, length) = (dots.lines(), panel.piece.linear.inputs().div_ceil(GROUP));
     let (groups, strips) = (panel.inputs.start / GROUP..panel.inputs.end.div_ceil(GROUP), panel.strips());
+    let mut chains = Aligned([[[0.0; STRIP]; CHAINS]; TOKENS]);
     let mut out = Aligned([[[0.0; STRIP]; STRIPS]; TOKENS]);
     for (places, tile) in steps(0..panel.piece.tokens.len(), TOKENS).zip(tiles.as_chunks::<TOKENS>().0.chunks(length)) {
         panel.prefetch(lines.isa(), places.clone());
-        for (index, strip) in blocks.chunks_exact(blocks.len() / strips).enumerate() {
+        for (index, strip) in blocks.chunks_exact(groups.len()).enumerate() {
             // Each strip prefetches its share of the next tile.
             let next = tile.as_ptr().wrapping_add(length + groups.start).cast::<u8>();
             let share = (groups.len() * size_of::<[Group; TOKENS]>()).div_ceil(64 * strips);
             for line in index * share..(index + 1) * share {
                 lines.isa().prefetch(next.wrapping_add(64 * line));
             }
-            let mut sums = [lines.splat_line(0.0); TOKENS];
-            for (block, values) in strip.iter().zip(&tile[groups.clone()]) {
-                for part in 0..PARTS {
-                    add_part::<D, TOKENS, PARTS, IN_A_ROW, OFFSETS>(dots, block, values, part, &mut sums);
+            for (number, chain) in Chains::of(groups.len()).ranges().enumerate() {
+                let mut sums = [lines.splat_line(0.0); TOKENS];
+                for (block, values) in strip[chain.clone()].iter().zip(&tile[groups.clone()][chain]) {
+                    for part in 0..PARTS {
+                        add_part::<D, TOKENS, PARTS, IN_A_ROW, OFFSETS>(dots, block, values, part, &mut sums);
+                    }
+                }
+                for (chains, sums) in chains.0.iter_mut().zip(sums) {
+                    chains[number] = lines.line_to_array(sums);
                 }
             }
-            for (out, sums) in out.0.iter_mut().zip(sums) {
-                out[index] = lines.line_to_array(sums);
+            for (out, chains) in out.0.iter_mut().zip(&chains.0) {
+                out[index] = sum_of_chains(lines, chains);
             }
         }
         for (place, sums) in places.zip(&out.0) {
-            panel.add(place, 0, sums.as_flattened());
+            panel.add(place, sums.as_flattened());
         }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::chains::{CHAINS, Chains};
 use super::panel::STRIP;
-use crate::simd::{ByteDots, InstructionSet, Isa, LineDots, Run, eight_times, vectorized};
+use crate::simd::{InstructionSet, Isa, LineDots, Quads, Run, eight_times, vectorized};
 use crate::weights::Matrix;
 use crate::weights::formats::{Codes, IntegerDequantizer, Scaling};
 
@@ -21,21 +22,22 @@ unsafe impl bytemuck::Zeroable for Block {}
 // SAFETY: as above.
 unsafe impl bytemuck::Pod for Block {}
 
-/// Fills `blocks` strip by strip, with eight blocks for each of the `spans`.
+/// Fills `blocks` strip by strip, with a block for each of a section's `groups`, chain after chain.
 pub fn unpack<D: IntegerDequantizer>(
     set: InstructionSet,
     matrix: &Matrix,
     outputs: Range<usize>,
-    spans: Range<usize>,
+    groups: Range<usize>,
     blocks: &mut [Block],
 ) {
     let (mut reader, eight_rows) = (matrix.reader(), 8 * matrix.row_bytes());
+    let (spans, chains) = (groups.start / 8..groups.end.div_ceil(8), Chains::of(groups.len()));
     vectorized!(tuned set, |isa| {
         let mut codes = [[isa.load_bytes(&[0; 32]); 8]; 8];
         let mut scaling = [[[isa.zero(); 8]; 2]; 2];
         for eighth in 0..2 * outputs.len().div_ceil(STRIP) {
-            let strip = &mut blocks[eighth / 2 * 8 * spans.len()..];
-            for (blocks, index) in strip.chunks_exact_mut(8).zip(spans.clone()) {
+            let strip = &mut blocks[eighth / 2 * groups.len()..];
+            for (link, index) in spans.clone().enumerate() {
                 for lane in 0..8 {
                     // A strip that is not full repeats its last row, and those sums are never stored.
                     let row = reader.row((outputs.start + 8 * eighth + lane).min(outputs.end - 1));
@@ -51,35 +53,34 @@ pub fn unpack<D: IntegerDequantizer>(
                         codes[group][lane] = D::codes(isa, span, group);
                     });
                 }
-                scatter(isa, &codes, &scaling[..if D::HALF_GROUPS { 2 } else { 1 }], blocks, eighth % 2);
+                let scaling = &mut scaling[..if D::HALF_GROUPS { 2 } else { 1 }];
+                for rows in scaling.as_flattened_mut() {
+                    *rows = isa.transpose(*rows);
+                }
+                for (group, place) in chains.places(link) {
+                    put(isa, &codes, scaling, group, &mut strip[place], eighth % 2);
+                }
             }
         }
     });
     adapt(set, blocks, D::CODES);
 }
 
-/// Transposes one span of eight rows, so that the rows lie in the lanes of vector number `vector` of each block.
+/// Writes one group of eight rows to vector number `vector` of its block, with the rows in the lanes.
 #[inline(always)]
-fn scatter<I: ByteDots>(
+fn put<I: Quads>(
     isa: I,
-    codes: &[[I::Bytes; 8]; 8],
-    scaling: &[[[I::Floats; 8]; 2]],
-    blocks: &mut [Block],
+    codes: &[[I::Bytes; 8]; CHAINS],
+    scaling: &[[[I::Floats; CHAINS]; 2]],
+    group: usize,
+    block: &mut Block,
     vector: usize,
 ) {
-    for (block, rows) in blocks.iter_mut().zip(codes) {
-        for (out, quads) in block.codes.iter_mut().zip(isa.transpose_quads(*rows)) {
-            out.as_chunks_mut().0[vector] = isa.to_byte_array(quads);
-        }
+    for (out, quads) in block.codes.iter_mut().zip(isa.transpose_quads(codes[group])) {
+        out.as_chunks_mut().0[vector] = isa.to_byte_array(quads);
     }
-    let parts = scaling.len();
-    for (side, kinds) in scaling.iter().enumerate() {
-        for (kind, rows) in kinds.iter().enumerate() {
-            for (lane, column) in isa.transpose(*rows).into_iter().enumerate() {
-                let part = 8 * side + lane;
-                blocks[part / parts].scaling[part % parts][kind].as_chunks_mut().0[vector] = isa.to_array(column);
-            }
-        }
+    for (out, groups) in block.scaling.as_flattened_mut().iter_mut().zip(scaling.as_flattened()) {
+        out.as_chunks_mut().0[vector] = isa.to_array(groups[group]);
     }
 }
 

@@ -3,19 +3,25 @@
 mod attention;
 mod buffers;
 mod cache;
+mod chains;
 mod delta;
 mod elementwise;
 mod float_panel;
+mod float_rows;
 mod input;
 mod integer_panel;
+mod integer_rows;
 mod integer_unpack;
-mod matvec;
 mod mlp;
 mod packed;
 mod panel;
+mod parts;
 mod pool;
 mod product;
+mod rows;
+mod softmax;
 mod tile;
+mod transposed;
 
 use std::io::{Read, Write};
 use std::ops::Range;

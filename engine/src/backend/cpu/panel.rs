@@ -37,13 +37,12 @@ impl Panel<'_, '_> {
         }
     }
 
-    /// Accumulates one token's `sums` into the panel's outputs, from number `first` on. Sums past the last output are
-    /// dropped.
+    /// Accumulates one token's `sums` into the panel's outputs. Sums past the last output are dropped.
     #[inline(always)]
-    pub fn add(&mut self, place: usize, first: usize, sums: &[f32]) {
+    pub fn add(&mut self, place: usize, sums: &[f32]) {
         let overwrite = self.inputs.start == 0;
-        for (out, sum) in self.out(place)[first..].iter_mut().zip(sums) {
-            *out = if overwrite { *sum } else { *out + sum };
+        for (out, sum) in self.out(place).iter_mut().zip(sums) {
+            *out = if overwrite { 0.0 } else { *out } + sum;
         }
     }
 }

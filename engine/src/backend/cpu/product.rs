@@ -4,12 +4,9 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::input::Input;
-use super::{Cpu, float_panel, integer_panel, matvec, panel};
+use super::{Cpu, float_panel, float_rows, integer_panel, integer_rows, panel, transposed};
 use crate::weights::Linear;
 use crate::weights::formats::SPAN;
-
-/// From this many tokens on, unpacking a panel once is faster than dequantizing each row again for each token.
-const PANEL_TOKENS: usize = 4;
 
 pub struct Product<'a> {
     pub linear: &'a Linear,
@@ -41,6 +38,14 @@ impl Piece<'_> {
         // a row. `&mut self` keeps this piece from lending the cells twice.
         unsafe { std::slice::from_raw_parts_mut(self.out.add(start), self.outputs.len()) }
     }
+
+    /// Accumulates the `sum` of the section from `start` on into one output for `tokens[place]`.
+    #[inline(always)]
+    pub fn add(&mut self, place: usize, output: usize, start: usize, sum: f32) {
+        let index = output - self.outputs.start;
+        let out = &mut self.out(place)[index];
+        *out = if start == 0 { 0.0 } else { *out } + sum;
+    }
 }
 
 /// Splits products into pieces that shrink towards the end of the job: long ones read memory best, and short ones let
@@ -65,24 +70,26 @@ fn split<'a>(products: Vec<Product<'a>>, threads: usize) -> Vec<Piece<'a>> {
     pieces
 }
 
+/// A row kernel and the panel kernel of its kind give the same bits, so the choice between them is one of speed alone.
 #[derive(Clone, Copy, PartialEq)]
 enum Kernel {
-    Matvec,
-    Integers,
-    Floats,
+    IntegerRows,
+    IntegerPanel,
+    FloatRows,
+    FloatPanel,
+    Transposed,
 }
 
 impl Cpu {
-    fn takes_integers(&self, linear: &Linear) -> bool {
-        self.set.is_tuned() && !linear.transposed && !linear.matrix.format().is_float()
-    }
-
     fn kernel(&self, linear: &Linear, tokens: usize) -> Kernel {
-        match tokens {
-            _ if linear.transposed => Kernel::Floats,
-            ..PANEL_TOKENS => Kernel::Matvec,
-            _ if self.takes_integers(linear) => Kernel::Integers,
-            _ => Kernel::Floats,
+        if linear.transposed {
+            Kernel::Transposed
+        } else if self.set.is_tuned() && !linear.matrix.format().is_float() {
+            if tokens <= integer_rows::MOST_TOKENS { Kernel::IntegerRows } else { Kernel::IntegerPanel }
+        } else if tokens <= float_rows::MOST_TOKENS {
+            Kernel::FloatRows
+        } else {
+            Kernel::FloatPanel
         }
     }
 
@@ -90,23 +97,27 @@ impl Cpu {
     pub(super) fn multiply(&self, x: &[f32], products: Vec<Product>) {
         let Some(first) = products.first() else { return };
         let taking = |kernel| products.iter().filter(move |it| self.kernel(it.linear, it.tokens.len()) == kernel);
-        let lists = |kernel| taking(kernel).next().map(|_| taking(kernel).map(|product| product.tokens));
-        let integers = taking(Kernel::Matvec).chain(taking(Kernel::Integers)).any(|it| self.takes_integers(it.linear));
+        let is_taken = |kernel| taking(kernel).next().is_some();
+        let lists = |kernel| is_taken(kernel).then(|| taking(kernel).map(|product| product.tokens));
+        let integers = is_taken(Kernel::IntegerRows) || is_taken(Kernel::IntegerPanel);
         let input = Input::new(self, x, first.linear.inputs(), integers);
-        let groups = lists(Kernel::Integers).map(|lists| integer_panel::pack(self, &input, lists));
+        let groups = lists(Kernel::IntegerPanel).map(|lists| integer_panel::pack(self, &input, lists));
+        let floats = lists(Kernel::FloatPanel).map(|lists| float_panel::pack(self, &input, lists));
 
         self.pool.chunks(&mut split(products, self.pool.threads()), 1, |_, pieces| {
             for piece in pieces {
                 match self.kernel(piece.linear, piece.tokens.len()) {
-                    Kernel::Matvec => matvec::multiply(self.set, &input, piece),
-                    Kernel::Floats => float_panel::multiply(self, &input, piece),
-                    Kernel::Integers => {
-                        integer_panel::multiply(
-                            self,
-                            groups.as_ref().expect("it was packed").tiles(piece.tokens),
-                            piece,
-                        );
+                    Kernel::IntegerRows => integer_rows::multiply(self.set, &input, piece),
+                    Kernel::IntegerPanel => integer_panel::multiply(
+                        self,
+                        groups.as_ref().expect("it was packed").tiles(piece.tokens),
+                        piece,
+                    ),
+                    Kernel::FloatRows => float_rows::multiply(self.set, &input, piece),
+                    Kernel::FloatPanel => {
+                        float_panel::multiply(self, floats.as_ref().expect("it was packed").tiles(piece.tokens), piece)
                     }
+                    Kernel::Transposed => transposed::multiply(self, &input, piece),
                 }
                 add_bias(piece);
             }

@@ -4,17 +4,20 @@
 
 use super::{
     BlockType, Codes, E2M1, Format, IQ4_VALUES, IntegerDequantizer, ONES, Row, Scaling, double_word, eights,
-    mxfp4_scaling, nvfp4_scaling,
+    mxfp4_scaling, nvfp4_scaling, transposed,
 };
-use crate::simd::{Isa, at};
+use crate::simd::{Isa, Quads, at};
 
 /// Gathers the f16 at `offset` from each of the span's eight blocks.
 #[inline(always)]
 fn gather_f16<I: Isa>(isa: I, span: &[u8], offset: usize) -> I::Floats {
-    let mut halves = [0u16; 8];
-    for (block, half) in halves.iter_mut().enumerate() {
-        *half = u16::from_ne_bytes(*at(span, block * (span.len() / 8) + offset));
+    // Two words are built in general registers, which the products leave idle.
+    let mut halves = [0u64; 2];
+    for block in 0..8 {
+        let half = u16::from_le_bytes(*at(span, block * (span.len() / 8) + offset));
+        halves[block / 4] |= u64::from(half) << (block % 4 * 16);
     }
+    let halves = halves.map(u64::to_le);
     isa.widen_f16(bytemuck::cast_ref(&halves))
 }
 
@@ -39,11 +42,15 @@ impl IntegerDequantizer for Q4_0 {
 
     #[inline(always)]
     fn scaling<I: Isa>(isa: I, span: &[u8], _: &Row, _: usize) -> Scaling<I> {
-        Scaling::centred(isa, [gather_f16(isa, span, 0); 2], 8.0)
+        Scaling::centred(isa, gather_f16(isa, span, 0), 8.0)
     }
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         isa.nibbles(at(block(span, group, 2), 0))
+    }
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        transposed::block_nibbles(isa, &span[2..], BlockType::Q4_0.bytes())
     }
 }
 
@@ -62,6 +69,10 @@ impl IntegerDequantizer for Q4_1 {
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         isa.nibbles(at(block(span, group, 4), 0))
     }
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        transposed::block_nibbles(isa, &span[4..], BlockType::Q4_1.bytes())
+    }
 }
 
 /// A block is `d`, 4 bytes of fifth bits and 16 of nibbles. A weight is `d · (q − 16)`.
@@ -73,7 +84,7 @@ impl IntegerDequantizer for Q5_0 {
 
     #[inline(always)]
     fn scaling<I: Isa>(isa: I, span: &[u8], _: &Row, _: usize) -> Scaling<I> {
-        Scaling::centred(isa, [gather_f16(isa, span, 0); 2], 16.0)
+        Scaling::centred(isa, gather_f16(isa, span, 0), 16.0)
     }
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
@@ -114,6 +125,10 @@ impl IntegerDequantizer for Q8_0 {
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         isa.load_bytes(at(block(span, group, 2), 0))
     }
+    #[inline(always)]
+    fn paired_codes<I: Quads>(isa: I, span: &[u8], group: usize) -> [I::Bytes; 2] {
+        transposed::paired(isa, block(span, group, 2), 0, 4 * BlockType::Q8_0.bytes())
+    }
 }
 
 /// A block is `d` and 16 bytes of nibbles. A weight is `d · IQ4_VALUES[q]`.
@@ -131,6 +146,10 @@ impl IntegerDequantizer for Iq4Nl {
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         isa.look_up(bytemuck::cast_ref(&IQ4_VALUES), Q4_0::codes(isa, span, group))
+    }
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        transposed::looked_up(isa, bytemuck::cast_ref(&IQ4_VALUES), Q4_0::transposed_codes(isa, span))
     }
 }
 
@@ -152,6 +171,10 @@ impl IntegerDequantizer for Mxfp4 {
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         isa.look_up(&E2M1, isa.nibbles(at(block(span, group, 1), 0)))
+    }
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        transposed::looked_up(isa, &E2M1, transposed::block_nibbles(isa, &span[1..], BlockType::Mxfp4.bytes()))
     }
 }
 

@@ -65,7 +65,7 @@ fn nibble_steps<I: Isa>(isa: I, span: &[u8], start: usize, step: f32) -> I::Floa
 #[inline(always)]
 fn iq2_scaling<I: Isa>(isa: I, span: &[u8]) -> Scaling<I> {
     let scales = [nibble_steps(isa, span, span.len() - 8, 0.25), nibble_steps(isa, span, span.len() - 4, 0.25)];
-    Scaling { scales, offsets: [isa.zero(); 2] }
+    Scaling { scales: isa.unzip(scales), offsets: [isa.zero(); 2] }
 }
 
 /// The code of a weight of zero in IQ1, whose codes count eighths.
@@ -88,7 +88,7 @@ impl IntegerDequantizer for Iq1S {
     #[inline(always)]
     fn scaling<I: Isa>(isa: I, span: &[u8], _: &Row, _: usize) -> Scaling<I> {
         let scales = steps(isa, at(span, 0), 0.25, |group| half_word(span, 34 + 2 * group) >> 12 & 7);
-        Scaling::centred(isa, [scales; 2], IQ1_ZERO)
+        Scaling::centred(isa, scales, IQ1_ZERO)
     }
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
@@ -111,7 +111,11 @@ impl IntegerDequantizer for Iq1M {
         let packed = double_word(span, 48);
         let d = [span[49] >> 4 | span[51] & 0xF0, span[53] >> 4 | span[55] & 0xF0];
         let scale = |half: usize| packed >> (half / 4 * 16 + half % 4 * 3) & 7;
-        Scaling::centred(isa, [steps(isa, &d, 0.25, scale), steps(isa, &d, 0.25, |half| scale(half + 8))], IQ1_ZERO)
+        Scaling::centred_halves(
+            isa,
+            [steps(isa, &d, 0.25, scale), steps(isa, &d, 0.25, |half| scale(half + 8))],
+            IQ1_ZERO,
+        )
     }
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {

@@ -11,10 +11,11 @@ pub mod k_quants;
 pub mod streams;
 #[cfg(test)]
 pub mod tests;
+mod transposed;
 
 pub use format::{Bits, BlockType, FP8_BLOCK, FloatType, Format, GroupSize};
 
-use crate::simd::{InstructionSet, Isa, at, vectorized};
+use crate::simd::{InstructionSet, Isa, Quads, at, vectorized};
 
 pub const GROUP: usize = 32;
 pub const SPAN: usize = 256;
@@ -55,8 +56,8 @@ impl Codes {
     }
 }
 
-/// The scales and offsets of a span, whose weights are `code · scale + offset`. With one scale for each group, only the
-/// first vector of each array is used. With one for each half group, both are.
+/// The scales and offsets of a span, whose weights are `code · scale + offset`. Each array has a vector for the first
+/// half of every group, and one for the second. With one scale for each whole group, the two are equal.
 pub struct Scaling<I: Isa> {
     pub scales: [I::Floats; 2],
     pub offsets: [I::Floats; 2],
@@ -70,13 +71,20 @@ impl<I: Isa> Scaling<I> {
 
     /// The scaling for weights of the form `(code − zero) · scale`.
     #[inline(always)]
-    fn centred(isa: I, scales: [I::Floats; 2], zero: f32) -> Self {
+    fn centred(isa: I, scales: I::Floats, zero: f32) -> Self {
+        Self::by_group(scales, isa.mul(scales, isa.splat(-zero)))
+    }
+
+    /// The same as [`Self::centred`], from the scales of the sixteen half groups in their order.
+    #[inline(always)]
+    fn centred_halves(isa: I, scales: [I::Floats; 2], zero: f32) -> Self {
+        let scales = isa.unzip(scales);
         Self { scales, offsets: [isa.mul(scales[0], isa.splat(-zero)), isa.mul(scales[1], isa.splat(-zero))] }
     }
 }
 
 /// Reads a format whose weights are small integers with scales.
-pub trait IntegerDequantizer {
+pub trait IntegerDequantizer: Sized {
     /// The bytes that one span takes in the plane of codes.
     const SPAN_BYTES: usize;
     const CODES: Codes;
@@ -88,6 +96,20 @@ pub trait IntegerDequantizer {
     /// `span` is the bytes of span number `index` of `row`.
     fn scaling<I: Isa>(isa: I, span: &[u8], row: &Row, index: usize) -> Scaling<I>;
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes;
+
+    /// The codes of `group`, which is under four, beside those of `group + 4`: their first halves, then their second. A
+    /// format overrides this if it can load its bytes in that way.
+    #[inline(always)]
+    fn paired_codes<I: Quads>(isa: I, span: &[u8], group: usize) -> [I::Bytes; 2] {
+        isa.pair_halves(Self::codes(isa, span, group), Self::codes(isa, span, group + 4))
+    }
+
+    /// All the span's codes, with a group in each lane: vector `q` has every group's codes `4q` to `4q + 3`. A format
+    /// overrides this if it can transpose its bytes while they are still packed.
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        transposed::from_pairs::<I, Self>(isa, span)
+    }
 }
 
 /// Reads a format whose weights are floats, with or without scales.
@@ -181,8 +203,7 @@ impl WithDequantizer for Dequantize<'_> {
                 for part in 0..4 {
                     let codes = at(&codes, 8 * part);
                     let codes = if D::CODES == Codes::Signed { isa.widen_i8(codes) } else { isa.widen_u8(codes) };
-                    let which = if D::HALF_GROUPS { 2 * group + part / 2 } else { group };
-                    let (scale, offset) = (scales.as_flattened()[which], offsets.as_flattened()[which]);
+                    let (scale, offset) = (scales[part / 2][group], offsets[part / 2][group]);
                     out[4 * group + part] = isa.to_array(isa.mul_add(codes, isa.splat(scale), isa.splat(offset)));
                 }
             }
@@ -246,11 +267,11 @@ fn widen_e8m0<I: Isa>(isa: I, bytes: &[u8; 8]) -> I::Floats {
 fn nvfp4_scaling<I: Isa>(isa: I, stored: &[u8; 16], global_scale: f32) -> Scaling<I> {
     let factor = isa.splat(0.5 * global_scale);
     let scales = [isa.mul(isa.widen_e4m3(at(stored, 0)), factor), isa.mul(isa.widen_e4m3(at(stored, 8)), factor)];
-    Scaling::centred(isa, scales, E2M1_ZERO)
+    Scaling::centred_halves(isa, scales, E2M1_ZERO)
 }
 
 /// MXFP4's scaling: [`E2M1`] codes with one e8m0 scale for each group.
 #[inline(always)]
 fn mxfp4_scaling<I: Isa>(isa: I, exponents: &[u8; 8]) -> Scaling<I> {
-    Scaling::centred(isa, [isa.mul(widen_e8m0(isa, exponents), isa.splat(0.5)); 2], E2M1_ZERO)
+    Scaling::centred(isa, isa.mul(widen_e8m0(isa, exponents), isa.splat(0.5)), E2M1_ZERO)
 }

@@ -1,7 +1,7 @@
 //! Safetensors formats: a row is one stream of codes, low bit first, and its scales are in a tensor of their own.
 
-use super::{Codes, E2M1, FloatType, Format, GROUP, GroupSize, IntegerDequantizer, Row, SPAN, Scaling};
-use crate::simd::{Isa, at};
+use super::{Codes, E2M1, FloatType, Format, GROUP, GroupSize, IntegerDequantizer, Row, SPAN, Scaling, transposed};
+use crate::simd::{Isa, Quads, at};
 
 #[inline(always)]
 fn eight_from<I: Isa>(isa: I, plane: &[u8], kind: FloatType, start: usize) -> I::Floats {
@@ -56,6 +56,10 @@ impl<const BITS: usize> IntegerDequantizer for Affine<BITS> {
         let codes = isa.bit_stream::<BITS>(&span[4 * BITS * group..]);
         if BITS == 8 { isa.flip_top_bits(codes) } else { codes }
     }
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        if BITS == 4 { transposed::stream_nibbles(isa, span) } else { transposed::from_pairs::<I, Self>(isa, span) }
+    }
 }
 
 pub struct Mxfp4;
@@ -71,6 +75,10 @@ impl IntegerDequantizer for Mxfp4 {
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         isa.look_up(&E2M1, Affine::<4>::codes(isa, span, group))
+    }
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        transposed::looked_up(isa, &E2M1, transposed::stream_nibbles(isa, span))
     }
 }
 
@@ -90,6 +98,10 @@ impl IntegerDequantizer for Nvfp4 {
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         Mxfp4::codes(isa, span, group)
     }
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        Mxfp4::transposed_codes(isa, span)
+    }
 }
 
 pub struct Int8;
@@ -107,6 +119,10 @@ impl IntegerDequantizer for Int8 {
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         isa.load_bytes(at(span, GROUP * group))
     }
+    #[inline(always)]
+    fn paired_codes<I: Quads>(isa: I, span: &[u8], group: usize) -> [I::Bytes; 2] {
+        transposed::paired(isa, span, GROUP * group, 4 * GROUP)
+    }
 }
 
 /// Four-bit integers with one scale for each [`GroupSize`] columns. A row with a single scale is just the widest group.
@@ -121,14 +137,18 @@ impl<const HALF_GROUPS: bool> IntegerDequantizer for Int4<HALF_GROUPS> {
     fn scaling<I: Isa>(isa: I, _: &[u8], row: &Row, index: usize) -> Scaling<I> {
         let Format::Int4(group) = row.format else { unreachable!("chosen by the format") };
         let (group, step) = (GroupSize::columns(group), if HALF_GROUPS { GROUP / 2 } else { GROUP });
-        let mut scales = [spread(isa, row.scales, group, index * SPAN, step); 2];
-        if HALF_GROUPS {
-            scales[1] = spread(isa, row.scales, group, index * SPAN + SPAN / 2, step);
+        let first = spread(isa, row.scales, group, index * SPAN, step);
+        if !HALF_GROUPS {
+            return Scaling::centred(isa, first, 8.0);
         }
-        Scaling::centred(isa, scales, 8.0)
+        Scaling::centred_halves(isa, [first, spread(isa, row.scales, group, index * SPAN + SPAN / 2, step)], 8.0)
     }
     #[inline(always)]
     fn codes<I: Isa>(isa: I, span: &[u8], group: usize) -> I::Bytes {
         Affine::<4>::codes(isa, span, group)
+    }
+    #[inline(always)]
+    fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
+        transposed::stream_nibbles(isa, span)
     }
 }

@@ -1,6 +1,8 @@
 //! Each operation of each back end, and of each instruction set that this processor has, against the reference. Sizes
 //! are ragged on purpose.
 
+mod same_bits;
+
 use fastrand::Rng;
 
 use super::*;
@@ -129,7 +131,7 @@ fn project<B: Backend>(backend: &B, x: &[f32], linear: &Linear) -> Vec<f32> {
 fn every_format_multiplies_like_the_reference(target: Target) {
     let mut rng = Rng::with_seed(1);
     for format in all_formats() {
-        for (tokens, outputs, inputs) in [(1, 131, 1301), (3, 7, 31), (5, 37, 1301), (101, 19, 290)] {
+        for (tokens, outputs, inputs) in [(1, 131, 1301), (3, 7, 31), (5, 37, 1301), (17, 19, 1301), (101, 19, 290)] {
             let matrix = random_matrix(&mut rng, format, outputs, fitting(format, inputs), None);
             let linear = Linear { bias: Some(random_vector(&mut rng, outputs)), ..Linear::new(matrix) };
             let x = exact_in_bytes(&mut rng, tokens, linear.inputs());
@@ -141,7 +143,7 @@ fn every_format_multiplies_like_the_reference(target: Target) {
 fn a_product_of_several_panels_multiplies_like_the_reference(target: Target) {
     let mut rng = Rng::with_seed(12);
     for format in [Format::Int8, Format::Blocks(BlockType::Q6K), F32] {
-        for (tokens, outputs, inputs) in [(5, 33, 8400), (35, 850, 1100)] {
+        for (tokens, outputs, inputs) in [(1, 33, 8400), (5, 33, 8400), (17, 33, 8400), (35, 850, 1100)] {
             let linear = Linear::new(random_matrix(&mut rng, format, outputs, fitting(format, inputs), None));
             let x = exact_in_bytes(&mut rng, tokens, linear.inputs());
             compare!(target, 1e-4, format!("{format}, {tokens} tokens"), |backend| project(backend, &x, &linear));
@@ -152,8 +154,16 @@ fn a_product_of_several_panels_multiplies_like_the_reference(target: Target) {
 fn extreme_codes_and_activations_do_not_saturate(target: Target) {
     let mut rng = Rng::with_seed(2);
     for format in all_formats() {
-        for (fill, tokens, value) in [(0xFF, 1, 1.0), (0xFF, 4, -1.0), (0x77, 4, 1.0), (0x80, 1, -1.0), (0x80, 4, -1.0)]
-        {
+        for (fill, tokens, value) in [
+            (0xFF, 1, 1.0),
+            (0xFF, 4, -1.0),
+            (0xFF, 17, -1.0),
+            (0x77, 4, 1.0),
+            (0x77, 17, 1.0),
+            (0x80, 1, -1.0),
+            (0x80, 4, -1.0),
+            (0x80, 17, -1.0),
+        ] {
             // In e2m1, 0x80 is two zeros, which would leave nothing to compare with.
             let e2m1 = format.to_string().to_lowercase().ends_with("fp4");
             let fill = if e2m1 && fill == 0x80 { 0x87 } else { fill };
@@ -181,7 +191,8 @@ fn rounding_to_bytes_passes_on_what_is_not_finite() {
     let mut rng = Rng::with_seed(4);
     for (format, set) in all_formats().into_iter().flat_map(|it| tested_sets().into_iter().map(move |set| (it, set))) {
         let linear = Linear::new(random_matrix(&mut rng, format, 3, fitting(format, 288), None));
-        for (tokens, bad) in [(1, f32::NAN), (1, f32::INFINITY), (4, f32::NAN), (4, f32::NEG_INFINITY)] {
+        for (tokens, bad) in [(1, f32::NAN), (1, f32::INFINITY), (4, f32::NAN), (17, f32::NAN), (17, f32::NEG_INFINITY)]
+        {
             let mut x = random(&mut rng, tokens * linear.inputs());
             x[270] = bad;
             let y = project(&Cpu::new(set, 1).unwrap(), &x, &linear);

@@ -15,9 +15,6 @@ use crate::checkpoint::Findings;
 use crate::job::{Abort, Job};
 use crate::model::{CacheGrowth, MemoryGauge, Network, Prefetcher, Sequence, SharedBackend, StepCosts, device_errors};
 
-/// What one more token adds to a step of generation, as a share of a step of one token.
-const TOKEN_COST: f64 = 0.25;
-
 /// A model that is ready to run.
 pub struct Started {
     pub sequence: Sequence,
@@ -149,7 +146,8 @@ impl Plan {
 
         let step_costs = match (backend.device, backend.split) {
             (Device::Cuda, None) => StepCosts::on_cuda(&weights),
-            _ => StepCosts::new(&weights, TOKEN_COST, report.experts_on_disk),
+            (Device::Metal, _) => StepCosts::on_shaders(&weights, report.experts_on_disk),
+            _ => StepCosts::on_cpu(&weights, report.experts_on_disk),
         };
         let first_cpu_experts = placement.map_or(0, |it| it.boundary.expert_layers);
         let prefetcher = report.experts_on_disk.then(|| Prefetcher::new(first_cpu_experts)).transpose();

@@ -7,8 +7,10 @@ use super::weights::{ExpertBytes, Weights};
 pub const WIDEST_DRAFT_STEP: usize = 16;
 /// The cost of copying the recurrent state before a draft.
 const MARKING: f64 = 0.1;
-/// The cost of each of a draft's first two tokens. It is nearly a whole step, as so few tokens do not pay for unpacking
-/// the weights.
+/// What each token after the first adds to a step. A CPU that is limited by its arithmetic takes twice this, and one that
+/// is limited by its memory takes half.
+const TOKEN: f64 = 0.25;
+/// On the shaders, each of a draft's first two tokens is assumed to cost nearly a whole step.
 const FIRST_TOKENS: f64 = 0.8;
 /// On CUDA, one pass over the weights takes up to this many tokens, and each of them adds little.
 const TOKENS_IN_A_PASS: usize = 4;
@@ -32,10 +34,10 @@ pub struct StepCosts {
 
 impl StepCosts {
     pub fn dense(token: f64) -> Self {
-        Self { token, first_tokens: FIRST_TOKENS, pass: 0.0, expert_share: 0.0, chosen_share: 1.0, recurrent: false }
+        Self { token, first_tokens: 0.0, pass: 0.0, expert_share: 0.0, chosen_share: 1.0, recurrent: false }
     }
 
-    pub fn new(weights: &Weights, token: f64, experts_on_disk: bool) -> Self {
+    fn new(weights: &Weights, token: f64, experts_on_disk: bool) -> Self {
         let recurrent = weights.layers.iter().any(|layer| layer.attention().is_none());
         let mut costs = Self { recurrent, ..Self::dense(token) };
         let experts = ExpertBytes::of(&weights.layers);
@@ -48,8 +50,16 @@ impl StepCosts {
         costs
     }
 
+    pub fn on_cpu(weights: &Weights, experts_on_disk: bool) -> Self {
+        Self::new(weights, TOKEN, experts_on_disk)
+    }
+
+    pub fn on_shaders(weights: &Weights, experts_on_disk: bool) -> Self {
+        Self { first_tokens: FIRST_TOKENS, ..Self::new(weights, TOKEN, experts_on_disk) }
+    }
+
     pub fn on_cuda(weights: &Weights) -> Self {
-        Self { first_tokens: 0.0, pass: CUDA_PASS, ..Self::new(weights, CUDA_TOKEN, false) }
+        Self { pass: CUDA_PASS, ..Self::new(weights, CUDA_TOKEN, false) }
     }
 
     /// The cost of a step of so many `tokens`. It assumes that they choose their experts independently; in real text

@@ -38,7 +38,7 @@ pub struct Identity {
 impl Identity {
     /// The context is not a part of the identity, except where it chooses LongRoPE's factors.
     pub fn new(model: &Path, report: &LoadReport, long_rope: bool) -> Self {
-        // Each layer's entries have the layout of the device that runs it.
+        // Each layer's entries have the layout of the device that runs it, and the rounding of its instruction set.
         let device = match report.division.map_or(0, |it| it.cpu_layers) {
             0 => report.device.to_string(),
             layers => format!("{} and {layers} of the layers on the cpu", report.device),
@@ -47,7 +47,8 @@ impl Identity {
         Self {
             engine: env!("CARGO_PKG_VERSION").to_owned(),
             files: stamps(model),
-            settings: format!("{device}, {:?} kernels{rope}", report.kernels).to_lowercase(),
+            settings: format!("{device} ({}), {:?} kernels{rope}", report.instruction_set, report.kernels)
+                .to_lowercase(),
         }
     }
 

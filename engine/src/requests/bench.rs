@@ -9,15 +9,15 @@ use super::limits::{require_autoregressive, require_context};
 use crate::generate::sampler::Sampler;
 use crate::generate::{logits, prefill};
 use crate::job::{Abort, Job, invalid};
-use crate::model::{Segment, Sequence};
+use crate::model::{Segment, Sequence, WIDEST_DRAFT_STEP};
 
 pub fn bench(sequence: &mut Sequence, plan: &BenchPlan, job: &mut Job<'_>) -> Result<Outcome, Abort> {
     let network = sequence.network();
     require_autoregressive(network, "no fixed time for a token")?;
     require_context(network, "The benchmark needs", plan.depth.saturating_add(plan.prompt.max(plan.generate)))?;
-    if !(1..=network.chunk).contains(&plan.step) {
+    if !(1..=WIDEST_DRAFT_STEP).contains(&plan.step) {
         let message = format!("A step cannot have {} tokens.", plan.step);
-        return Err(invalid("step", message, &format!("Use 1 to {}.", network.chunk)));
+        return Err(invalid("step", message, &format!("Use 1 to {WIDEST_DRAFT_STEP}, as a draft does.")));
     }
     let phases = [(plan.prompt, Phase::Prefill), (plan.generate, Phase::Decode { step: plan.step })];
     let chunk = network.chunk;

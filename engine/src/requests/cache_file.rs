@@ -38,7 +38,7 @@ pub struct Identity {
 impl Identity {
     /// The context is not a part of the identity, except where it chooses LongRoPE's factors.
     pub fn new(model: &Path, report: &LoadReport, long_rope: bool) -> Self {
-        // Each layer's entries have the layout of the device that runs it, and the rounding of its instruction set.
+        // Each layer's entries have the layout of the device that runs it, and the rounding of its kernels.
         let device = match report.division.map_or(0, |it| it.cpu_layers) {
             0 => report.device.to_string(),
             layers => format!("{} and {layers} of the layers on the cpu", report.device),

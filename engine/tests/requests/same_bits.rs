@@ -13,7 +13,8 @@ fn scores(session: &mut Session, tokens: &[u32], chunk: usize) -> Vec<u64> {
 }
 
 fn assert_same_bits(case: &str, files: &Files, tokens: &[u32]) {
-    let mut sessions = [1, 3].map(|threads| files.load_with(with(|it: &mut LoadOptions| it.threads = Some(threads))));
+    let options = |threads| with(|it: &mut LoadOptions| (it.threads, it.context) = (Some(threads), Some(tokens.len())));
+    let mut sessions = [1, 3].map(|threads| files.load_with(options(threads)));
     let whole = scores(&mut sessions[0], tokens, tokens.len());
     assert_eq!(whole.len(), tokens.len() - 1);
     for (session, chunk) in [(0, 1), (1, 3), (0, 8), (1, tokens.len())] {

@@ -20,9 +20,9 @@ use crate::simd::{Isa, at, vectorized};
 
 /// The number of queries that share one pass over the cache.
 const BLOCK: usize = 48;
-/// The most floats that the softmax states of a step may take if its parts are shared out.
-const MOST_SPLIT_FLOATS: usize = 1 << 23;
-/// The number of floats that a piece of the final merge reads.
+/// The threads share out as many parts at a time as keep their softmax states under this number of floats.
+const WAVE_FLOATS: usize = 1 << 19;
+/// The number of floats that a piece of a merge reads.
 const MERGE_FLOATS: usize = 1 << 14;
 
 /// How one attention step is divided among threads. Within a cache head, query `q` is head `q % sharing` of token
@@ -32,7 +32,8 @@ struct Job<'a> {
     cache: &'a Cache,
     how: &'a Attend<'a>,
     sharing: usize,
-    /// The number of queries in a block.
+    /// The number of queries for each cache head. They are taken in blocks of `block`.
+    count: usize,
     block: usize,
     /// The number of floats in a query's [softmax state](softmax).
     state: usize,
@@ -43,35 +44,22 @@ pub fn attend(cpu: &Cpu, queries: &Rows, cache: &Cache, how: &Attend) -> Rows {
     let sharing = queries.width / shape.key_width / shape.heads;
     let (count, block) = (tokens * sharing, BLOCK.min(tokens * sharing));
     let blocks = count.div_ceil(block);
-    let job = Job { queries, cache, how, sharing, block, state: softmax::state_floats(width) };
-    let (parts, floats) = (parts::covering(job.tiles(0..count)), blocks * shape.heads * block * job.state);
-    let is_split = blocks * shape.heads < 8 * cpu.pool.threads() && floats * parts.len() <= MOST_SPLIT_FLOATS;
-    let splits = if is_split { parts.len() } else { 1 };
+    let job = Job { queries, cache, how, sharing, count, block, state: softmax::state_floats(width) };
 
-    // Later queries see more positions, so their pieces start first.
-    let piece_of = |head: usize, block: usize| ((blocks - 1 - block) * shape.heads + head) * splits;
-    let mut states = cpu.memory.take(floats * splits);
-    cpu.pool.chunks(&mut states, block * job.state, |piece, states| {
-        let (head, block) = (piece / splits % shape.heads, blocks - 1 - piece / splits / shape.heads);
-        let queries = block * job.block..count.min((block + 1) * job.block);
-        if is_split {
-            job.run_part(cpu, head, queries, parts.start + piece % splits, states);
-        } else {
-            job.run_all_parts(cpu, head, queries, states);
-        }
-    });
+    let mut totals = cpu.memory.take(blocks * shape.heads * block * job.state);
+    if blocks * shape.heads < 8 * cpu.pool.threads() && job.parts(0..count).len() > 1 {
+        job.share_out_parts(cpu, &mut totals);
+    } else {
+        cpu.pool.chunks(&mut totals, block * job.state, |piece, totals| job.run_all_parts(cpu, piece, totals));
+    }
 
-    let (heads, in_a_piece) = (shape.heads * sharing, MERGE_FLOATS.div_ceil(splits * width));
-    let mut out = cpu.memory.rows(tokens, heads * width);
-    cpu.pool.chunks(&mut out.values, in_a_piece * width, |piece, out| {
-        let mut total = cpu.memory.take(job.state);
-        for (out, index) in out.chunks_mut(width).zip(piece * in_a_piece..) {
-            let (head, query) = (index % heads, index / heads * sharing + index % sharing);
-            let first = piece_of(head / sharing, query / block);
-            let state = |split: usize| &states[((first + split) * block + query % block) * job.state..][..job.state];
-            total.copy_from_slice(state(0));
-            (1..splits).for_each(|split| softmax::merge(cpu.set, &mut total, state(split)));
-            softmax::finish(cpu.set, &total, how.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks.values()[head]), out);
+    let mut out = cpu.memory.rows(tokens, shape.heads * sharing * width);
+    cpu.pool.rows(&mut out.values, out.width, |token, out| {
+        for (head, out) in out.chunks_mut(width).enumerate() {
+            let query = token * sharing + head % sharing;
+            let piece = (blocks - 1 - query / block) * shape.heads + head / sharing;
+            let total = &totals[(piece * block + query % block) * job.state..][..job.state];
+            softmax::finish(cpu.set, total, how.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks.values()[head]), out);
         }
     });
     out
@@ -84,18 +72,50 @@ impl Job<'_> {
         self.how.range(first).start / TILE..self.how.range(last).end.div_ceil(TILE)
     }
 
-    fn run_all_parts(&self, cpu: &Cpu, head: usize, queries: Range<usize>, totals: &mut [f32]) {
-        let (parts, mut states) = (parts::covering(self.tiles(queries.clone())), cpu.memory.take(totals.len()));
-        self.run_part(cpu, head, queries.clone(), parts.start, totals);
+    fn parts(&self, queries: Range<usize>) -> Range<usize> {
+        parts::covering(self.tiles(queries))
+    }
+
+    /// The cache head and the queries of a piece. Later queries see more positions, so their pieces come first.
+    fn piece(&self, piece: usize) -> (usize, Range<usize>) {
+        let heads = self.cache.shape.heads;
+        let first = (self.count.div_ceil(self.block) - 1 - piece / heads) * self.block;
+        (piece % heads, first..self.count.min(first + self.block))
+    }
+
+    fn run_all_parts(&self, cpu: &Cpu, piece: usize, totals: &mut [f32]) {
+        let (parts, mut states) = (self.parts(self.piece(piece).1), cpu.memory.take(totals.len()));
+        self.run_part(cpu, piece, parts.start, totals);
         for part in parts.skip(1) {
-            self.run_part(cpu, head, queries.clone(), part, &mut states);
+            self.run_part(cpu, piece, part, &mut states);
             for (total, state) in totals.chunks_mut(self.state).zip(states.chunks(self.state)) {
                 softmax::merge(cpu.set, total, state);
             }
         }
     }
 
-    fn run_part(&self, cpu: &Cpu, head: usize, queries: Range<usize>, part: usize, states: &mut [f32]) {
+    /// Gives the same `totals` as [`Self::run_all_parts`] for every piece, with each part as a piece of its own.
+    fn share_out_parts(&self, cpu: &Cpu, totals: &mut [f32]) {
+        let (floats, pieces) = (totals.len(), totals.len() / (self.block * self.state));
+        totals.chunks_mut(self.state).for_each(softmax::clear);
+        for wave in steps(self.parts(0..self.count), (WAVE_FLOATS / floats).max(1)) {
+            let mut states = cpu.memory.take(wave.len() * floats);
+            cpu.pool.chunks(&mut states, self.block * self.state, |index, states| {
+                self.run_part(cpu, index % pieces, wave.start + index / pieces, states);
+            });
+            let size = MERGE_FLOATS.div_ceil(wave.len() * self.state) * self.state;
+            cpu.pool.chunks(totals, size, |index, totals| {
+                for part in states.chunks(floats) {
+                    for (total, state) in totals.chunks_mut(self.state).zip(part[index * size..].chunks(self.state)) {
+                        softmax::merge(cpu.set, total, state);
+                    }
+                }
+            });
+        }
+    }
+
+    fn run_part(&self, cpu: &Cpu, piece: usize, part: usize, states: &mut [f32]) {
+        let (head, queries) = self.piece(piece);
         states.chunks_mut(self.state).for_each(softmax::clear);
         let (seen, part) = (self.tiles(queries.clone()), parts::tiles(part));
         for tile in seen.start.max(part.start)..seen.end.min(part.end) {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffers;
+mod by_input;
 mod cache;
 mod chains;
 mod delta;
@@ -21,7 +22,6 @@ mod product;
 mod rows;
 mod softmax;
 mod tile;
-mod transposed;
 
 use std::io::{Read, Write};
 use std::ops::Range;

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::input::Input;
-use super::{Cpu, float_panel, float_rows, integer_panel, integer_rows, panel, transposed};
+use super::{Cpu, by_input, float_panel, float_rows, integer_panel, integer_rows, panel};
 use crate::weights::Linear;
 use crate::weights::formats::SPAN;
 
@@ -77,13 +77,13 @@ enum Kernel {
     IntegerPanel,
     FloatRows,
     FloatPanel,
-    Transposed,
+    ByInput,
 }
 
 impl Cpu {
     fn kernel(&self, linear: &Linear, tokens: usize) -> Kernel {
         if linear.transposed {
-            Kernel::Transposed
+            Kernel::ByInput
         } else if self.set.is_tuned() && !linear.matrix.format().is_float() {
             if tokens <= integer_rows::MOST_TOKENS { Kernel::IntegerRows } else { Kernel::IntegerPanel }
         } else if tokens <= float_rows::MOST_TOKENS {
@@ -117,7 +117,7 @@ impl Cpu {
                     Kernel::FloatPanel => {
                         float_panel::multiply(self, floats.as_ref().expect("it was packed").tiles(piece.tokens), piece)
                     }
-                    Kernel::Transposed => transposed::multiply(self, &input, piece),
+                    Kernel::ByInput => by_input::multiply(self, &input, piece),
                 }
                 add_bias(piece);
             }

@@ -1,7 +1,7 @@
 //! Attention's online softmax. A query's state is its weighted values, in whole strips, and then one more strip: a vector
 //! of summed weights, with the highest score so far in the last place.
 //!
-//! Positions that a query does not see leave every bit of its state as it is, in a step and in a merge.
+//! A position that a query does not see leaves its state as it is, in a step and in a merge, if its value is finite.
 
 use super::cache::TILE;
 use super::panel::STRIP;

@@ -8,7 +8,7 @@ fn bits(values: &[f32]) -> Vec<u32> {
 
 #[test]
 fn every_format_gives_the_same_product_in_any_step() {
-    const TOKENS: usize = 19;
+    const TOKENS: usize = 35;
     let mut rng = Rng::with_seed(13);
     for set in tested_sets() {
         let cpus = [1, 3].map(|threads| Cpu::new(set, threads).unwrap());
@@ -20,7 +20,7 @@ fn every_format_gives_the_same_product_in_any_step() {
                 let x = random(&mut rng, TOKENS * linear.inputs());
                 let whole = bits(&project(&cpus[0], &x, &linear));
                 let mut start = 0;
-                for (index, tokens) in [1, 2, 3, 5, 8].into_iter().enumerate() {
+                for (index, tokens) in [1, 2, 3, 5, 8, 16].into_iter().enumerate() {
                     let step =
                         project(&cpus[index % 2], &x[start * linear.inputs()..][..tokens * linear.inputs()], &linear);
                     let expected = &whole[start * linear.outputs()..][..step.len()];

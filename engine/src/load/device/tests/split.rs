@@ -167,7 +167,8 @@ fn a_draft_is_cheap_only_if_the_gpu_has_the_whole_model() {
     let options = options(Device::Cuda);
     let costs = |free| load("llama", &options, free).on(Device::Cuda).network().step_costs;
     let (whole, split) = (costs(u64::MAX), costs(need(&splits("llama", &options, &open)[0])));
-    assert!(whole.step(4) < 1.25 && whole.step(5) > 1.5 && split.step(4) > 2.0);
+    assert!(whole.step(4) < 1.25 && whole.step(5) > 1.5);
+    assert_eq!(split.step(4), crate::testing::with_long_context("llama")().network().step_costs.step(4));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The product with a matrix that has a row for each input. It is the one kernel for any number of tokens.
+//! The product with a transposed matrix, which has a row for each input. It is the one kernel for any number of tokens.
 
 use super::Cpu;
 use super::buffers::Aligned;

@@ -27,10 +27,11 @@ chmod +x "$work/files/init"
 
 cd "$work"
 (cd files && find . | cpio --quiet --create --format newc) > disc/initrd
-cp "$(find "$root/boot" -name 'vmlinuz-*-cloud-amd64' | sort --version-sort | tail -1)" disc/linux
+cp "$(find "$root/boot" "$root/usr/lib/modules" -path '*-cloud-amd64*' -name 'vmlinuz*' | sort --version-sort | tail -1)" disc/linux
 cp "$root"/usr/lib/{ISOLINUX/isolinux.bin,syslinux/modules/bios/ldlinux.c32} disc
+# Bochs offers only a part of AMX's state, on which newer kernels crash.
 echo 'default linux initrd=initrd console=ttyS0,115200 loglevel=3 panic=-1 reboot=t' \
-  'acpi=off nolapic nokaslr clocksource=jiffies tsc_early_khz=50000 mitigations=off cryptomgr.notests' > disc/isolinux.cfg
+  'clearcpuid=amx_tile acpi=off nolapic nokaslr clocksource=jiffies tsc_early_khz=50000 mitigations=off cryptomgr.notests' > disc/isolinux.cfg
 xorriso -as mkisofs -quiet -b isolinux.bin -no-emul-boot -boot-info-table -o disc.iso disc 2> /dev/null
 cat > bochsrc <<END
 cpu: model=sapphire_rapids, ips=50000000, reset_on_triple_fault=0

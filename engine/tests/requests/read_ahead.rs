@@ -253,6 +253,20 @@ fn a_saved_cache_holds_a_message_only_once_it_is_sent() {
 }
 
 #[test]
+fn no_byte_of_a_saved_cache_depends_on_an_unsent_draft() {
+    for case in CASES.into_iter().chain(["deepseek_v32"]) {
+        let files = Files::case(case);
+        let [first, second] = ["y", "z"].map(|draft| {
+            let (mut session, history) = (files.load(), [user("Why?"), assistant("", "So.")]);
+            session.reply(&history[..1], at_most(2));
+            read_ahead(&mut session, &unsent(&history, "", &long(draft)));
+            saved(&mut session, &files.folder.path().join("chat.cache"))
+        });
+        assert!(first == second, "{case}");
+    }
+}
+
+#[test]
 fn what_a_reply_would_refuse_is_refused() {
     let mut session = Files::case("llama").load_with_context(100);
     session.run(Request::ReadAhead(unsent(&[], &long("A file. "), ""))).refused(Code::ContextExceeded);

@@ -46,8 +46,22 @@ impl Cache {
         Self::bytes(self.shape, positions.start / TILE * TILE)..Self::bytes(self.shape, positions.end)
     }
 
-    pub fn contents(&self, positions: Range<usize>) -> &[u8] {
-        &self.memory[self.extent(positions)]
+    /// Writes the tiles that `positions` touch. Later slots of the last tile are written as zeros, since they may still
+    /// hold an unsent draft or another conversation.
+    pub fn export(&self, positions: Range<usize>, out: &mut dyn io::Write) -> io::Result<()> {
+        let (shape, filled) = (self.shape, positions.end % TILE);
+        let whole_end = positions.end - filled;
+        out.write_all(&self.memory[self.extent(positions.start..whole_end)])?;
+        let mut last: Vec<Line> = bytemuck::cast_slice(&self.memory[self.extent(whole_end..positions.end)]).to_vec();
+        for head in last.chunks_mut(head_lines(shape)) {
+            let (keys, values) = head.split_at_mut(key_lines(shape));
+            for (strip, lines) in keys.chunks_mut(shape.key_width).enumerate() {
+                let kept = filled.saturating_sub(strip * STRIP).min(STRIP);
+                lines.iter_mut().for_each(|line| line[kept..].fill(f16::ZERO));
+            }
+            values.chunks_mut(TILE).for_each(|strip| strip[filled..].fill([f16::ZERO; STRIP]));
+        }
+        out.write_all(bytemuck::cast_slice(&last))
     }
 
     pub fn contents_mut(&mut self, positions: Range<usize>) -> &mut [u8] {

@@ -200,7 +200,7 @@ impl Backend for Cpu {
     }
 
     fn export(&self, cache: &Cache, positions: Range<usize>, out: &mut dyn Write) -> Result<()> {
-        Ok(out.write_all(cache.contents(positions))?)
+        Ok(cache.export(positions, out)?)
     }
 
     fn import(&self, cache: &mut Cache, positions: Range<usize>, input: &mut dyn Read) -> Result<()> {

@@ -71,6 +71,17 @@ impl Avx2 {
     }
 }
 
+impl Avx2 {
+    /// Takes two quads for each even group and two for each odd one, and gives two vectors with a group in each lane.
+    #[inline(always)]
+    pub(super) fn by_group(self, [even, odd]: [__m256i; 2]) -> [__m256i; 2] {
+        // SAFETY: `self` proves that the processor has the instructions.
+        unsafe {
+            [_mm256_blend_epi32::<0xAA>(even, odd), _mm256_shuffle_epi32::<0xB1>(_mm256_blend_epi32::<0x55>(even, odd))]
+        }
+    }
+}
+
 impl Isa for Avx2 {
     type Floats = __m256;
     type Bytes = __m256i;
@@ -244,7 +255,8 @@ impl Quads for Avx2 {
             match BYTES {
                 1 => [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)],
                 2 => [_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)],
-                _ => [_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)],
+                4 => [_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)],
+                _ => [_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)],
             }
         }
     }
@@ -275,6 +287,15 @@ impl GroupDots for Avx2 {
                 }
             });
             _mm256_cvtepi32_ps(total)
+        }
+        fn octet_dots(self, nibbles: [__m256i; 4], values: &[[u8; 32]; 8]) -> __m256 {
+            let mut pairs = [_mm256_setzero_si256(); 2];
+            eight_times!(|index| {
+                let codes = self.bits(nibbles[index / 2], index % 2 * 4, 4, 0);
+                pairs[index % 2] = _mm256_add_epi16(pairs[index % 2], _mm256_maddubs_epi16(codes, cast(values[index])));
+            });
+            let [first, second] = self.by_group(pairs);
+            _mm256_cvtepi32_ps(self.add_pairs(_mm256_add_epi16(first, second)))
         }
     }
 }

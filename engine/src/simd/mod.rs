@@ -114,7 +114,7 @@ pub trait Quads: Isa {
     fn load_halves(self, first: &[u8; 16], second: &[u8; 16]) -> Self::Bytes;
     /// The first halves of `a` and `b`, and then their second halves.
     fn pair_halves(self, a: Self::Bytes, b: Self::Bytes) -> [Self::Bytes; 2];
-    /// Interleaves `a` and `b` in runs of 1, 2 or 4 `BYTES`. Each half of a result comes from the same half of them: the
+    /// Interleaves `a` and `b` in runs of 1, 2, 4 or 8 `BYTES`. Each half of a result comes from the same half of them: the
     /// first result from its first eight bytes, and the second from its last eight.
     fn zip<const BYTES: usize>(self, a: Self::Bytes, b: Self::Bytes) -> [Self::Bytes; 2];
 }
@@ -135,6 +135,10 @@ pub trait GroupDots: Copy {
         values: &[[u8; 32]],
         in_a_row: usize,
     ) -> <Self::Isa as Isa>::Floats;
+
+    /// The same sums for a whole span, from [its nibbles](crate::weights::formats::IntegerDequantizer::nibble_octets).
+    /// The low nibbles of vector `k` meet vector `2k` of `values`, and the high ones meet vector `2k + 1`.
+    fn octet_dots(self, nibbles: [<Self::Isa as Isa>::Bytes; 4], values: &[[u8; 32]; 8]) -> <Self::Isa as Isa>::Floats;
 }
 
 /// Defines an instruction set's `enter` method, which runs a closure that is compiled for `$features`.

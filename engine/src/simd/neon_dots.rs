@@ -74,6 +74,7 @@ impl Quads for Neon {
                     let (a, b) = (vreinterpretq_u16_u8(a[i]), vreinterpretq_u16_u8(b[i]));
                     [vreinterpretq_u8_u16(vzip1q_u16(a, b)), vreinterpretq_u8_u16(vzip2q_u16(a, b))]
                 }
+                8 => [vcombine_u8(vget_low_u8(a[i]), vget_low_u8(b[i])), vcombine_u8(vget_high_u8(a[i]), vget_high_u8(b[i]))],
                 _ => {
                     let (a, b) = (vreinterpretq_u32_u8(a[i]), vreinterpretq_u32_u8(b[i]));
                     [vreinterpretq_u8_u32(vzip1q_u32(a, b)), vreinterpretq_u8_u32(vzip2q_u32(a, b))]
@@ -101,6 +102,15 @@ impl GroupDots for Neon {
                 }
             });
             both!(|i| vcvtq_f32_s32(totals[i]))
+        }
+        fn octet_dots(self, nibbles: [Bytes; 4], values: &[[u8; 32]; 8]) -> Floats {
+            let mut totals = [[vdupq_n_s32(0); 2]; 2];
+            eight_times!(|index| {
+                let codes = self.bits(nibbles[index / 2], index % 2 * 4, 4, 0);
+                totals[index % 2] = both!(|i| dot(totals[index % 2][i], codes[i], register(&values[index], i)));
+            });
+            let [even, odd] = totals;
+            both!(|i| vcvtq_f32_s32(vaddq_s32(vtrn1q_s32(even[i], odd[i]), vtrn2q_s32(even[i], odd[i]))))
         }
     }
 }

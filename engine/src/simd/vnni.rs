@@ -31,6 +31,15 @@ macro_rules! group_dots {
                     });
                     _mm256_cvtepi32_ps(_mm256_add_epi32(totals[0], totals[1]))
                 }
+                fn octet_dots(self, nibbles: [__m256i; 4], values: &[[u8; 32]; 8]) -> __m256 {
+                    let mut totals = [_mm256_setzero_si256(); 2];
+                    eight_times!(|index| {
+                        let codes = self.0.bits(nibbles[index / 2], index % 2 * 4, 4, 0);
+                        totals[index % 2] = $instruction(totals[index % 2], codes, cast(values[index]));
+                    });
+                    let [first, second] = self.0.by_group(totals);
+                    _mm256_cvtepi32_ps(_mm256_add_epi32(first, second))
+                }
             }
         }
     };

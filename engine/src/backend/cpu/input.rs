@@ -7,7 +7,7 @@ use crate::weights::formats::{GROUP, SPAN};
 
 /// One span of activations as signed bytes, with a scale for each group. Each group lies in one lane of every field.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct ByteSpan {
     pub codes: [[u8; GROUP]; 8],
     pub scales: [f32; 8],
@@ -15,11 +15,23 @@ pub struct ByteSpan {
     pub sums: [[f32; 8]; 3],
 }
 
-// SAFETY: it is `repr(C)` arrays of bytes and floats, each a multiple of 32 bytes long. So it has no padding, and any
+// SAFETY: it is `repr(C)` arrays of bytes and floats, which fill six cache lines. So it has no padding, and any
 // bits are valid, zeros too.
 unsafe impl bytemuck::Zeroable for ByteSpan {}
 // SAFETY: as above.
 unsafe impl bytemuck::Pod for ByteSpan {}
+
+impl ByteSpan {
+    /// Puts the codes in the order that [`octet_dots`](crate::simd::GroupDots::octet_dots) reads.
+    #[inline(always)]
+    pub fn arrange_in_octets<I: Quads>(&mut self, isa: I) {
+        for [first, second] in self.codes.as_chunks_mut().0 {
+            let [low, high] = isa.zip::<4>(isa.load_bytes(first), isa.load_bytes(second));
+            let [even, odd] = isa.zip::<8>(low, high);
+            (*first, *second) = (isa.to_byte_array(even), isa.to_byte_array(odd));
+        }
+    }
+}
 
 pub struct Input<'a> {
     floats: &'a [f32],

@@ -1,6 +1,8 @@
 //! The product of a few tokens with integer weights. Each row is read once, in its stored format, and each span of it
 //! is decoded once, in registers, for all the tokens.
 
+use std::borrow::Cow;
+
 use super::chains::INTEGER_SECTION;
 use super::input::{ByteSpan, Input};
 use super::panel::steps;
@@ -46,6 +48,12 @@ type Floats<G> = <<G as GroupDots>::Isa as Isa>::Floats;
 #[inline(always)]
 fn one_token<G: GroupDots, D: IntegerDequantizer>(dots: G, values: &[ByteSpan], piece: &mut Piece) {
     let (isa, mut reader, outputs) = (dots.isa(), piece.linear.matrix.reader(), piece.outputs.clone());
+    let mut values = Cow::from(values);
+    if D::OCTETS {
+        for span in values.to_mut() {
+            span.arrange_in_octets(isa);
+        }
+    }
     for (out, output) in piece.out(0).iter_mut().zip(outputs) {
         let row = reader.row(output);
         let (mut total, mut bytes, mut index) = (0.0, row.codes, 0);
@@ -54,7 +62,14 @@ fn one_token<G: GroupDots, D: IntegerDequantizer>(dots: G, values: &[ByteSpan], 
             for values in section {
                 let (span, rest) = bytes.split_at(D::SPAN_BYTES);
                 prefetch(isa, span, PREFETCH_BYTES);
-                chains = Span::decode::<D>(dots, span, &row, index).add::<D>(values, chains);
+                chains = if D::OCTETS {
+                    let (nibbles, scaling) = (D::nibble_octets(isa, span), D::scaling(isa, span, &row, index));
+                    let products = dots.octet_dots(nibbles, &values.codes);
+                    let chains = isa.mul_add(scaling.offsets[0], isa.load(&values.sums[0]), chains);
+                    isa.mul_add(isa.mul(products, isa.load(&values.scales)), scaling.scales[0], chains)
+                } else {
+                    Span::decode::<D>(dots, span, &row, index).add::<D>(values, chains)
+                };
                 (bytes, index) = (rest, index + 1);
             }
             total += isa.sum(chains);
@@ -108,7 +123,8 @@ impl<G: GroupDots> Span<G> {
     #[inline(always)]
     fn decode<D: IntegerDequantizer>(dots: G, span: &[u8], row: &Row, index: usize) -> Self {
         let isa = dots.isa();
-        let (mut scaling, mut codes) = (D::scaling(isa, span, row, index), D::transposed_codes(isa, span));
+        let mut scaling = D::scaling(isa, span, row, index);
+        let mut codes = D::transposed_codes(isa, span);
         if Self::is_shifted::<D>() {
             for codes in &mut codes {
                 *codes = isa.flip_top_bits(*codes);

@@ -123,6 +123,7 @@ pub struct Q4K;
 impl IntegerDequantizer for Q4K {
     const SPAN_BYTES: usize = BlockType::Q4K.bytes();
     const CODES: Codes = Codes::Under16;
+    const OCTETS: bool = true;
 
     #[inline(always)]
     fn scaling<I: Isa>(isa: I, span: &[u8], _: &Row, _: usize) -> Scaling<I> {
@@ -141,6 +142,10 @@ impl IntegerDequantizer for Q4K {
     #[inline(always)]
     fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
         transposed::k_nibbles(isa, &span[16..])
+    }
+    #[inline(always)]
+    fn nibble_octets<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 4] {
+        transposed::k_nibble_octets(isa, &span[16..])
     }
 }
 

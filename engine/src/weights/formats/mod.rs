@@ -92,6 +92,8 @@ pub trait IntegerDequantizer: Sized {
     const HALF_GROUPS: bool = false;
     /// Whether any offset can be other than zero.
     const OFFSETS: bool = true;
+    /// Whether the format has [`Self::nibble_octets`].
+    const OCTETS: bool = false;
 
     /// `span` is the bytes of span number `index` of `row`.
     fn scaling<I: Isa>(isa: I, span: &[u8], row: &Row, index: usize) -> Scaling<I>;
@@ -109,6 +111,14 @@ pub trait IntegerDequantizer: Sized {
     #[inline(always)]
     fn transposed_codes<I: Quads>(isa: I, span: &[u8]) -> [I::Bytes; 8] {
         transposed::from_pairs::<I, Self>(isa, span)
+    }
+
+    /// The span's codes, still packed, and transposed only in octets, which are runs of eight. Vector `k` has octet `k` of
+    /// each even group in its low nibbles, and that of each odd group in its high ones. This leaves some shuffles to each
+    /// token, which is cheaper if there is only one.
+    #[inline(always)]
+    fn nibble_octets<I: Quads>(_isa: I, _span: &[u8]) -> [I::Bytes; 4] {
+        unreachable!("the caller checked `OCTETS`")
     }
 }
 

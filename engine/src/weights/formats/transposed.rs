@@ -68,6 +68,14 @@ pub fn k_nibbles<I: Quads>(isa: I, bytes: &[u8]) -> [I::Bytes; 8] {
     *at(codes.as_flattened(), 0)
 }
 
+/// The bytes of [`k_nibbles`], in the order of [`IntegerDequantizer::nibble_octets`].
+#[inline(always)]
+pub fn k_nibble_octets<I: Quads>(isa: I, bytes: &[u8]) -> [I::Bytes; 4] {
+    let (first, second) = (paired(isa, bytes, 0, 64), paired(isa, bytes, 32, 64));
+    let ([a, b], [c, d]) = (isa.zip::<8>(first[0], second[0]), isa.zip::<8>(first[1], second[1]));
+    [a, b, c, d]
+}
+
 /// One stream of nibbles, low one first.
 #[inline(always)]
 pub fn stream_nibbles<I: Quads>(isa: I, bytes: &[u8]) -> [I::Bytes; 8] {

@@ -33,13 +33,9 @@ pub struct StepCosts {
 }
 
 impl StepCosts {
-    pub fn dense(token: f64) -> Self {
-        Self { token, first_tokens: 0.0, pass: 0.0, expert_share: 0.0, chosen_share: 1.0, recurrent: false }
-    }
-
     fn new(weights: &Weights, token: f64, experts_on_disk: bool) -> Self {
         let recurrent = weights.layers.iter().any(|layer| layer.attention().is_none());
-        let mut costs = Self { recurrent, ..Self::dense(token) };
+        let mut costs = Self { token, first_tokens: 0.0, pass: 0.0, expert_share: 0.0, chosen_share: 1.0, recurrent };
         let experts = ExpertBytes::of(&weights.layers);
         if experts.chosen > 0 {
             // Compared with the disk, reading from memory takes no time.

@@ -18,7 +18,9 @@ from statistics import fmean
 from unittest.mock import patch
 
 TOOLS = Path(__file__).resolve().parent
-MEAN_DIFFERENCE, PERPLEXITY_SHARE = 0.05, 0.01
+MEAN_DIFFERENCE = 0.05
+# How far sconce's perplexity may be below and above the peer's. Finer rounding of activations can lower it.
+LOWEST_SHARE, HIGHEST_SHARE = -0.01, 0.005
 sys.path.append(str(TOOLS.parent / "tests/reference"))
 
 
@@ -50,7 +52,8 @@ def check(binary: str, file: Path, flags: list[str]) -> bool:
     difference = fmean(abs(a - b) for a, b in zip(ours["logprobs"], peer["logprobs"], strict=True))
     perplexity = math.exp(-fmean(peer["logprobs"]))
     share = ours["perplexity"] / perplexity - 1
-    holds = difference <= MEAN_DIFFERENCE if peer["peer"].startswith("transformers") else abs(share) <= PERPLEXITY_SHARE
+    is_exact = peer["peer"].startswith("transformers")
+    holds = difference <= MEAN_DIFFERENCE if is_exact else LOWEST_SHARE <= share <= HIGHEST_SHARE
     print(
         f"{file.stem}: {'holds' if holds else 'FAILS'} against {peer['peer']} on {len(peer['tokens'])} tokens;",
         f"perplexity {ours['perplexity']:.3f} and {perplexity:.3f} ({share:+.2%}), mean difference {difference:.4f}",

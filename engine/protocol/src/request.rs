@@ -147,8 +147,8 @@ pub struct ReplyOptions {
     pub continue_last: bool,
     /// Whether to send an [`Event::Token`](crate::Event::Token) for each generated token.
     pub token_probabilities: bool,
-    /// Whether to use speculative decoding, which verifies several drafted tokens in one step where the text repeats
-    /// itself. It changes the speed, and not the distribution. The default is on.
+    /// Whether to use speculative decoding, which verifies several drafted tokens in one step. It changes the speed, and
+    /// not the distribution. The default is on.
     pub speculate: Option<bool>,
 }
 

@@ -56,8 +56,7 @@ fn any_series_of_rewinds_snapshots_cancels_and_restores_equals_a_cold_run() {
             tokens.truncate(2500);
             tokens.extend((0..more).map(|_| rng.u32(..256)));
             let found = read(&mut sequence, &tokens, [3, 64, 512][rng.usize(..3)]);
-            let gap = found.iter().zip(read(&mut fresh(), &tokens, 512)).map(|(a, b)| (a - b).abs());
-            assert!(gap.into_iter().all(|gap| gap < 0.03), "{case} at step {step}");
+            assert!(found == read(&mut fresh(), &tokens, 512), "{case} at step {step}");
             if rng.bool() {
                 sequence.snapshot().unwrap();
                 turns.push(tokens.len());
@@ -70,10 +69,10 @@ fn any_series_of_rewinds_snapshots_cancels_and_restores_equals_a_cold_run() {
 fn a_step_with_few_outputs_gives_their_logits_and_fills_the_cache_all_the_same() {
     let tokens: Vec<u32> = (0..60).map(|it| it * 37 % 251).collect();
     let cases = ["llama", "gemma4-shared-kv", "gemma4-moe", "qwen3_5", "deepseek_v32", "glm_moe_dsa", "gpt_oss"];
-    for case in cases {
-        // The reference kernels work in f32, so no rounding changes which experts or slots are selected.
+    let bounds = [(Kernels::Reference, 1e-3), (Kernels::Fast, 0.0)];
+    for (case, (kernels, bound)) in cases.into_iter().flat_map(|case| bounds.map(|it| (case, it))) {
         let (folder, mut options) = (copy_of(case), LoadOptions::default());
-        options.kernels = Kernels::Reference;
+        (options.device, options.kernels) = (Device::Cpu, kernels);
         let mut sequence = load_with_options(folder.path(), &options).0.unwrap();
         sequence.feed(&tokens, &|| false).unwrap();
         let (expected, width) = (sequence.logits(0..60).unwrap(), sequence.network().spec.vocabulary);
@@ -83,7 +82,10 @@ fn a_step_with_few_outputs_gives_their_logits_and_fills_the_cache_all_the_same()
             let found = sequence.logits(0..outputs).unwrap_or_default();
             let expected = &expected[(step.end - outputs) * width..step.end * width];
             assert_eq!(found.len(), expected.len());
-            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-3), "{case} at {step:?}");
+            assert!(
+                found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= bound),
+                "{case} at {step:?} with {kernels:?}"
+            );
         }
     }
 }
@@ -107,7 +109,7 @@ fn a_rewind_after_a_mark_keeps_every_accepted_token_and_no_trace_of_the_rest() {
             sequence.feed(&[7], &|| false).unwrap();
             sequence.logits(0..1).unwrap()
         });
-        assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.03), "round {round}");
+        assert!(found == expected, "round {round}");
     }
 }
 
@@ -122,7 +124,7 @@ fn a_mark_is_the_way_back_from_a_cancelled_step_until_it_lapses() {
     assert!(sequence.feed(&[1, 2], &|| layers_run.replace(layers_run.get() + 1) == 1).is_err());
     assert_eq!(sequence.tokens(), &tokens[..3]);
     let (found, cold) = (read(&mut sequence, &tokens, 9), read(&mut fresh(), &tokens, 9));
-    assert!(found.iter().zip(cold).all(|(a, b)| (a - b).abs() < 0.03));
+    assert!(found == cold);
 
     sequence.mark().unwrap();
     sequence.feed(&[1; WIDEST_DRAFT_STEP + 1], &|| false).unwrap();
@@ -181,6 +183,6 @@ fn every_snapshot_survives_a_saved_cache() {
         restored.rewind(600);
         assert_eq!(restored.tokens().len(), 500, "{case}");
         let (found, cold) = (read(&mut restored, &tokens[..503], 512), read(&mut fresh(), &tokens[..503], 512));
-        assert!(found.iter().zip(cold).all(|(a, b)| (a - b).abs() < 0.03), "{case}");
+        assert!(found == cold, "{case}");
     }
 }

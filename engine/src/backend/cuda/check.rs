@@ -64,10 +64,15 @@ impl GpuBackend for Cuda {
         stream.compiler.load_all(stream.dry_run.take().unwrap_or_default(), cancelled);
 
         stream.fills_with_nan.set(true);
-        self.portable.check(workload, cancelled)?;
-        check_launch_modes(&checker)?;
-        probes::run(&checker, workload)?;
+        let checks = || {
+            self.portable.check(workload, cancelled)?;
+            check_launch_modes(&checker)?;
+            probes::run(&checker, workload)
+        };
+        let checked = checks();
+        // The back end outlives the failed check of a head or a draft model.
         stream.fills_with_nan.set(false);
+        checked?;
         // The probes' input buffers are freed.
         stream.inputs.take();
         stream.wait()?;

@@ -75,7 +75,7 @@ fn every_token_gets_the_logits_of_a_cold_run_whatever_becomes_of_its_draft() {
             let kept = sequence.tokens().len();
             assert_eq!(sequence.tokens(), &text[..speculator.length()], "{case}");
             assert!(prefill::append(&mut sequence, &text[kept..], 1, job).is_ok());
-            assert_close(&sequence.logits(0..1).unwrap(), &expected(text.len()), case);
+            assert!(sequence.logits(0..1).unwrap() == expected(text.len()), "{case}");
         });
     }
 }

@@ -257,7 +257,8 @@ mod tests {
         let settings = |report: &LoadReport| Identity::new(Path::new("absent"), report, false).settings;
         // This report has no `division`, as one for the CPU alone has none.
         let mut report: LoadReport = serde_json::from_str(r#"{"device": "cpu", "context": 64}"#).unwrap();
-        assert_eq!(settings(&report), "cpu, fast kernels");
+        report.instruction_set = "avx2".into();
+        assert_eq!(settings(&report), "cpu (avx2), fast kernels");
 
         report.device = Device::Cuda;
         let [whole, experts, one, two] = [(0, 0), (3, 0), (3, 1), (3, 2)].map(|(expert_layers, layers)| {

@@ -32,6 +32,6 @@ pub use network::{ContextRange, Network};
 pub use prefetch::Prefetcher;
 #[cfg(test)]
 pub use segment::Embeddings;
-pub use segment::{Contents, Segment};
+pub use segment::{Contents, Segment, common_prefix};
 pub use sequence::Sequence;
 pub use shared_backend::SharedBackend;

@@ -93,9 +93,9 @@ impl Contents {
 
     /// The number of leading slots whose cache entries are the same for both.
     pub fn common_prefix(&self, other: &Self) -> usize {
-        let same_tokens = self.tokens.iter().zip(&other.tokens).take_while(|(a, b)| a == b).count();
+        let same_tokens = common_prefix(&self.tokens, &other.tokens);
         // All pictures have the same placeholder, so equal tokens are not enough.
-        let same_spans = self.embeddings.iter().zip(&other.embeddings).take_while(|(a, b)| a == b).count();
+        let same_spans = common_prefix(&self.embeddings, &other.embeddings);
         let first_different = [self, other].into_iter().filter_map(|it| it.embeddings.get(same_spans));
         self.whole_segments(first_different.map(|span| span.slots.start).fold(same_tokens, usize::min))
     }
@@ -120,4 +120,9 @@ impl Contents {
         let bounds = self.embeddings.iter().flat_map(|span| [span.slots.start, span.slots.end]);
         bounds.chain([self.tokens.len()]).is_sorted()
     }
+}
+
+/// The number of leading items that `a` and `b` share.
+pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

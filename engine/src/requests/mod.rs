@@ -77,9 +77,7 @@ impl Engine {
         match request {
             Request::Load { path, options } => {
                 let outcome = load::load(self, &path, &options, job)?;
-                if let Outcome::Loaded(report) = &outcome {
-                    self.read_ahead = ReadAhead::new(report);
-                }
+                self.read_ahead = ReadAhead::default();
                 Ok(outcome)
             }
             Request::Check { path, options } => load::check(&path, &options, job),

@@ -7,7 +7,7 @@ use super::drafter::{Draft, Drafter, Guess};
 use crate::generate::prefill;
 use crate::job::{Abort, Job, invalid};
 use crate::model::weights::{ExpertBytes, Weights};
-use crate::model::{Network, Segment, Sequence};
+use crate::model::{Network, Segment, Sequence, common_prefix};
 
 /// The first tokens are never skipped. They are attention sinks, without which a model guesses much worse.
 const SINKS: usize = 4;
@@ -45,8 +45,7 @@ impl DraftModel {
         let (sinks, rest) = text.split_at(SINKS.min(text.len()));
         let kept = sinks.iter().chain(rest.iter().skip(self.skipped));
         let mut wanted: Vec<u32> = kept.map(|&token| self.readable(token)).collect();
-        let shared = self.sequence.tokens().iter().zip(&wanted).take_while(|(held, wanted)| held == wanted).count();
-        self.sequence.rewind(shared);
+        self.sequence.rewind(common_prefix(self.sequence.tokens(), &wanted));
         wanted.split_off(self.sequence.tokens().len())
     }
 }

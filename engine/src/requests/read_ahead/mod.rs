@@ -7,15 +7,13 @@ use std::time::Instant;
 
 use outline::Outline;
 use pace::Pace;
-use sconce_protocol::{
-    Device, Diagnostic, Event, Kernels, LoadReport, Outcome, Progress, ReplyOptions, Stage, Unread, UnsentMessage,
-};
+use sconce_protocol::{Diagnostic, Event, Outcome, Progress, ReplyOptions, Stage, Unread, UnsentMessage};
 
 use super::Loaded;
 use crate::generate::prefill::{self, SNAPSHOT_MARGIN};
 use crate::generate::sampler::Sampler;
 use crate::job::{Abort, Job};
-use crate::model::{Segment, Sequence};
+use crate::model::{Segment, Sequence, common_prefix};
 
 /// A request that spares the KV cache discards at most this many tokens that were sent or generated.
 const MOST_DISCARDED: usize = 256;
@@ -23,8 +21,6 @@ const MOST_DISCARDED: usize = 256;
 /// What the engine remembers of reading ahead with the loaded model.
 #[derive(Default)]
 pub struct ReadAhead {
-    /// Whether a token's results have the same bits in a step of any width.
-    is_batch_invariant: bool,
     pace: Pace,
     /// The first slot of the KV cache that may have been read ahead.
     read_from: Option<usize>,
@@ -33,12 +29,8 @@ pub struct ReadAhead {
 }
 
 impl ReadAhead {
-    pub fn new(report: &LoadReport) -> Self {
-        Self { is_batch_invariant: report.device == Device::Cpu && report.kernels == Kernels::Fast, ..Self::default() }
-    }
-
     pub fn run(&mut self, loaded: &mut Loaded, unsent: UnsentMessage, job: &mut Job<'_>) -> Result<Outcome, Abort> {
-        let could_change_reply = self.could_change_reply(loaded, &unsent.options);
+        let could_change_reply = could_change_reply(loaded, &unsent.options);
         let (only_counts, spares_cache) = (unsent.only_count || could_change_reply, unsent.spare_cache);
         let (sequence, chat) = (&mut loaded.sequence, loaded.chat.as_ref().map_err(Diagnostic::clone)?);
         let network = sequence.network().clone();
@@ -120,11 +112,6 @@ impl ReadAhead {
         job.send(Event::Unread(Unread { tokens, time: self.pace.time_for(tokens) }));
     }
 
-    /// Whether the reply must be repeatable, while its rounding would depend on where the typing paused.
-    fn could_change_reply(&self, loaded: &Loaded, options: &ReplyOptions) -> bool {
-        !self.is_batch_invariant && Sampler::new(&options.sampling.or(&loaded.sampling)).is_repeatable()
-    }
-
     /// Runs `reply` without what was read ahead if that could change it, and learns the speed of its prefill.
     pub fn around_reply(
         &mut self,
@@ -134,7 +121,7 @@ impl ReadAhead {
         reply: impl FnOnce(&mut Loaded, &mut Job<'_>) -> Result<Outcome, Abort>,
     ) -> Result<Outcome, Abort> {
         let held = loaded.sequence.tokens().len();
-        if self.could_change_reply(loaded, options)
+        if could_change_reply(loaded, options)
             && let Some(from) = self.read_from.take()
         {
             loaded.sequence.rewind(from);
@@ -172,6 +159,8 @@ impl ReadAhead {
     }
 }
 
-fn common_prefix(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+/// Whether the reply must be repeatable, while its rounding would depend on where the typing paused.
+fn could_change_reply(loaded: &Loaded, options: &ReplyOptions) -> bool {
+    !loaded.sequence.network().backend.is_batch_invariant()
+        && Sampler::new(&options.sampling.or(&loaded.sampling)).is_repeatable()
 }

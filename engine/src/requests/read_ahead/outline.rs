@@ -2,11 +2,10 @@
 
 use sconce_protocol::{Role, UnsentMessage};
 
-use super::common_prefix;
 use crate::generate::prefill::SNAPSHOT_MARGIN;
 use crate::generate::window::Conversation;
 use crate::job::{Abort, Job, invalid};
-use crate::model::Network;
+use crate::model::{Network, common_prefix};
 use crate::text::{ChatFormat, unencodable};
 
 /// The last tokens of a message, which the next letters may merge with, are not settled.

@@ -1,7 +1,7 @@
 //! `config.toml`, and the reading and editing that it shares with `models.toml`.
 
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sconce_protocol::{Code, Diagnostic};
 use sconce_session::toml_file::{self, Table};
@@ -14,6 +14,12 @@ pub struct Config {
     pub theme: Option<String>,
     pub mouse: bool,
     pub read_ahead: bool,
+    /// Whether the chat summarizes old turns before they would be dropped.
+    pub auto_compact: bool,
+    /// The persona of new conversations.
+    pub persona: Option<String>,
+    /// The user's own folders of models.
+    pub model_folders: Vec<PathBuf>,
     /// The limit on the saved KV caches of all conversations together.
     pub cache_limit_bytes: u64,
 }
@@ -24,11 +30,22 @@ impl Config {
     }
 
     fn load_from(path: &Path) -> (Self, Vec<Diagnostic>) {
-        let mut config = Self { theme: None, mouse: true, read_ahead: true, cache_limit_bytes: 4_000_000_000 };
+        let mut config = Self {
+            theme: None,
+            mouse: true,
+            read_ahead: true,
+            auto_compact: true,
+            persona: None,
+            model_folders: Vec::new(),
+            cache_limit_bytes: 4_000_000_000,
+        };
         let warnings = read(path, |table| {
             config.theme = table.get("theme");
             config.mouse = table.get("mouse").unwrap_or(config.mouse);
             config.read_ahead = table.get("read_ahead").unwrap_or(config.read_ahead);
+            config.auto_compact = table.get("auto_compact").unwrap_or(config.auto_compact);
+            config.persona = table.get("persona");
+            config.model_folders = table.checked("model_folders", folders).unwrap_or_default();
             config.cache_limit_bytes = table.checked("cache_limit_gb", gigabytes).unwrap_or(config.cache_limit_bytes);
         });
         (config, warnings)
@@ -52,6 +69,14 @@ fn save(key: &str, value: Value) -> Result<(), Diagnostic> {
         toml_file::set(root, key, value);
         Ok(())
     })
+}
+
+fn folders(names: Vec<String>) -> Result<Vec<PathBuf>, String> {
+    let folders: Vec<PathBuf> = names.iter().map(paths::expand).collect();
+    match folders.iter().find(|folder| !folder.is_absolute()) {
+        Some(folder) => Err(format!("{} must be a full path, or start with ~", folder.display())),
+        None => Ok(folders),
+    }
 }
 
 pub fn gigabytes(value: f64) -> Result<u64, String> {

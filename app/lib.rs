@@ -5,11 +5,13 @@
 #![doc(hidden)]
 
 mod abort;
+mod attach;
 mod chat;
 mod cli;
 mod commands;
 mod config;
 pub mod crash;
+pub mod documents;
 mod files;
 mod hints;
 mod history;

@@ -35,8 +35,8 @@ pub fn attachment(typed: &str) -> Result<Attachment, String> {
         name: short_name(&path),
         path: Some(path.display().to_string()),
         text,
-        tokens: None,
         is_fresh: true,
+        ..Attachment::default()
     })
 }
 

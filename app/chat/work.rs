@@ -262,6 +262,13 @@ impl Work {
         models::save_settings(&self.catalogue().resolve(model)?, settings)
     }
 
+    /// Runs a task that the chat waits for, and that [`Self::cancel`] stops.
+    pub fn cancellable(&mut self, task: impl FnOnce(&Control) -> Input + Send + 'static) {
+        self.control = Control::default();
+        let control = self.control.clone();
+        self.in_background(move || task(&control));
+    }
+
     pub fn in_background(&self, task: impl FnOnce() -> Input + Send + 'static) {
         let results = ResultSender(self.sender.clone());
         spawn_blocking(move || results.input(task()));

@@ -33,7 +33,7 @@ fn header(id: Id, title: &str) -> Header {
 }
 
 fn turn(id: Id, parent: Option<Id>, role: Role, text: &str) -> Turn {
-    Turn { id, parent, message: Message::new(role, text), attachments: Vec::new(), reply: None }
+    Turn::new(id, parent, Message::new(role, text))
 }
 
 fn question(id: Id, text: &str) -> Turn {

@@ -70,7 +70,7 @@ impl RemoteModel {
             Request::SaveCache { .. } => Ok(Outcome::CacheSaved { tokens: 0, bytes: 0 }),
             Request::RestoreCache { .. } => Ok(Outcome::CacheRestored { tokens: 0 }),
             Request::ReadAhead(_) => Ok(Outcome::ReadAhead { tokens: 0 }),
-            Request::Count { .. } => Ok(Outcome::Cancelled),
+            Request::Count { .. } | Request::CountEach { .. } => Ok(Outcome::Cancelled),
             _ => Err(self.connection.failed("A server can only reply", "Use a model on this machine.").into()),
         }
     }

@@ -15,10 +15,12 @@ mod history;
 mod input;
 mod interference;
 mod models;
+mod picker;
 mod read_ahead;
 mod released;
 mod rendering;
 mod replies;
+mod resuming;
 #[cfg(target_os = "linux")]
 mod templates;
 mod terminal;

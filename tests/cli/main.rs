@@ -2,14 +2,18 @@
 #![cfg(unix)]
 
 mod ask;
+mod attach;
 mod cache;
 mod catalogue;
 mod confinement;
 mod contract;
 mod defaults;
+mod documents;
 mod download;
 mod draft;
+mod history;
 mod hub;
+mod personas;
 mod picker;
 mod remote;
 mod replies;

@@ -1,4 +1,6 @@
-//! Files that are sent with a message.
+//! Files and the output of commands, which are sent with a message.
+
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -7,14 +9,27 @@ use crate::format::plural;
 /// The most bytes in a message with its attachments: some two million tokens.
 pub const MESSAGE_LIMIT: usize = 8_000_000;
 
-/// A text file that is sent with a message.
+/// A text that is sent with a message.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Attachment {
-    /// The path as the model and the screen see it.
+    /// The path as the model and the screen see it, or the command that wrote the text.
     pub name: String,
-    /// The absolute path, which finds the file again from any folder. Attachments from release 0.1.0 have none.
+    /// The absolute path, which finds the file again from any folder. Output has none, and nor do attachments from
+    /// release 0.1.0.
     pub path: Option<String>,
+    /// The lines of a file, or the pages of a PDF, if only those were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub range: Option<Range>,
+    /// What the text was extracted from, as `PDF, 12 pages`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub document: Option<String>,
+    /// How the command ended, as `exit status 1`. Only the output of a command has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ending: Option<String>,
+    /// The folder or glob through which the file was found. Files that share one are shown as one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
     pub text: String,
     pub tokens: Option<usize>,
     /// Whether the file was read for the message that is being written, and not for an earlier one.
@@ -22,23 +37,92 @@ pub struct Attachment {
     pub is_fresh: bool,
 }
 
+/// A run of lines or pages, counted from 1, with both ends included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Range {
+    pub first: usize,
+    /// It is unset if the range goes on to the end.
+    pub last: Option<usize>,
+}
+
+/// What some paths, globs and folders came to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Gathered {
+    pub files: Vec<Attachment>,
+    /// What a folder or a glob holds besides. A folder that is left out whole is one entry.
+    pub left_out: Vec<LeftOut>,
+    /// Sentences on what the files' texts lack, such as a scanned page.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct LeftOut {
+    pub name: String,
+    /// A few words that many entries may share, such as `hidden` or `binary`.
+    pub reason: String,
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.last {
+            Some(last) if last == self.first => write!(f, "{last}"),
+            Some(last) => write!(f, "{}-{last}", self.first),
+            None => write!(f, "{}-", self.first),
+        }
+    }
+}
+
 impl Attachment {
-    /// The short label that stands for the file on screen, as `[note.txt · 9 tokens]`.
-    pub fn chip(&self) -> String {
-        let size = self.tokens.map_or_else(|| plural(self.text.lines().count(), "line"), |n| plural(n, "token"));
-        format!("[{} · {size}]", self.name)
+    /// The attachment as the user would ask for it: `src/main.rs:10-20`, or `!cargo test`.
+    pub fn label(&self) -> String {
+        match self.range {
+            _ if self.ending.is_some() => format!("!{}", self.name),
+            Some(range) => format!("{}:{range}", self.name),
+            None => self.name.clone(),
+        }
     }
 
-    /// The file's name, and its text in a Markdown fence that nothing in the text can close.
+    /// The text's tokens if they have been counted, and otherwise its lines.
+    pub fn size(&self) -> String {
+        self.tokens.map_or_else(|| plural(self.text.lines().count(), "line"), |tokens| plural(tokens, "token"))
+    }
+
+    /// The short labels that stand for attachments on screen, as `[note.txt · 9 tokens]` and
+    /// `[src/ · 12 files · 3,400 tokens]`.
+    pub fn chips(files: &[Self]) -> Vec<String> {
+        let chip = |group: &[Self]| match group {
+            [first, _, ..] => {
+                let tokens: Option<usize> = group.iter().map(|file| file.tokens).sum();
+                let tokens = tokens.map(|tokens| format!(" · {}", plural(tokens, "token"))).unwrap_or_default();
+                format!("[{} · {}{tokens}]", first.group.as_deref().unwrap_or_default(), plural(group.len(), "file"))
+            }
+            _ => format!("[{} · {}]", group[0].label(), group[0].size()),
+        };
+        files.chunk_by(Self::is_grouped_with).map(chip).collect()
+    }
+
+    pub fn is_grouped_with(&self, other: &Self) -> bool {
+        self.group.is_some() && self.group == other.group
+    }
+
+    /// The attachment's name, and its text in a Markdown fence that nothing in the text can close.
     pub fn fenced(&self) -> String {
         let longest_run =
             if self.text.contains("```") { self.text.split(|c| c != '`').map(str::len).max() } else { None };
         let fence = "`".repeat(longest_run.unwrap_or(2) + 1);
-        format!("File {}:\n{fence}\n{}\n{fence}\n\n", self.name, self.text.trim_end())
+        let heading = match &self.ending {
+            Some(ending) => format!("Output of the command `{}` ({ending})", self.name),
+            None => format!("File {}", self.label()),
+        };
+        format!("{heading}:\n{fence}\n{}\n{fence}\n\n", self.text.trim_end())
     }
 
     /// The attachment as the model reads it. One from release 0.1.0 keeps the form in which its model first read it.
-    pub(crate) fn for_model(&self) -> String {
-        if self.path.is_some() { self.fenced() } else { format!("File {}:\n{}\n\n", self.name, self.text.trim_end()) }
+    pub fn for_model(&self) -> String {
+        if self.path.is_some() || self.ending.is_some() {
+            self.fenced()
+        } else {
+            format!("File {}:\n{}\n\n", self.name, self.text.trim_end())
+        }
     }
 }

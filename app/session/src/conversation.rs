@@ -28,8 +28,10 @@ impl From<SavedConversation> for Conversation {
                 conversation.add(turn);
             }
         }
-        if let Some(head) = head.filter(|head| conversation.get(*head).is_some()) {
-            conversation.select(head);
+        match head {
+            Some(head) if conversation.get(head).is_some() => conversation.select(head),
+            None if conversation.newest_after(None).is_none() => conversation.header.head = None,
+            _ => {}
         }
         conversation
     }
@@ -80,10 +82,16 @@ impl Conversation {
 
     /// Selects this version, and the newest of all that follows it.
     pub fn select(&mut self, mut id: Id) {
-        while let Some(child) = self.children.get(&Some(id)).and_then(|children| children.last()) {
-            id = *child;
+        while let Some(child) = self.newest_after(Some(id)) {
+            id = child;
         }
         self.header.head = Some(id);
+    }
+
+    /// The newest version that follows `parent`, unless it has been undone.
+    fn newest_after(&self, parent: Option<Id>) -> Option<Id> {
+        let newest = self.get(*self.children.get(&parent)?.last()?)?;
+        (!newest.undone).then_some(newest.id)
     }
 
     /// Selects the versions that hold the most of these words, and returns whether that changed the selection.
@@ -128,10 +136,11 @@ impl Conversation {
         self.backwards().find(|turn| turn.is_reply())
     }
 
-    /// The settings in force: the conversation's own, then the system prompt that it has taken from its model, then
-    /// the model's defaults.
+    /// The settings in force: the conversation's own, then its persona's, then the system prompt that it has taken
+    /// from its model, then the model's defaults.
     pub fn settings(&self, model_defaults: &Settings) -> Settings {
         let adopted = Settings { system: self.header.model_system.clone(), ..Settings::default() };
-        self.header.settings.or(&adopted).or(model_defaults)
+        let persona = self.header.persona.as_ref().map(|persona| persona.settings.clone()).unwrap_or_default();
+        self.header.settings.or(&persona).or(&adopted).or(model_defaults)
     }
 }

@@ -14,12 +14,14 @@ pub mod settings;
 mod stored;
 mod suggestion;
 pub mod toml_file;
+mod view;
 
-pub use attachment::{Attachment, MESSAGE_LIMIT};
+pub use attachment::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range};
 pub use conversation::Conversation;
 pub use history::{Export, HistoryEvent, Summary};
 pub use models::{ModelEntry, ModelInfo, Place, Verdict};
 pub use request::ReplyRequest;
 pub use settings::Settings;
-pub use stored::{Header, Id, ReplyMetadata, SavedConversation, Turn};
+pub use stored::{Header, Id, Persona, ReplyMetadata, SavedConversation, Turn};
 pub use suggestion::did_you_mean;
+pub use view::View;

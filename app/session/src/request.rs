@@ -2,13 +2,15 @@
 
 use sconce_protocol::{Message, ReplyOptions, Request, Role};
 
-use crate::{Conversation, Settings, Turn};
+use crate::{Conversation, Id, Settings, Turn, View};
 
 /// The messages and options with which a model is asked for a reply.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReplyRequest {
     pub messages: Vec<Message>,
     pub options: ReplyOptions,
+    /// The turn behind each message, if the request was built from a conversation.
+    pub turns: Vec<Option<Id>>,
 }
 
 impl ReplyRequest {
@@ -29,36 +31,39 @@ impl ReplyRequest {
         options.reasoning_effort = settings.reasoning_effort;
         options.think_budget = settings.think_budget;
         options.speculate = settings.speculate;
-        Self { messages, options }
+        Self { messages, options, turns: Vec::new() }
     }
 
     /// Builds the request that writes the reply in which `conversation` ends. A reply that has text is continued.
     pub fn for_last_turn(conversation: &Conversation, model_defaults: &Settings) -> Self {
-        let mut messages: Vec<_> = conversation.path().into_iter().map(Turn::to_message).collect();
+        let mut view = View::of(&conversation.path());
         let is_blank = |message: &mut Message| message.content.is_empty() && message.reasoning_content.is_empty();
-        let has_text = messages.pop_if(is_blank).is_none();
-        let mut request = Self::within(conversation, messages, model_defaults);
+        let has_text = view.messages.pop_if(is_blank).is_none();
+        let mut request = Self::within(conversation, view, model_defaults);
         request.options.continue_last = has_text;
         request
     }
 
     /// Builds the request that would answer `turn`, which is not in `conversation` yet.
     pub fn for_unsent_turn(conversation: &Conversation, turn: &Turn, model_defaults: &Settings) -> Self {
-        let backwards = std::iter::successors(Some(turn), |turn| conversation.get(turn.parent?));
-        let mut messages: Vec<_> = backwards.map(Turn::to_message).collect();
-        messages.reverse();
-        Self::within(conversation, messages, model_defaults)
+        let mut path: Vec<_> = std::iter::successors(Some(turn), |turn| conversation.get(turn.parent?)).collect();
+        path.reverse();
+        Self::within(conversation, View::of(&path), model_defaults)
     }
 
-    fn within(conversation: &Conversation, messages: Vec<Message>, model_defaults: &Settings) -> Self {
-        let mut request = Self::new(messages, &conversation.settings(model_defaults));
+    pub(crate) fn within(conversation: &Conversation, view: View, model_defaults: &Settings) -> Self {
+        let own = view.messages.len();
+        let mut request = Self::new(view.messages, &conversation.settings(model_defaults));
+        let added = request.messages.len() - own;
         request.options.started_at = Some(conversation.header.started_at);
+        request.options.pinned = view.pinned.iter().map(|index| index + added).collect();
+        request.turns = std::iter::repeat_n(None, added).chain(view.turns).collect();
         request
     }
 }
 
 impl From<ReplyRequest> for Request {
-    fn from(ReplyRequest { messages, options }: ReplyRequest) -> Self {
+    fn from(ReplyRequest { messages, options, .. }: ReplyRequest) -> Self {
         Self::Reply { messages, options }
     }
 }
@@ -89,7 +94,7 @@ mod tests {
     fn a_blank_reply_is_begun_and_one_with_text_is_continued() {
         let mut conversation = Conversation::new(Header { model_system: Some("Adopted".into()), ..Header::default() });
         for (id, parent, role, text) in [(1, None, Role::User, "Why?"), (2, Some(1), Role::Assistant, "")] {
-            conversation.add(Turn { id, parent, message: Message::new(role, text), attachments: vec![], reply: None });
+            conversation.add(Turn::new(id, parent, Message::new(role, text)));
         }
         let begun = ReplyRequest::for_last_turn(&conversation, &with_system("Newer"));
         assert_eq!((texts(&begun), begun.options.continue_last), (vec!["Adopted", "Why?"], false));

@@ -2,6 +2,8 @@
 //!
 //! Their JSON is the format of users' files. A new field needs a default, and an old one keeps its name and meaning.
 
+use std::ops::Not;
+
 use sconce_protocol::{Diagnostic, FinishReason, Message, Role, Usage};
 use serde::{Deserialize, Serialize};
 
@@ -24,8 +26,18 @@ pub struct Header {
     /// The model's system prompt when the conversation took that model up, or empty if it had none. It holds unless
     /// `settings` has one, whatever `models.toml` says later.
     pub model_system: Option<String>,
+    /// The persona as it was when the conversation took it up, whatever its file says later.
+    pub persona: Option<Persona>,
     /// The last turn of the versions on screen.
     pub head: Option<Id>,
+}
+
+/// A named system prompt with settings for replies, which holds for any model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Persona {
+    pub name: String,
+    pub settings: Settings,
 }
 
 /// One message of a conversation, with its place in the tree.
@@ -40,6 +52,15 @@ pub struct Turn {
     pub attachments: Vec<Attachment>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reply: Option<ReplyMetadata>,
+    /// Whether the model always sees this message of the user, and its reply.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub pinned: bool,
+    /// Whether the user has taken this message back. It is then shown only as a version of a later one.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub undone: bool,
+    /// A summary of the conversation up to and including this turn, which the model reads in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub summary: Option<String>,
 }
 
 /// How a reply came about.
@@ -53,6 +74,9 @@ pub struct ReplyMetadata {
     /// Why the reply ended. It is unset while the reply streams, and for good if the program was killed meanwhile.
     pub finish_reason: Option<FinishReason>,
     pub usage: Usage,
+    /// If older turns were dropped to fit the context, the turn from which on the model saw them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_seen: Option<Id>,
     pub diagnostics: Vec<Diagnostic>,
 }
 
@@ -71,6 +95,10 @@ impl ReplyMetadata {
 }
 
 impl Turn {
+    pub fn new(id: Id, parent: Option<Id>, message: Message) -> Self {
+        Self { id, parent, message, attachments: Vec::new(), reply: None, pinned: false, undone: false, summary: None }
+    }
+
     pub fn is_user(&self) -> bool {
         match self.message.role {
             Role::User => true,

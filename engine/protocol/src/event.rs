@@ -99,6 +99,8 @@ pub enum Outcome {
     Loaded(Box<LoadReport>),
     /// The result of a `Reply` that began to generate, however it ended.
     Replied { finish_reason: FinishReason, usage: Usage },
+    /// The result of a `Reply` or `ReadAhead` that has read nothing because of `keep_all`.
+    Overflowed,
     /// The result of `ReadAhead`: how many tokens it has read.
     ReadAhead { tokens: usize },
     /// The result of a `ReadAhead` that has read nothing because of `spare_cache`.
@@ -111,6 +113,8 @@ pub enum Outcome {
     Benched(BenchRates),
     /// The result of `Count`.
     Counted { tokens: usize },
+    /// The result of `CountEach`.
+    CountedEach { tokens: Vec<usize> },
     /// The result of `SaveCache`. Both numbers are zero if nothing was written.
     CacheSaved { tokens: usize, bytes: u64 },
     /// The result of `RestoreCache`. The number is zero if nothing was restored.
@@ -280,6 +284,8 @@ pub struct Usage {
     pub prompt_tokens: usize,
     /// The tokens of the prompt that the KV cache already held, including those that were read ahead.
     pub cached_tokens: usize,
+    /// If exchanges were dropped to fit the context, the index of the message from which on the model saw them all.
+    pub first_seen: Option<usize>,
     /// The generated tokens, including reasoning and the end token.
     pub completion_tokens: usize,
     /// The part of `completion_tokens` that was reasoning.

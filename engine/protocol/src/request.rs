@@ -33,6 +33,8 @@ pub enum Request {
     Bench(BenchPlan),
     /// Counts the tokens that a text takes inside a message.
     Count { text: String },
+    /// Counts the tokens of each text, as `Count` does.
+    CountEach { texts: Vec<String> },
     /// Writes the KV cache to `path`. The file is written whole or not at all, and not if it would take more than
     /// `limit_bytes`. What `ReadAhead` has read of an unsent message is dropped first.
     SaveCache { path: PathBuf, limit_bytes: Option<u64> },
@@ -150,6 +152,10 @@ pub struct ReplyOptions {
     /// Whether to use speculative decoding, which verifies several drafted tokens in one step. It changes the speed, and
     /// not the distribution. The default is on.
     pub speculate: Option<bool>,
+    /// The indices of the messages whose exchanges stay when old ones are dropped to fit the context.
+    pub pinned: Vec<usize>,
+    /// Whether to end with [`Outcome::Overflowed`](crate::Outcome::Overflowed) rather than drop an exchange.
+    pub keep_all: bool,
 }
 
 /// The input of [`Request::ReadAhead`].

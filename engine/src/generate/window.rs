@@ -21,8 +21,11 @@ pub struct Conversation<'a> {
     /// The unfinished reply that is to be continued, if there is one.
     continued: Option<&'a Message>,
     template_options: TemplateOptions,
-    /// The index of each exchange's first message. An exchange is what the user said, and what was answered.
+    /// The index of the first message of each exchange that may be dropped, and then of the last exchange. An exchange
+    /// is what the user said, and what was answered.
     starts: Vec<usize>,
+    /// Whether each message is never dropped, as a system prompt or a part of a pinned exchange.
+    stays: Vec<bool>,
 }
 
 /// How many tokens a prompt needs, when they are too many.
@@ -48,10 +51,21 @@ impl<'a> Conversation<'a> {
         if starts.len() > 1 && messages[..starts[1]].iter().all(|message| message.role == Role::System) {
             starts.remove(0);
         }
+        let mut stays: Vec<bool> = messages.iter().map(|message| message.role == Role::System).collect();
+        let mut is_pinned = vec![false; starts.len()];
+        for index in &options.pinned {
+            // The last exchange stays anyway.
+            let next = starts.partition_point(|start| start <= index);
+            if (1..starts.len()).contains(&next) {
+                is_pinned[next - 1] = true;
+                stays[starts[next - 1]..starts[next]].fill(true);
+            }
+        }
+        let starts = starts.into_iter().zip(is_pinned).filter(|(_, pinned)| !pinned).map(|(start, _)| start).collect();
         let effort = options.reasoning_effort.filter(|_| options.think != Some(false));
         let template_options =
             TemplateOptions { think: options.think.or(effort.map(|_| true)), effort, time: options.started_at };
-        Ok(Self { messages, continued, template_options, starts })
+        Ok(Self { messages, continued, template_options, starts, stays })
     }
 
     /// Whether the request turns reasoning on or off.
@@ -59,10 +73,10 @@ impl<'a> Conversation<'a> {
         self.template_options.think
     }
 
-    /// The indices of the messages that are left without the first `dropped` exchanges. System prompts always stay.
+    /// The indices of the messages that are left without the first `dropped` exchanges.
     fn kept(&self, dropped: usize) -> impl Iterator<Item = usize> {
         let first = self.starts[dropped];
-        (0..first).filter(|&index| self.messages[index].role == Role::System).chain(first..self.messages.len())
+        (0..first).filter(|&index| self.stays[index]).chain(first..self.messages.len())
     }
 
     fn kept_messages(&self, dropped: usize) -> Vec<Message> {
@@ -104,21 +118,22 @@ impl<'a> Conversation<'a> {
         job.report(Diagnostic::new(Code::TextDropped, "messages", message, hint));
     }
 
-    /// Returns the prompt of [`Self::window`], and how many of its exchanges come before the last. Warns of all that the
-    /// model does not see.
-    pub fn fit(
-        &self,
-        chat: &ChatFormat,
-        network: &Network,
-        max_tokens: Option<usize>,
-        job: &mut Job<'_>,
-    ) -> Result<(Prompt, usize), Abort> {
-        let (prompt, dropped) = self.window(chat, network, max_tokens, job)?;
+    /// Warns of all that the model does not see if `dropped` exchanges are left out.
+    pub fn report_unseen(&self, chat: &ChatFormat, network: &Network, dropped: usize, job: &mut Job<'_>) {
         if dropped > 0 {
             job.report(self.trimmed(dropped, network));
         }
         self.report_omissions(chat, dropped, job);
-        Ok((prompt, self.starts.len() - 1 - dropped))
+    }
+
+    /// The index of the first message after the `dropped` exchanges, if there are any.
+    pub fn first_seen(&self, dropped: usize) -> Option<usize> {
+        (dropped > 0).then(|| self.starts[dropped])
+    }
+
+    /// How many more exchanges could be dropped.
+    pub fn droppable_after(&self, dropped: usize) -> usize {
+        self.starts.len() - 1 - dropped
     }
 
     /// Returns the longest prompt that leaves room to answer in the context, and how many exchanges it drops.
@@ -188,6 +203,9 @@ impl<'a> Conversation<'a> {
             opening_words(messages.find(|message| message.role != Role::System).map_or("", |message| &message.content))
         };
         let turns = match dropped {
+            _ if self.has_pins(self.starts[dropped]) => {
+                format!("the turns up to {} and their replies, but for those that are pinned", quote(dropped - 1))
+            }
             1 => format!("turn 1 ({}) and its reply", quote(0)),
             _ => format!("turns 1 to {dropped} ({} to {}) and their replies", quote(0), quote(dropped - 1)),
         };
@@ -199,6 +217,11 @@ impl<'a> Conversation<'a> {
         )
     }
 
+    /// Whether a pinned exchange comes before the message at `end`.
+    fn has_pins(&self, end: usize) -> bool {
+        (0..end).any(|index| self.stays[index] && self.messages[index].role != Role::System)
+    }
+
     fn exceeded(&self, need: Need, network: &Network) -> Diagnostic {
         let (Need::Exactly(tokens) | Need::AtLeast(tokens)) = need;
         let remedy = if self.continued.is_some() { "Ask for the rest in a new message" } else { "Shorten the message" };
@@ -208,13 +231,16 @@ impl<'a> Conversation<'a> {
             Need::AtLeast(tokens) => format!("at least {tokens}"),
         };
         let what = if self.continued.is_some() { "the last message and its reply" } else { "the last message" };
+        let (pins, unpin) =
+            if self.has_pins(self.messages.len()) { (", the pinned turns", ", unpin a turn") } else { ("", "") };
         Diagnostic::new(
             Code::ContextExceeded,
             "context",
             format!(
-                "The system prompt and {what} need {need} tokens. The context holds {context}, the reply included."
+                "The system prompt{pins} and {what} need {need} tokens. The context holds {context}, the reply \
+                 included."
             ),
-            format!("{remedy}, or {}.", longer_context(network, tokens.saturating_add(1))),
+            format!("{remedy}{unpin}, or {}.", longer_context(network, tokens.saturating_add(1))),
         )
     }
 }

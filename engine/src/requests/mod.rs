@@ -107,6 +107,15 @@ impl Engine {
                 let encoding = loaded?.chat()?.tokenizer.encode_plain(&text).map_err(unencodable)?;
                 Ok(Outcome::Counted { tokens: encoding.tokens.len() })
             }
+            Request::CountEach { texts } => {
+                let tokenizer = &loaded?.chat()?.tokenizer;
+                let mut tokens = Vec::new();
+                for text in texts {
+                    job.unless_cancelled()?;
+                    tokens.push(tokenizer.encode_plain(&text).map_err(unencodable)?.tokens.len());
+                }
+                Ok(Outcome::CountedEach { tokens })
+            }
             Request::SaveCache { path, limit_bytes } => {
                 let loaded = loaded?;
                 read_ahead.drop_unsent(&mut loaded.sequence);

@@ -208,7 +208,7 @@ impl Chat {
                 let blocks = code_blocks(&reply.content);
                 let block = number.map_or(blocks.last(), |number| blocks.get(number - 1));
                 let missing = || format!("The last answer has {}.", plural(blocks.len(), "code block"));
-                block.ok_or_else(missing)?.trim_end_matches(['\r', '\n']).to_owned()
+                block.ok_or_else(missing)?.text.trim_end_matches(['\r', '\n']).to_owned()
             }
             CopyTarget::All => {
                 let turns = conversation.path().into_iter();

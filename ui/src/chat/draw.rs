@@ -135,7 +135,7 @@ impl Chat {
         let theme = self.transcript.theme();
         let (sheet, chip, muted) = (&mut panel.sheet, theme.style(ColorRole::Code), theme.style(ColorRole::Muted));
         if !self.attachments.is_empty() {
-            let chips: Vec<String> = self.attachments.iter().map(|file| file.chip()).collect();
+            let chips = sconce_session::Attachment::chips(&self.attachments);
             let hint = if self.composer.is_empty() { "Backspace removes" } else { "" };
             sheet.label(&[Span::gap(2), Span::new(chips.join(" "), chip)], &[Span::new(hint, muted)]);
         }

@@ -246,7 +246,7 @@ impl Chat {
             ReplyRequest::for_last_turn(conversation, &defaults)
         } else {
             let (message, attachments) = (Message::new(Role::User, draft), self.attachments.clone());
-            let turn = Turn { id: 0, parent: self.parent_of_draft(), message, attachments, reply: None };
+            let turn = Turn { attachments, ..Turn::new(0, self.parent_of_draft(), message) };
             ReplyRequest::for_unsent_turn(conversation, &turn, &defaults)
         };
         let mut unsent = UnsentMessage::default();

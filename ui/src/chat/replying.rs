@@ -57,7 +57,7 @@ impl Chat {
         let question = self.new_id();
         let attachments = self.attachments.drain(..).map(|file| Attachment { is_fresh: false, ..file }).collect();
         let message = Message::new(Role::User, text);
-        self.transcript.add_turn(Turn { id: question, parent, message, attachments, reply: None });
+        self.transcript.add_turn(Turn { attachments, ..Turn::new(question, parent, message) });
         self.save(Some(question));
         self.answer(question, Origin::Message { question, head, editing });
         Ok(())
@@ -131,7 +131,7 @@ impl Chat {
         let model = self.model.as_ref().map(|model| model.info.name.clone()).unwrap_or_default();
         let (id, reply) = (self.new_id(), Some(ReplyMetadata { model, ..ReplyMetadata::default() }));
         let message = Message::new(Role::Assistant, "");
-        self.transcript.add_turn(Turn { id, parent: Some(question), message, attachments: Vec::new(), reply });
+        self.transcript.add_turn(Turn { reply, ..Turn::new(id, Some(question), message) });
         self.save(Some(id));
         self.request_reply(id, origin);
     }

@@ -147,5 +147,8 @@ fn a_fence_keeps_its_words_and_code_its_signs() {
     let text = "```Python title=\"a.py\"\n>>> a = \"\\n\" & $b$\n=\n```";
     assert!(rendered(text, 60).starts_with("── Python title=\"a.py\" ─"));
     assert!(rendered(text, 14).contains("Python\ntitle=\"a.py\""));
-    assert_eq!(code_blocks(text), [">>> a = \"\\n\" & $b$\n=\n"]);
+    assert_eq!(
+        code_blocks(text).into_iter().map(|block| block.text).collect::<Vec<_>>(),
+        [">>> a = \"\\n\" & $b$\n=\n"]
+    );
 }

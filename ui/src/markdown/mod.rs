@@ -16,7 +16,7 @@ mod writer;
 use std::ops::Range;
 use std::rc::Rc;
 
-use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
+use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
 
 use self::mask::masked;
 use crate::text::{Highlighter, Row};
@@ -32,14 +32,25 @@ fn code_as_written<'a>(text: &'a str, parsed: &str, range: Range<usize>) -> Opti
     (range.len() == parsed.len() || !parsed.trim_start_matches(' ').is_empty()).then(|| &text[range])
 }
 
-/// The text of each code block, without its fences.
-pub(crate) fn code_blocks(text: &str) -> Vec<String> {
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct CodeBlock {
+    /// The first word after the opening fence. It may be empty.
+    pub language: String,
+    /// The code, without its fences.
+    pub text: String,
+}
+
+pub(crate) fn code_blocks(text: &str) -> Vec<CodeBlock> {
     let mut blocks = Vec::new();
-    let mut open: Option<String> = None;
+    let mut open: Option<CodeBlock> = None;
     for (event, range) in events(&masked(text, 0)) {
         match (event, &mut open) {
-            (Event::Start(Tag::CodeBlock(_)), _) => open = Some(String::new()),
-            (Event::Text(parsed), Some(code)) => *code += code_as_written(text, &parsed, range).unwrap_or(&parsed),
+            (Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(info))), _) => {
+                let language = info.split_whitespace().next().unwrap_or_default().to_owned();
+                open = Some(CodeBlock { language, text: String::new() });
+            }
+            (Event::Start(Tag::CodeBlock(_)), _) => open = Some(CodeBlock::default()),
+            (Event::Text(parsed), Some(code)) => code.text += code_as_written(text, &parsed, range).unwrap_or(&parsed),
             (Event::End(TagEnd::CodeBlock), _) => blocks.extend(open.take()),
             _ => {}
         }

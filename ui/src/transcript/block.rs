@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use ratatui::style::Style;
 use sconce_protocol::{Diagnostic, FinishReason, Limit, Role, Usage};
-use sconce_session::{Conversation, Id, ReplyMetadata, Turn};
+use sconce_session::{Attachment, Conversation, Id, ReplyMetadata, Turn};
 
 use crate::cards::{self, LoadedModel};
 use crate::format::{self, count, dotted, plural};
@@ -140,8 +140,8 @@ fn message(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: &Layo
     if let Some(hidden) = hidden {
         sheet.label(&[Span::new(format!("  ▸ {hidden}"), muted)], &[Span::new("Ctrl+O", muted)]);
     }
-    for file in &turn.attachments {
-        sheet.label(&[Span::gap(2), Span::new(file.chip(), theme.style(ColorRole::Code))], &[]);
+    for chip in Attachment::chips(&turn.attachments) {
+        sheet.label(&[Span::gap(2), Span::new(chip, theme.style(ColorRole::Code))], &[]);
     }
     for row in &mut sheet.rows[first..] {
         Rc::make_mut(row).fill = theme.style(ColorRole::Surface);

@@ -38,7 +38,11 @@ pub fn reply(
     options.sampling.check().map_err(|reason| invalid("sampling", format!("{reason}."), "Choose a value in range."))?;
     check_stop(&options.stop).map_err(|reason| invalid("stop", format!("{reason}."), "Change the stop strings."))?;
     let conversation = Conversation::new(messages, options)?;
-    let (prompt, earlier_exchanges) = conversation.fit(chat, sequence.network(), options.max_tokens, job)?;
+    let (prompt, dropped) = conversation.window(chat, sequence.network(), options.max_tokens, job)?;
+    if options.keep_all && dropped > 0 {
+        return Ok(Outcome::Overflowed);
+    }
+    conversation.report_unseen(chat, sequence.network(), dropped, job);
     if prompt.dropped > 0 {
         job.report_dropped(newly_dropped(chat, messages));
     }
@@ -46,6 +50,7 @@ pub fn reply(
     let mut usage = Usage::default();
     let (whole_blocks, rest) = prompt.tokens.split_at(sequence.network().whole_blocks(prompt.tokens.len()));
     usage.prompt_tokens = prompt.tokens.len();
+    usage.first_seen = conversation.first_seen(dropped);
     prefill(sequence, &[Segment::Tokens(whole_blocks)], &mut usage, job)?;
     let continues = messages.last().filter(|_| options.continue_last);
     let sampling = options.sampling.or(defaults);
@@ -73,7 +78,7 @@ pub fn reply(
         stop_strings: StopStrings::new(options.stop.iter().chain(&chat.generation.stop), answer_so_far),
         loop_guard: options.loop_guard.unwrap_or(true).then(|| LoopGuard::new(continues)),
         sampling,
-        earlier_exchanges,
+        earlier_exchanges: conversation.droppable_after(dropped),
         reasoned: false,
         answered: !answer_so_far.trim().is_empty(),
         last_token_at: start,

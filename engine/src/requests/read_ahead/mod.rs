@@ -34,7 +34,11 @@ impl ReadAhead {
         let (only_counts, spares_cache) = (unsent.only_count || could_change_reply, unsent.spare_cache);
         let (sequence, chat) = (&mut loaded.sequence, loaded.chat.as_ref().map_err(Diagnostic::clone)?);
         let network = sequence.network().clone();
+        let keeps_all = unsent.options.keep_all;
         let outline = Outline::new(unsent, chat, &network, job)?;
+        if keeps_all && outline.dropped > 0 {
+            return Ok(Outcome::Overflowed);
+        }
         let shared = common_prefix(sequence.tokens(), &outline.tokens);
         let usable = self.read_from.filter(|_| could_change_reply).map_or(shared, |from| from.min(shared));
         let cached = sequence.rewindable(usable.min(prefill::most_cached(&network, outline.tokens.len())));

@@ -19,7 +19,7 @@ pub struct Outline<'a> {
     /// Whether nothing has been written or attached yet.
     pub is_blank: bool,
     /// How many old exchanges the context has no room for.
-    dropped: usize,
+    pub dropped: usize,
     unsent: UnsentMessage,
     chat: &'a ChatFormat,
     network: &'a Network,

@@ -51,7 +51,7 @@ impl Harness {
             let metadata = ReplyMetadata { finish_reason: Some(FinishReason::Stop), ..ReplyMetadata::default() };
             let reply = (id % 2 == 0).then_some(metadata);
             let message = Message::new(if reply.is_some() { Role::Assistant } else { Role::User }, text);
-            Turn { id, parent: (id > 1).then_some(id - 1), message, attachments: Vec::new(), reply }
+            Turn { reply, ..Turn::new(id, (id > 1).then_some(id - 1), message) }
         };
         let header = Header { model: Some("tiny".into()), ..Header::default() };
         let saved = SavedConversation { header, turns: (1..).zip(texts).map(turn).collect() };

@@ -1,0 +1,1 @@
+//! Turns paths, globs, folders and commands into attachments.

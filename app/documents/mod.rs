@@ -1,0 +1,1 @@
+//! Extracts the text of documents.

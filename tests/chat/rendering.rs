@@ -17,7 +17,7 @@ fn what_only_looks_like_markup_stays_on_the_screen() {
     let rendered = [
         ("| a | b |\n|-|-|\n| `c | d` | e | f |", "c | d │ e | f"),
         ("[text](https://example.org \"Title\")", "text (https://example.org \"Title\")"),
-        ("```sh in the root folder\nls\n```", "── sh in the root folder"),
+        ("```sh in the root folder\nls\n```", "sh in the root folder /copy code 1 ls"),
         ("是**重要：**这个", "是重要：这个"),
     ];
     let replies: Vec<_> = as_written.map(|it| (it, it)).into_iter().chain(rendered).collect();
@@ -32,8 +32,8 @@ fn what_only_looks_like_markup_stays_on_the_screen() {
 fn a_key_shows_replies_as_raw_text() {
     let (sandbox, _server) = scripted([openai::says("# Title\n\n- **bold** word")]);
     let mut chat = open(&sandbox, &["script"]);
-    chat.run("Go").see("Title • bold word").ctrl('s').see("# Title - **bold** word").see("as raw text");
-    chat.ctrl('s').see("Title • bold word");
+    chat.run("Go").see("Title ━━━━━ • bold word").ctrl('s').see("# Title - **bold** word").see("as raw text");
+    chat.ctrl('s').see("Title ━━━━━ • bold word");
 }
 
 /// This terminal, like tmux, gives a skin tone cells of its own.

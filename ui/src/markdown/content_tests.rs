@@ -70,7 +70,7 @@ fn what_only_looks_like_markup_is_shown_as_written() {
         "make \\\nall",
         "*int *p* and **int **q**",
         r"grep 'a\|b' \| wc",
-        "[2]: https://example.org/a \"Title\"\n[^3]: A note",
+        "[2]: https://example.org/a \"Title\"",
     ] {
         assert_eq!(rendered(text, 80).replace("\n\n", "\n").replace("\n  ", "\n"), text);
     }
@@ -94,7 +94,7 @@ fn every_operator_is_shown_in_order_inside_any_markup() {
             text += &(random.choice(blocks).unwrap().replace("{}", &line) + "\n\n");
             wanted.extend(pieces);
         }
-        let shown = rendered(&text, 400);
+        let shown = rendered(&text, 400).replace('\n', " ");
         assert!(is_within(wanted.chars(), shown.chars()), "{text}is shown as\n{shown}");
         check(&[&[random.u8(..)], text.as_bytes()].concat());
     }
@@ -103,7 +103,7 @@ fn every_operator_is_shown_in_order_inside_any_markup() {
 /// Renders `text`, and puts the parts that have `modifier` in brackets.
 fn marked(text: &str, modifier: Modifier) -> String {
     let rows = with_markdown(80, &Theme::default(), |markdown| markdown.render(text));
-    let spans = rows.iter().flat_map(|row| &row.spans);
+    let spans = rows.iter().flat_map(|row| &row.spans[1..]);
     let marked = spans
         .map(|it| if it.style.add_modifier.contains(modifier) { format!("⟦{}⟧", it.text) } else { it.text.clone() });
     marked.collect::<String>().replace("⟧⟦", "")
@@ -145,8 +145,8 @@ fn a_table_keeps_every_cell() {
 #[test]
 fn a_fence_keeps_its_words_and_code_its_signs() {
     let text = "```Python title=\"a.py\"\n>>> a = \"\\n\" & $b$\n=\n```";
-    assert!(rendered(text, 60).starts_with("── Python title=\"a.py\" ─"));
-    assert!(rendered(text, 14).contains("Python\ntitle=\"a.py\""));
+    assert!(rendered(text, 60).starts_with("╭ Python title=\"a.py\" "));
+    assert!(rendered(text, 16).contains("Python\n│ title=\"a.py\""));
     assert_eq!(
         code_blocks(text).into_iter().map(|block| block.text).collect::<Vec<_>>(),
         [">>> a = \"\\n\" & $b$\n=\n"]

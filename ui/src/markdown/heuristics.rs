@@ -25,7 +25,7 @@ pub fn is_emphasis(text: &str, whole: &Range<usize>, length: usize) -> bool {
     has_words
         && match &text[whole.start..whole.start + length] {
             "~" => false,
-            "*" | "_" => opens && !is_file_name && !after.is_alphanumeric() && !"([/".contains(after),
+            "*" | "_" => opens && !is_file_name && !after.is_alphanumeric() && (!"([/".contains(after) || then == '^'),
             "__" => opens && inside.any(|c| !c.is_alphanumeric() && c != '_'),
             _ if joins_words(before) => true,
             _ => {

@@ -5,19 +5,41 @@
 
 use std::ops::Range;
 
+use super::footnotes;
 use super::maths::{self, Display};
 
 const LETTER: u8 = b'x';
+/// How many bytes before a footnote's mark are looked at, so that a line of marks does not take quadratic time.
+const LOOKED_AT: usize = 200;
+
+/// A stretch of the text that is shown in another form, as a whole.
+#[derive(Clone)]
+pub struct Atom {
+    pub kind: AtomKind,
+    pub bytes: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub enum AtomKind {
+    FootnoteReference,
+}
+
+pub struct Masked {
+    pub text: String,
+    /// The atoms of `text`, in order. Those that the parser then finds to be in code do not count.
+    pub atoms: Vec<Atom>,
+}
 
 /// Returns `text[from..]`, masked. A line's mask follows from the lines up to it, so it holds while the text grows.
-pub fn masked(text: &str, from: usize) -> String {
+pub fn masked(text: &str, from: usize) -> Masked {
     let start = text[..from].rfind("\n\n").map_or(0, |at| at + 2);
     let mut bytes = text.as_bytes()[start..].to_vec();
     let (mut rest, mut above, mut display) = (bytes.as_mut_slice(), "", None);
+    let (mut atoms, mut offset) = (Vec::new(), start);
     for text in text[start..].split_inclusive('\n') {
         let mask;
         (mask, rest) = rest.split_at_mut(text.len());
-        let mut line = Line { text: text.trim_end(), mask };
+        let mut line = Line { text: text.trim_end(), mask, offset, atoms: &mut atoms };
         // A carriage return ends a line only with a line feed.
         line.hide_all(0..text.strip_suffix('\n').unwrap_or(text).len().saturating_sub(1), |&byte| byte == b'\r');
         line.false_block_marker(above);
@@ -25,8 +47,13 @@ pub fn masked(text: &str, from: usize) -> String {
         line.punctuation_beside_bold();
         display = line.inline(display);
         above = text;
+        offset += text.len();
     }
-    String::from_utf8(bytes.split_off(from - start)).expect("only whole characters are masked")
+    atoms.retain(|atom| atom.bytes.start >= from);
+    for atom in &mut atoms {
+        atom.bytes = atom.bytes.start - from..atom.bytes.end - from;
+    }
+    Masked { text: String::from_utf8(bytes.split_off(from - start)).expect("only whole characters are masked"), atoms }
 }
 
 /// Whether the line could be part of a sum that is written in columns.
@@ -42,6 +69,9 @@ pub fn joins_words(c: char) -> bool {
 struct Line<'a> {
     text: &'a str,
     mask: &'a mut [u8],
+    /// Where the line starts in the whole text.
+    offset: usize,
+    atoms: &'a mut Vec<Atom>,
 }
 
 impl Line<'_> {
@@ -118,12 +148,33 @@ impl Line<'_> {
                 // Entities stay as written, and so do the definitions of links, which are often a reply's sources.
                 (_, b'&') => self.hidden(at..at + 1),
                 (_, b']') if next == b':' => self.hidden(at + 1..at + 2),
+                (_, b'[') if next == b'^' => self.footnote(at),
                 (_, b'*' | b'_') if self.is_enclosed(at) => self.hidden(at..at + 1),
                 (_, b'*') => self.asterisks(at, &mut openers),
                 _ => at + 1,
             };
         }
         formulas.open
+    }
+
+    /// Masks what starts with `[^`, unless it begins a footnote's definition. Returns its end.
+    fn footnote(&mut self, start: usize) -> usize {
+        let Some(length) = footnotes::mark_length(&self.text[start..]) else {
+            return self.hidden(start + 1..start + 2);
+        };
+        let (before, after) = (&self.text[..start], &self.text[start + length..]);
+        if start == 0 && after.starts_with(':') {
+            return length + 1;
+        }
+        if !footnotes::is_reference(&before[before.floor_char_boundary(start.saturating_sub(LOOKED_AT))..], after) {
+            return self.hidden(start + 1..start + 2);
+        }
+        self.hide(start..start + length);
+        // Emphasis that ends in punctuation closes only before a space or more punctuation.
+        self.mask[start] = b'%';
+        let bytes = self.offset + start..self.offset + start + length;
+        self.atoms.push(Atom { kind: AtomKind::FootnoteReference, bytes });
+        start + length
     }
 
     /// Masks a star that is text inside emphasis, as in `**int *p**` or `**A* search**`. CommonMark would move it, as it
@@ -196,7 +247,10 @@ impl Line<'_> {
                     }
                 }
                 // This may be no code span after all, as in a link's definition.
-                text[inside..found].match_indices("]:").for_each(|(it, _)| self.hide(inside + it + 1..inside + it + 2));
+                for (pair, _) in text[inside..found].match_indices("]:").chain(text[inside..found].match_indices("[^"))
+                {
+                    self.hide(inside + pair + 1..inside + pair + 2);
+                }
                 return at;
             }
         }

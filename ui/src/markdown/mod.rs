@@ -1,7 +1,9 @@
 //! Renders Markdown to rows. Rendering may hide markup, and never content.
 
+mod code;
 #[cfg(test)]
 mod content_tests;
+mod footnotes;
 mod heuristics;
 mod mask;
 mod maths;
@@ -23,7 +25,8 @@ use crate::text::{Highlighter, Row};
 use crate::theme::Theme;
 
 fn events(masked: &str) -> impl Iterator<Item = (Event<'_>, Range<usize>)> {
-    let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
+    let options =
+        Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS | Options::ENABLE_FOOTNOTES;
     Parser::new_ext(masked, options).into_offset_iter()
 }
 
@@ -43,7 +46,7 @@ pub(crate) struct CodeBlock {
 pub(crate) fn code_blocks(text: &str) -> Vec<CodeBlock> {
     let mut blocks = Vec::new();
     let mut open: Option<CodeBlock> = None;
-    for (event, range) in events(&masked(text, 0)) {
+    for (event, range) in events(&masked(text, 0).text) {
         match (event, &mut open) {
             (Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(info))), _) => {
                 let language = info.split_whitespace().next().unwrap_or_default().to_owned();
@@ -89,7 +92,7 @@ impl Markdown<'_> {
             *stream = SettledLayout::default();
         }
         let (closed, open) = text.split_at(text.rfind('\n').map_or(0, |at| at + 1));
-        if let more @ 1.. = settled_bytes(&masked(closed, stream.settled_bytes)) {
+        if let more @ 1.. = settled_bytes(&masked(closed, stream.settled_bytes).text) {
             *stream = self.render_after(&text[..stream.settled_bytes + more], stream);
         }
         // Half a fence or a lone dash would flash as something else.

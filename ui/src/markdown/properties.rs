@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{Markdown, SettledLayout};
-use crate::text::{Highlighter, Row, Source};
+use crate::text::{Highlighter, MARGIN, Row, Source, Span};
 use crate::theme::Theme;
 
 /// Checks the properties. The first byte of `input` chooses the width and how the text is streamed, and the rest is the
@@ -17,12 +17,12 @@ pub fn check(input: &[u8]) {
     let rows = markdown.render(text);
     rows.iter().for_each(|row| check_row(row, text, width));
     // Cells that wrap share their rows, so only a wide screen has everything in order.
-    let (mut wanted, mut shown) = (content(text), shown_text(&rows).chars().collect::<Vec<_>>());
+    let (mut wanted, mut shown) = (content(text), shown_text(&rows, text).chars().collect::<Vec<_>>());
     wanted.sort_unstable();
     shown.sort_unstable();
     assert!(is_within(wanted, shown), "text was lost from {text:?}");
     markdown.width = 100 + 4 * text.len();
-    let shown = shown_text(&markdown.render(text));
+    let shown = shown_text(&markdown.render(text), text);
     assert!(is_within(content(text), shown.chars()), "{text:?} is shown as {shown:?}");
     markdown.width = width;
 
@@ -34,6 +34,7 @@ pub fn check(input: &[u8]) {
 }
 
 fn check_row(row: &Row, text: &str, width: usize) {
+    assert_eq!(row.spans.first(), Some(&Span::gap(MARGIN)), "a row has no margin, from {text:?}");
     for span in &row.spans {
         assert!(!span.text.contains(char::is_control), "{span:?} would drive the terminal, from {text:?}");
         match &span.source {
@@ -49,14 +50,27 @@ fn check_row(row: &Row, text: &str, width: usize) {
         }
     }
     // The space at a break may hang over, and so may a grapheme that is wider than its column.
-    if width >= 12 && text.is_ascii() {
+    if width >= 12 + MARGIN && text.is_ascii() {
         let shown: String = row.spans.iter().map(|span| span.text.as_str()).collect();
         assert!(shown.trim_end().chars().count() <= width, "{shown:?} is wider than {width}, from {text:?}");
     }
 }
 
-fn shown_text(rows: &[Rc<Row>]) -> String {
-    rows.iter().flat_map(|row| &row.spans).map(|span| span.text.as_str()).collect()
+/// The text on the screen. A formula, a footnote's mark and a task's box count as the source that they stand for, and
+/// the tests of each check that it is the right form of that.
+fn shown_text(rows: &[Rc<Row>], text: &str) -> String {
+    let (mut shown, mut last) = (String::new(), None);
+    for span in rows.iter().flat_map(|row| &row.spans) {
+        match &span.source {
+            Source::Symbol(bytes) if text[bytes.clone()].trim_start().starts_with(['$', '\\', '[']) => {
+                if last.replace(bytes) != Some(bytes) {
+                    shown += &text[bytes.clone()];
+                }
+            }
+            _ => shown += &span.text,
+        }
+    }
+    shown
 }
 
 /// Whether all of `wanted` comes in `shown`, in its order.

@@ -6,24 +6,25 @@ use std::rc::Rc;
 use pulldown_cmark::{CodeBlockKind, Event, HeadingLevel, LinkType, Tag, TagEnd};
 use ratatui::style::Style;
 
+use super::code::Panel;
 use super::heuristics::{is_emphasis, is_link};
-use super::mask::{is_arithmetic, masked};
+use super::mask::{Atom, AtomKind, is_arithmetic, masked};
 use super::table::Table;
 use super::writer::RowWriter;
-use super::{Markdown, SettledLayout, code_as_written, events};
-use crate::text::{Row, Source, Span, fit, unwrapped_width, wrap};
+use super::{Markdown, SettledLayout, code_as_written, events, footnotes};
+use crate::text::{Row, Source, Span, unwrapped_width, wrap};
 use crate::theme::ColorRole;
 
 /// The most bytes of a list item that are checked for arithmetic. This bounds the cost of a line of nested lists.
 const LONGEST_SUM: usize = 100;
-const RULE_AROUND_INFO: usize = 4;
 
 /// Returns the rows of `text` and the number of its code blocks. `before` holds those of its settled start.
 pub fn render(options: &mut Markdown, text: &str, before: &SettledLayout) -> (Vec<Rc<Row>>, usize) {
     let masked = &masked(text, before.settled_bytes);
     let mut renderer = Renderer {
         text: &text[before.settled_bytes..],
-        masked,
+        masked: &masked.text,
+        atoms: &masked.atoms,
         shown_until: 0,
         offset: options.offset + before.settled_bytes,
         writer: RowWriter::new(options.width, before.rows.clone()),
@@ -36,7 +37,7 @@ pub fn render(options: &mut Markdown, text: &str, before: &SettledLayout) -> (Ve
         code: None,
         table: None,
     };
-    for (event, range) in events(masked) {
+    for (event, range) in events(&masked.text) {
         renderer.event(event, range);
     }
     (renderer.writer.rows, renderer.code_blocks)
@@ -51,6 +52,8 @@ struct Code {
 struct Renderer<'a, 'b> {
     text: &'a str,
     masked: &'a str,
+    /// The atoms that have not been reached yet.
+    atoms: &'a [Atom],
     /// The end of the last inline text, or of what holds it.
     shown_until: usize,
     offset: usize,
@@ -76,14 +79,11 @@ impl<'a> Renderer<'a, '_> {
             Event::Text(_) => {
                 // The parser has taken the backslash of an escaped bar, which is markup only in a table.
                 let escape = self.table.is_none() && self.masked[..range.start].ends_with('\\');
-                self.show(
-                    (range.start - usize::from(escape)).max(self.shown_until.min(range.start))..range.end,
-                    self.style(),
-                );
+                self.prose((range.start - usize::from(escape)).max(self.shown_until.min(range.start))..range.end);
             }
             Event::Code(_) => self.code_span(range),
             Event::InlineHtml(tag) if self.table.is_some() && matches!(&*tag, "<br>" | "<br/>" | "<br />") => {
-                self.line.push(Span::symbol(" ", self.style(), self.offset + range.start..self.offset + range.end));
+                self.line.push(self.symbol(" ", self.style(), range.clone()));
                 self.shown_until = range.end;
             }
             Event::InlineHtml(_) => self.show(range, self.style()),
@@ -95,16 +95,15 @@ impl<'a> Renderer<'a, '_> {
             }
             // Models break lines on purpose, in verse and addresses.
             Event::SoftBreak | Event::HardBreak => self.end_line(),
-            Event::TaskListMarker(_) => {
-                self.show(range, self.style());
-                self.line.push(Span::gap(1));
-            }
+            Event::TaskListMarker(is_done) => self.task(is_done, range),
             Event::Rule => {
                 self.end_block();
-                self.writer.push(self.rule("", ""));
+                self.rule("─", self.writer.text_width(), ColorRole::Border);
                 self.end_block();
             }
-            Event::InlineMath(_) | Event::DisplayMath(_) | Event::FootnoteReference(_) => {}
+            Event::InlineMath(_) | Event::DisplayMath(_) | Event::FootnoteReference(_) => {
+                self.show(range, self.style())
+            }
         }
     }
 
@@ -112,8 +111,13 @@ impl<'a> Renderer<'a, '_> {
         match tag {
             Tag::Heading { level, .. } => {
                 self.end_block();
-                let style = self.role(ColorRole::Heading).bold();
-                self.push_style(if level == HeadingLevel::H1 { style.underlined() } else { style });
+                let style = self.role(ColorRole::Heading);
+                self.push_style(match level {
+                    HeadingLevel::H1 | HeadingLevel::H2 | HeadingLevel::H3 => style.bold(),
+                    HeadingLevel::H4 => style.bold().italic(),
+                    HeadingLevel::H5 => style.italic().underlined(),
+                    HeadingLevel::H6 => style.italic(),
+                });
             }
             Tag::BlockQuote(_) => {
                 self.end_block();
@@ -137,6 +141,7 @@ impl<'a> Renderer<'a, '_> {
                 self.lists.push(first.is_none() && !line.starts_with('+') && !is_arithmetic(line));
             }
             Tag::Item => self.start_item(range.start),
+            Tag::FootnoteDefinition(_) => self.start_footnote(range.start),
             Tag::Table(alignments) => {
                 self.end_block();
                 self.table = Some(Table { alignments, records: Vec::new() });
@@ -173,6 +178,34 @@ impl<'a> Renderer<'a, '_> {
         };
         let unplaced = self.writer.open_item(Span::new(format!("{marker} "), self.role(ColorRole::Accent)));
         self.line.extend(unplaced);
+    }
+
+    fn task(&mut self, is_done: bool, range: Range<usize>) {
+        let (text, role) = if is_done { ("☑ ", ColorRole::Success) } else { ("☐ ", ColorRole::Accent) };
+        self.shown_until = range.end;
+        let unplaced = self.writer.replace_bullet(self.symbol(text, self.role(role), range));
+        self.line.extend(unplaced);
+    }
+
+    fn start_footnote(&mut self, start: usize) {
+        self.end_block();
+        let mark = start..start + footnotes::mark_length(&self.text[start..]).expect("all other marks are masked");
+        let text = footnotes::shown(&self.text[mark.clone()]) + " ";
+        let unplaced = self.writer.open_item(self.symbol(text, self.role(ColorRole::Link), start..mark.end + 1));
+        self.line.extend(unplaced);
+    }
+
+    /// Ends a heading. The first two levels have a rule under them, so that they stand out without colour.
+    fn end_heading(&mut self, level: HeadingLevel) {
+        let width = unwrapped_width(&self.line).min(self.writer.text_width());
+        self.end_line();
+        match level {
+            HeadingLevel::H1 if width > 0 => self.rule("━", width, ColorRole::Heading),
+            HeadingLevel::H2 if width > 0 => self.rule("─", width, ColorRole::Border),
+            _ => {}
+        }
+        self.end_block();
+        self.styles.pop();
     }
 
     fn tildes(&self, range: &Range<usize>) -> usize {
@@ -237,10 +270,7 @@ impl<'a> Renderer<'a, '_> {
     fn end(&mut self, tag: TagEnd, range: Range<usize>) {
         match tag {
             TagEnd::Paragraph | TagEnd::HtmlBlock => self.end_block(),
-            TagEnd::Heading(_) => {
-                self.end_block();
-                self.styles.pop();
-            }
+            TagEnd::Heading(level) => self.end_heading(level),
             TagEnd::BlockQuote(_) => {
                 self.end_block();
                 self.writer.close();
@@ -250,6 +280,11 @@ impl<'a> Renderer<'a, '_> {
             TagEnd::List(_) => {
                 self.lists.pop();
                 self.writer.wants_gap |= self.lists.is_empty();
+            }
+            TagEnd::FootnoteDefinition => {
+                self.end_line();
+                self.writer.close();
+                self.end_block();
             }
             TagEnd::Item => {
                 self.end_line();
@@ -263,7 +298,11 @@ impl<'a> Renderer<'a, '_> {
                 }
             }
             TagEnd::Table => {
-                let rows = self.table.take().unwrap_or_default().rows(self.writer.text_width(), self.options.theme);
+                let rows = self.table.take().unwrap_or_default().rows(
+                    self.writer.text_width(),
+                    self.writer.full_width(),
+                    self.options.theme,
+                );
                 rows.into_iter().for_each(|row| self.writer.push(row));
                 self.end_block();
             }
@@ -272,6 +311,30 @@ impl<'a> Renderer<'a, '_> {
             TagEnd::Emphasis | TagEnd::Strong | TagEnd::Strikethrough => drop(self.close(range)),
             _ => {}
         }
+    }
+
+    /// Shows these bytes of running text, with its atoms in their own form.
+    fn prose(&mut self, mut range: Range<usize>) {
+        while let Some((atom, rest)) = self.atoms.split_first().filter(|(atom, _)| atom.bytes.start < range.end) {
+            self.atoms = rest;
+            if atom.bytes.start < range.start || atom.bytes.end > range.end {
+                continue;
+            }
+            self.show(range.start..atom.bytes.start, self.style());
+            match atom.kind {
+                AtomKind::FootnoteReference => {
+                    let text = footnotes::shown(&self.text[atom.bytes.clone()]);
+                    self.line.push(self.symbol(text, self.role(ColorRole::Link), atom.bytes.clone()));
+                }
+            }
+            range.start = atom.bytes.end;
+        }
+        self.show(range, self.style());
+    }
+
+    /// A span that stands for these bytes of the text.
+    fn symbol(&self, text: impl Into<String>, style: Style, range: Range<usize>) -> Span {
+        Span::symbol(text, style, self.offset + range.start..self.offset + range.end)
     }
 
     /// Shows these bytes of the text as they were written.
@@ -324,16 +387,10 @@ impl<'a> Renderer<'a, '_> {
         let Some(code) = self.code.take() else { return };
         self.code_blocks += 1;
         let label = if self.options.copy_labels { format!("/copy code {}", self.code_blocks) } else { String::new() };
-        let fits = unwrapped_width(std::slice::from_ref(&code.info)) + RULE_AROUND_INFO <= self.writer.text_width()
-            && !code.info.text.contains('\t');
-        self.writer.push(self.rule(if fits { &code.info.text } else { "" }, &label));
-        if !fits && !code.info.text.is_empty() {
-            self.line.push(code.info.clone());
-            self.end_line();
-        }
         let language = code.info.text.split([' ', ',', ':']).next().unwrap_or_default().to_lowercase();
         let lines: Vec<&str> = code.lines.iter().map(|(line, _)| line.trim_end_matches(['\r', '\n'])).collect();
         let tokens = self.options.highlighter.highlight(&language, &lines);
+        let mut panel = Panel { info: code.info, label, lines: Vec::new() };
         for ((line, source), tokens) in code.lines.iter().zip(tokens) {
             let span = |(range, role): (Range<usize>, ColorRole)| Span {
                 source: match source {
@@ -343,24 +400,16 @@ impl<'a> Renderer<'a, '_> {
                 text: line[range].to_owned(),
                 style: self.role(role),
             };
-            let spans: Vec<Span> = tokens.into_iter().map(span).collect();
-            wrap(&spans, self.writer.text_width()).into_iter().for_each(|row| self.writer.push(row));
+            panel.lines.push(tokens.into_iter().map(span).collect());
         }
-        self.writer.push(self.rule("", ""));
+        for row in panel.rows(self.writer.text_width(), self.writer.full_width(), self.options.theme) {
+            self.writer.push(row);
+        }
         self.end_block();
     }
 
-    fn rule(&self, left: &str, right: &str) -> Row {
-        let (border, muted, width) =
-            (self.role(ColorRole::Border), self.role(ColorRole::Muted), self.writer.text_width());
-        let mut row = Row::default();
-        if !left.is_empty() {
-            row = fit(&[Span::new("── ", border), Span::new(format!("{left} "), muted)], width);
-        }
-        let spare = width.saturating_sub(row.width());
-        let right = if right.is_empty() || right.len() + 3 > spare { String::new() } else { format!(" {right}") };
-        row.spans.extend([Span::new("─".repeat(spare - right.len()), border), Span::new(right, muted)]);
-        row
+    fn rule(&mut self, stroke: &str, width: usize, role: ColorRole) {
+        self.writer.push(Row::new(vec![Span::new(stroke.repeat(width), self.role(role))]));
     }
 
     fn end_line(&mut self) {

@@ -19,10 +19,11 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub fn rows(&self, width: usize, theme: &Theme) -> Vec<Row> {
-        match self.column_widths(width) {
+    /// A grid may take `full_width`. A list is prose, and wraps at `text_width`.
+    pub fn rows(&self, text_width: usize, full_width: usize, theme: &Theme) -> Vec<Row> {
+        match self.column_widths(full_width) {
             Some(widths) => self.grid(&widths, theme),
-            None => self.list(width, theme),
+            None => self.list(text_width, theme),
         }
     }
 

@@ -1,16 +1,25 @@
 use ratatui::style::Color;
 
 use super::*;
+use crate::text::{MARGIN, READABLE_WIDTH};
 use crate::theme::Theme;
 use crate::{ColorDepth, Themes};
 
 fn texts<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<String> {
-    let text = |row: &Row| row.spans.iter().map(|span| span.text.as_str()).collect::<String>().trim_end().to_owned();
+    let text =
+        |row: &Row| row.spans.iter().map(|span| span.text.as_str()).collect::<String>()[MARGIN..].trim_end().to_owned();
     rows.into_iter().map(text).collect()
 }
 
+/// `width` is that of the text, without the margin.
 pub(super) fn with_markdown<T>(width: usize, theme: &Theme, render: impl FnOnce(&mut Markdown) -> T) -> T {
-    render(&mut Markdown { theme, highlighter: &mut Highlighter::default(), width, offset: 0, copy_labels: true })
+    render(&mut Markdown {
+        theme,
+        highlighter: &mut Highlighter::default(),
+        width: width + MARGIN,
+        offset: 0,
+        copy_labels: true,
+    })
 }
 
 pub(super) fn rendered(text: &str, width: usize) -> String {
@@ -20,9 +29,51 @@ pub(super) fn rendered(text: &str, width: usize) -> String {
 #[test]
 fn blocks_nest() {
     let text = "# Title\n1. first item that wraps\n   - inner\n2. [x] a [link](http://a.b)\n\n> quoted\n>\n> twice\n\n---\nend";
-    let expected = "Title\n\n1. first item that\n   wraps\n   ◦ inner\n2. [x] a link\n   (http://a.b)\n\n│ quoted\n│\n│ twice\n\n\
+    let expected = "Title\n━━━━━\n\n1. first item that\n   wraps\n   ◦ inner\n2. ☑ a link\n   (http://a.b)\n\n│ quoted\n│\n│ twice\n\n\
                     ────────────────────\n\nend";
     assert_eq!(rendered(text, 20), expected);
+}
+
+#[test]
+fn prose_keeps_a_readable_width_and_code_takes_what_it_needs() {
+    let widest = |text: &str| rendered(text, 198).lines().map(|line| line.chars().count()).max().unwrap() + MARGIN;
+    assert_eq!(widest(&"ab ".repeat(200)), READABLE_WIDTH);
+    assert_eq!(widest(&format!("> - {}", "a".repeat(400))), READABLE_WIDTH);
+    assert_eq!(widest("```\nshort\n```"), READABLE_WIDTH - 1);
+    let long = "a".repeat(150);
+    assert!(rendered(&format!("```\n{long}\n```"), 198).contains(&long));
+    assert!(rendered(&format!("|a|b|\n|-|-|\n|{long}|c|"), 198).contains(&long));
+}
+
+#[test]
+fn a_code_block_is_framed_or_tinted_and_marks_its_wrapped_lines() {
+    let code = "```sh\necho one two three four five\nls\n```\nafter";
+    assert_eq!(rendered(code, 22), "╭ sh     /copy code 1\n│ echo one two three\n↳ four five\n│ ls\n╰\n\nafter");
+
+    let mut themes = Themes::default();
+    themes.add("test", "test.toml", "surface = \"blue\"");
+    let rows = with_markdown(22, &themes.at_depth("test", ColorDepth::Rgb), |markdown| markdown.render(code));
+    let tinted =
+        |row: &Rc<Row>| row.spans.iter().filter(|it| it.style.bg == Some(Color::Blue)).map(|it| it.width()).sum();
+    assert_eq!(rows.iter().map(tinted).collect::<Vec<usize>>(), [22, 22, 22, 22, 22, 0, 0]);
+}
+
+#[test]
+fn heading_levels_differ_without_colour() {
+    let look = |level: usize| {
+        let rows = with_markdown(40, &Theme::default(), |markdown| markdown.render(&("#".repeat(level) + " Title")));
+        (texts(rows.iter().map(|row| &**row)), rows[0].spans[1].style)
+    };
+    assert_eq!((1..=6).map(look).collect::<std::collections::HashSet<_>>().len(), 6);
+}
+
+#[test]
+fn tasks_and_footnotes_have_marks_of_their_own() {
+    assert_eq!(rendered("- [x] done\n- [ ] open and long\n- plain", 14), "☑ done\n☐ open and\n  long\n• plain");
+    assert_eq!(rendered("**So.**[^1][^12] *It*[^note] is[^3]", 40), "So.[¹][¹²] It[^note] is[³]");
+    let notes = "Text\n[^1]: A note that has to wrap\n\n    More\n[^b]: Other";
+    assert_eq!(rendered(notes, 20), "Text\n\n[¹] A note that has\n    to wrap\n\n    More\n\n[^b] Other");
+    assert_eq!(rendered("Match a[^1]+ or /[^2]/, [^0-9] and `a[^1]`", 60), "Match a[^1]+ or /[^2]/, [^0-9] and a[^1]");
 }
 
 #[test]
@@ -73,6 +124,9 @@ fn streamed_text_looks_like_the_whole() {
         "$$\na\n=\n- b\n$$",
         "# Sum $$",
         "12\n+ 3\n----",
+        "A claim[^1].",
+        "[^1]: A note\n\n    in two parts",
+        "- [x] done",
     ];
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -84,7 +138,7 @@ fn streamed_text_looks_like_the_whole() {
 
 #[test]
 fn any_mix_of_markers_is_laid_out_within_its_width() {
-    let pieces = "$,$$,\\[,\\],\\,*,_,~~,~~~,=,+ ,7,：,](a.b),<a://b>,![,[x] ,word ,\n,\n\n,\r,```,**,`,- ,1. ,> ,# ,---,|,|-|\n,[a],: ,(b),<b>,&#27;,    ,\t,\x1b,漢,👍🏽,\u{301}";
+    let pieces = "$,$$,\\[,\\],\\,*,_,~~,~~~,=,+ ,7,：,](a.b),<a://b>,![,[x] ,[^1],[^1]: ,[^,word ,\n,\n\n,\r,```,**,`,- ,1. ,> ,# ,---,|,|-|\n,[a],: ,(b),<b>,&#27;,    ,\t,\x1b,漢,👍🏽,\u{301}";
     let (pieces, mut random) = (pieces.split(',').collect::<Vec<_>>(), fastrand::Rng::with_seed(1));
     for _ in 0..3000 {
         let text: String = (0..24).map(|_| *random.choice(&pieces).unwrap()).collect();

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use crate::text::{Row, Source, Span};
+use crate::text::{MARGIN, READABLE_WIDTH, Row, Source, Span};
 
 /// Margins stop growing when only so many columns are left for the text.
 const NARROWEST_TEXT: usize = 12;
@@ -20,16 +20,41 @@ pub struct RowWriter {
     margins: Vec<Margin>,
     /// How many open quotes and items are too deep for a margin.
     too_deep: usize,
-    text_width: usize,
+    /// The columns that the screen has beside the margins.
+    full_width: usize,
+    /// How many of those prose leaves empty.
+    beyond_prose: usize,
 }
 
 impl RowWriter {
     pub fn new(width: usize, rows: Vec<Rc<Row>>) -> Self {
-        Self { rows, wants_gap: true, margins: Vec::new(), too_deep: 0, text_width: width }
+        Self {
+            rows,
+            wants_gap: true,
+            margins: vec![Margin { marker: None, rest: Span::gap(MARGIN) }],
+            too_deep: 0,
+            full_width: width.saturating_sub(MARGIN),
+            beyond_prose: width.saturating_sub(READABLE_WIDTH),
+        }
     }
 
+    /// The width at which prose wraps.
     pub fn text_width(&self) -> usize {
-        self.text_width
+        self.full_width - self.beyond_prose
+    }
+
+    /// The width that code, tables and formulas may take.
+    pub fn full_width(&self) -> usize {
+        self.full_width
+    }
+
+    /// Puts `marker` in the place of the innermost item's bullet. Returns it if no bullet is waiting.
+    pub fn replace_bullet(&mut self, marker: Span) -> Option<Span> {
+        match self.margins.last_mut().and_then(|margin| margin.marker.as_mut()) {
+            Some(bullet) if self.too_deep == 0 && bullet.text.starts_with(['•', '◦']) => *bullet = marker,
+            _ => return Some(marker),
+        }
+        None
     }
 
     pub fn open_quote(&mut self, bar: Span) {
@@ -43,11 +68,11 @@ impl RowWriter {
     }
 
     fn open(&mut self, margin: Margin) -> Option<Span> {
-        if self.too_deep > 0 || self.text_width < NARROWEST_TEXT + margin.rest.width() {
+        if self.too_deep > 0 || self.text_width() < NARROWEST_TEXT + margin.rest.width() {
             self.too_deep += 1;
             return margin.marker;
         }
-        self.text_width -= margin.rest.width();
+        self.full_width -= margin.rest.width();
         self.margins.push(margin);
         None
     }
@@ -61,7 +86,7 @@ impl RowWriter {
         if self.margins.last().is_some_and(|margin| margin.marker.is_some()) {
             self.push(Row::default());
         }
-        self.text_width += self.margins.pop().map_or(0, |margin| margin.rest.width());
+        self.full_width += self.margins.pop().map_or(0, |margin| margin.rest.width());
     }
 
     pub fn push(&mut self, mut row: Row) {
@@ -80,5 +105,6 @@ impl RowWriter {
 
 /// Whether the row holds nothing but margins.
 fn is_gap(row: &Row) -> bool {
-    row.spans.iter().all(|span| span.source == Source::None && span.text.chars().all(|c| c == ' ' || c == '│'))
+    let is_margin = |span: &Span| span.style.bg.is_none() && span.text.chars().all(|c| c == ' ' || c == '│');
+    row.spans.iter().all(|span| span.source == Source::None && is_margin(span))
 }

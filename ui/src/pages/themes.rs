@@ -5,7 +5,7 @@ use ratatui::style::Style;
 use super::{Page, list_row};
 use crate::Themes;
 use crate::markdown::Markdown;
-use crate::text::{Highlighter, Sheet, Span};
+use crate::text::{Highlighter, MARGIN, Sheet, Span};
 use crate::theme::{AUTO, ColorRole, Theme};
 
 const SAMPLE: &str = r#"### A heading
@@ -34,11 +34,11 @@ pub(crate) fn themes(
     let sample = Markdown { theme, highlighter, width, offset: 0, copy_labels: false }.render(SAMPLE);
     let states = [("● loaded", ColorRole::Success), ("! warning", ColorRole::Warning), ("× error", ColorRole::Error)];
     details.dotted(
-        0,
+        MARGIN,
         states.into_iter().map(|(text, role)| Span::new(text, theme.style(role))),
         theme.style(ColorRole::Muted),
     );
-    // The page's own rule closes the code block.
+    // The code block's last row is only its edge, for which a small screen has no room.
     details.rows.extend_from_slice(&sample[..sample.len() - 1]);
     Page {
         title: "Themes",

@@ -46,12 +46,15 @@ pub struct Candidate {
     pub text: String,
     /// The token's probability, from 0 to 1.
     pub probability: f32,
+    /// Whether the token is no part of the reply's text, as one that ends the reply or its reasoning.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_marker: bool,
 }
 
 impl Candidate {
     /// Creates a candidate.
     pub fn new(text: impl Into<String>, probability: f32) -> Self {
-        Self { text: text.into(), probability }
+        Self { text: text.into(), probability, is_marker: false }
     }
 }
 

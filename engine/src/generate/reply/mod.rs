@@ -222,7 +222,13 @@ impl Reply<'_, '_> {
     }
 
     fn describe(&self, token: u32, logprobs: &Logprobs) -> TokenChoice {
-        let candidate = |id, logit| Candidate::new(self.chat.tokenizer.label(id), logprobs.probability(logit) as f32);
+        let tokenizer = &self.chat.tokenizer;
+        let candidate = |id, logit| {
+            let mut candidate = Candidate::new(tokenizer.label(id), logprobs.probability(logit) as f32);
+            candidate.is_marker =
+                tokenizer.is_control(id) || self.chat.ends_reply(id) || self.splitter.heeds(tokenizer.spelling(id));
+            candidate
+        };
         let others = logprobs.best.iter().filter(|other| other.id != token).take(ALTERNATIVES);
         let mut choice = TokenChoice::default();
         choice.chosen = candidate(token, logprobs.logit);

@@ -13,7 +13,7 @@ pub fn note_failed_allocation() {
 }
 
 #[cfg(unix)]
-pub use unix::{guard_terminal, install, release_terminal};
+pub use unix::{guard_terminal, install, leave_no_report, release_terminal};
 
 /// Windows has no such signals, and ends an aborted process without running any of its code.
 #[cfg(not(unix))]
@@ -24,6 +24,9 @@ pub fn guard_terminal(_reset: &[&'static str]) {}
 
 #[cfg(not(unix))]
 pub fn release_terminal() {}
+
+#[cfg(not(unix))]
+pub fn leave_no_report() {}
 
 #[cfg(unix)]
 mod unix {
@@ -71,6 +74,20 @@ mod unix {
             libc::signal(libc::SIGXFSZ, do_nothing as extern "C" fn(c_int) as libc::sighandler_t);
             // A driver's library may call `exit`.
             libc::atexit(restore_terminal);
+        }
+    }
+
+    /// Turns an abort into a plain exit, for a child process that is expected to abort on bad input. The system then
+    /// writes no crash report, and no core dump with the user's text in it.
+    pub fn leave_no_report() {
+        extern "C" fn exit(signal: c_int) {
+            // SAFETY: `_exit` takes no pointers, and is async-signal-safe.
+            unsafe { libc::_exit(128 + signal) }
+        }
+        // SAFETY: the pointer is to a value that outlives the call, and the handler is safe to run at any moment.
+        unsafe {
+            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+            libc::signal(libc::SIGABRT, exit as extern "C" fn(c_int) as libc::sighandler_t);
         }
     }
 

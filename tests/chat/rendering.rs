@@ -10,8 +10,8 @@ fn what_only_looks_like_markup_stays_on_the_screen() {
         r"5*6*7, __main__.py, D:\work\.cache",
         "COUNT(*) or SUM(*)\n*\n**\n***\n****",
         "1999. First\n2005. Second",
-        r"\(\begin{pmatrix} a \\ b \end{pmatrix}\), \{ n \}, \,dx",
-        "$$\na\n=\nb\n$$",
+        r"\(\begin{tikzcd} a \\ b \end{tikzcd}\), \{ n \}, \,dx",
+        "$$\n\\unknown\n=\nb\n$$",
         "[2]: https://example.org/a",
     ];
     let rendered = [

@@ -31,13 +31,13 @@ const AS_WRITTEN: &[&str] = &[
     r"D:\work\.cache",
     r"\\server\share\_old\*.txt",
     r"\d+\.\d+",
-    r"\(\begin{pmatrix} a \\ b \end{pmatrix}\)",
+    r"\(\begin{tikzcd} a \\ b \end{tikzcd}\)",
     r"\{ n \}",
     r"\int f \,dx",
-    r"$\|x\|_2 = |a| *b* _c_$",
-    r"$ P(A | B) *x* $",
-    r"\[ [a](b.c) ~~d~~ \]",
-    "$$a^*_i <b> c_j^*$$",
+    r"$\norm x_2 = |a| *b* _c_$",
+    r"$ \prob(A | B) *x* $",
+    r"\[ [a](b.c) ~~\dd~~ \]",
+    r"$$\aa^*_i <b> c_j^*$$",
     "$5 or $10",
     "&lt; &amp; &#65;",
     "table[0](x)",
@@ -58,7 +58,7 @@ fn what_only_looks_like_markup_is_shown_as_written() {
         "3) three\n2) two\n1) one",
         "007. Bond",
         "$$\na\n=\n- b\n+ c\n> d\n# e\n$$",
-        "\\[\nx \\\\\n* y\n\\]",
+        "\\[\n\\xx \\\\\n* y\n\\]",
         "a\n=\nb",
         "*\n**\n***\n****",
         "* * * *\n* * *\n* *\n*",
@@ -113,7 +113,7 @@ fn marked(text: &str, modifier: Modifier) -> String {
 fn real_emphasis_and_links_lose_their_markup() {
     for (text, shown) in [
         ("**Note:** a (**b**), **R**andom, __two words__", "⟦Note:⟧ a (⟦b⟧), ⟦R⟧andom, ⟦two words⟧"),
-        ("**$x_1$** is ***both***: **5*6*7** or **`a`**/**b**", "⟦$x_1$⟧ is ⟦both⟧: ⟦5*6*7⟧ or ⟦a⟧/⟦b⟧"),
+        ("**$x_1$** is ***both***: **5*6*7** or **`a`**/**b**", "⟦x₁⟧ is ⟦both⟧: ⟦5*6*7⟧ or ⟦a⟧/⟦b⟧"),
         ("**int *p**, **char* s** and **A* search**", "⟦int *p⟧, ⟦char* s⟧ and ⟦A* search⟧"),
         ("*args is **one *of* two** or **a *b*** and **c**", "*args is ⟦one of two⟧ or ⟦a b⟧ and ⟦c⟧"),
         ("**$5** or **$10**", "⟦$5⟧ or ⟦$10⟧"),
@@ -134,7 +134,7 @@ fn a_table_keeps_every_cell() {
         |row: &str| rendered(&format!("| Price ($) | Tax ($) |\n|-|-|\n{row}"), 80).lines().nth(2).unwrap().to_owned();
     assert_eq!(last_row("| `a | b` | c |"), "a | b     │ c");
     assert_eq!(last_row(r"| `a \| b` | c \| d |"), "a | b     │ c | d");
-    assert_eq!(last_row("| $|x|$ | $5<br>$6 |"), "$|x|$     │ $5 $6");
+    assert_eq!(last_row("| $|x|$ | $5<br>$6 |"), "|x|       │ $5 $6");
     assert_eq!(last_row("| $5 | $6 | c | d |"), "$5        │ $6 | c | d");
     let name = "long ".repeat(40) + "end";
     assert!(

@@ -22,6 +22,10 @@ pub struct Atom {
 #[derive(Clone, Copy)]
 pub enum AtomKind {
     FootnoteReference,
+    /// What has a formula's delimiters. It may take several lines.
+    Formula {
+        is_quoted: bool,
+    },
 }
 
 pub struct Masked {
@@ -134,13 +138,16 @@ impl Line<'_> {
     /// Masks false inline markup. It takes the formula that is open before the line, and returns the one that is open
     /// after it.
     fn inline(&mut self, open: Option<Display>) -> Option<Display> {
-        let (text, mut formulas) = (self.text, maths::Finder::new(self.text, open));
-        let mut at = formulas.continued().map_or(0, |bytes| self.formula(bytes));
+        let (text, mut formulas) = (self.text, maths::Finder::new(self.text, self.offset, open));
+        let mut at = 0;
+        if let (Some(display), Some(bytes)) = (open, formulas.continued()) {
+            at = self.formula(bytes, display.start, display.is_quoted, formulas.open);
+        }
         let mut openers = Vec::new();
         while let Some(&byte) = text.as_bytes().get(at) {
             let next = text.as_bytes().get(at + 1).copied().unwrap_or_default();
             at = match (formulas.at(at), byte) {
-                (Some(bytes), _) => self.formula(bytes),
+                (Some(bytes), _) => self.formula(bytes, self.offset + at, false, formulas.open),
                 (_, b'`') => self.code_span(at),
                 (_, b'\\') if self.is_escaped_bar(at + 1) => at + 2,
                 // All other escapes keep their backslash, for paths, patterns and TeX.
@@ -227,8 +234,13 @@ impl Line<'_> {
         bytes.end
     }
 
-    fn formula(&mut self, bytes: Range<usize>) -> usize {
+    /// Masks this line's `bytes` of the formula that begins at `start` of the whole text. Unless the formula is still
+    /// `open`, it becomes an atom. Returns the end of the bytes.
+    fn formula(&mut self, bytes: Range<usize>, start: usize, is_quoted: bool, open: Option<Display>) -> usize {
         self.hide_all(bytes.clone(), u8::is_ascii_punctuation);
+        if open.is_none() {
+            self.atoms.push(Atom { kind: AtomKind::Formula { is_quoted }, bytes: start..self.offset + bytes.end });
+        }
         bytes.end
     }
 

@@ -1,27 +1,46 @@
-//! Finds formulas in a line: `$…$`, `$$…$$`, `\(…\)` and `\[…\]`. None holds a backtick or a blank line.
+//! Finds formulas in a line: `$…$`, `$$…$$`, `\(…\)`, `\[…\]` and bare environments. None holds a backtick or a blank
+//! line.
 
 use std::ops::Range;
 
-const PAIRS: [(&str, &str); 3] = [("$$", "$$"), (r"\[", r"\]"), (r"\(", r"\)")];
+macro_rules! pairs {
+    ($($name:literal)*) => {
+        &[("$$", "$$"), (r"\[", r"\]"), (r"\(", r"\)"), $((concat!(r"\begin{", $name, "}"), concat!(r"\end{", $name, "}"))),*]
+    };
+}
+
+/// The openers and closers of formulas that may take several lines.
+const PAIRS: &[(&str, &str)] = pairs!(
+    "equation" "equation*" "align" "align*" "aligned" "gather" "gather*" "gathered" "multline" "multline*" "split"
+    "cases" "array" "matrix" "pmatrix" "bmatrix" "Bmatrix" "vmatrix" "Vmatrix"
+);
+const BEGIN: &str = r"\begin{";
 
 /// A formula that goes on in the next line.
 #[derive(Clone, Copy)]
 pub struct Display {
     closer: &'static str,
-    is_quoted: bool,
+    /// Where the formula starts in the whole text.
+    pub start: usize,
+    pub is_quoted: bool,
 }
 
 pub struct Finder<'a> {
     line: &'a str,
+    /// Where the line starts in the whole text.
+    offset: usize,
     pub open: Option<Display>,
     /// For each pair, how far its closer is known to be missing. This keeps a line of openers from taking quadratic
     /// time.
     searched: [usize; PAIRS.len()],
+    last_environment: Option<usize>,
+    first_dollar: Option<usize>,
 }
 
 impl<'a> Finder<'a> {
-    pub fn new(line: &'a str, open: Option<Display>) -> Self {
-        Self { line, open, searched: [0; PAIRS.len()] }
+    pub fn new(line: &'a str, offset: usize, open: Option<Display>) -> Self {
+        let (last_environment, first_dollar) = (line.rfind(BEGIN), line.find('$'));
+        Self { line, offset, open, searched: [0; PAIRS.len()], last_environment, first_dollar }
     }
 
     /// The line's share of a formula that began above it.
@@ -31,9 +50,10 @@ impl<'a> Finder<'a> {
         if body.is_empty() || body.contains('`') || body.starts_with("~~~") {
             return None;
         }
-        let (start, found) = (self.line.len() - body.len(), body.find(display.closer));
-        self.open = found.is_none().then_some(display);
-        Some(start..found.map_or(self.line.len(), |at| start + at + display.closer.len()))
+        let start = self.line.len() - body.len();
+        let end = self.until(start, display.closer);
+        self.open = end.is_err().then_some(display);
+        Some(start..end.unwrap_or(self.line.len()))
     }
 
     /// The formula that starts at this byte.
@@ -42,28 +62,38 @@ impl<'a> Finder<'a> {
         let Some(pair) = PAIRS.iter().position(|(opener, _)| rest.starts_with(opener)) else {
             return rest.starts_with('$').then(|| self.between_dollars(start))?;
         };
-        let (inside, closer) = (start + 2, PAIRS[pair].1);
+        // An environment after a dollar is part of a formula whose end has not come.
+        if rest.starts_with(BEGIN) && self.first_dollar.is_some_and(|dollar| dollar < start) {
+            return None;
+        }
+        let (inside, closer) = (start + PAIRS[pair].0.len(), PAIRS[pair].1);
         if inside > self.searched[pair] {
             match self.until(inside, closer) {
                 Ok(end) => return Some(start..end),
                 Err(stop) => self.searched[pair] = stop,
             }
         }
-        // An opener at either end of its line may have its closer further down.
+        // An opener at either end of its line, or before an environment, may have its closer further down.
         let before = &self.line[..start];
-        let is_at_an_end = inside == self.line.len() || before.chars().rev().all(|c| " \t>-".contains(c));
-        (is_at_an_end && self.searched[pair] == self.line.len()).then(|| {
-            self.open = Some(Display { closer, is_quoted: before.trim_start().starts_with('>') });
+        let may_go_on = inside == self.line.len()
+            || before.chars().rev().all(|c| " \t>-".contains(c))
+            || self.last_environment.is_some_and(|at| at >= start);
+        (may_go_on && self.searched[pair] == self.line.len()).then(|| {
+            let is_quoted = before.trim_start().starts_with('>');
+            self.open = Some(Display { closer, start: self.offset + start, is_quoted });
             start..self.line.len()
         })
     }
 
-    /// The end of the next `closer`, or else where the search had to stop.
-    fn until(&self, from: usize, closer: &str) -> Result<usize, usize> {
-        let bytes = self.line.as_bytes();
-        match (from..bytes.len()).find(|&at| bytes[at] == b'`' || bytes[at..].starts_with(closer.as_bytes())) {
-            Some(at) if bytes[at] != b'`' => Ok(at + closer.len()),
-            stop => Err(stop.unwrap_or(bytes.len())),
+    /// The end of the next `closer` that is not escaped, or else where the search had to stop.
+    fn until(&self, mut at: usize, closer: &str) -> Result<usize, usize> {
+        loop {
+            match &self.line.as_bytes()[at..] {
+                [] | [b'`', ..] => return Err(at),
+                rest if rest.starts_with(closer.as_bytes()) => return Ok(at + closer.len()),
+                [b'\\', b'\\' | b'$', ..] => at += 2,
+                _ => at += 1,
+            }
         }
     }
 
@@ -75,7 +105,12 @@ impl<'a> Finder<'a> {
         let in_a_word = before.ends_with(|c: char| c.is_ascii_alphanumeric())
             || after.starts_with(|c: char| c.is_ascii_alphanumeric())
             || inside.starts_with([')', '/']);
+        // These are parts of words: `H$_2$O`, `5 $\mu$m` and `$n$th`.
+        let is_affix =
+            matches!(inside.as_bytes(), [b'_' | b'^', b'0'..=b'9' | b'{' | b'\\', ..] | [b'\\', b'a'..=b'z', ..])
+                || inside.len() == 1 && after.starts_with("th");
         let spans_cells = inside.contains(" | ") && !inside.contains(['\\', '(']);
-        (!in_a_word && !spans_cells && inside.starts_with(' ') == inside.ends_with(' ')).then_some(start..end)
+        let is_padded_evenly = inside.starts_with(' ') == inside.ends_with(' ');
+        ((!in_a_word || is_affix) && !spans_cells && is_padded_evenly).then_some(start..end)
     }
 }

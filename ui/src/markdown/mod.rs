@@ -4,7 +4,11 @@ mod code;
 #[cfg(test)]
 mod content_tests;
 mod footnotes;
+#[cfg(test)]
+mod formula_tests;
+mod formulas;
 mod heuristics;
+mod latex;
 mod mask;
 mod maths;
 #[cfg(any(test, fuzzing))]
@@ -83,7 +87,7 @@ pub(crate) struct Markdown<'a> {
 
 impl Markdown<'_> {
     pub fn render(&mut self, text: &str) -> Vec<Rc<Row>> {
-        self.render_after(text, &SettledLayout::default()).rows
+        self.render_after(text, &SettledLayout::default(), false).rows
     }
 
     /// Renders a text that is still growing. Only its last block is laid out again.
@@ -93,15 +97,15 @@ impl Markdown<'_> {
         }
         let (closed, open) = text.split_at(text.rfind('\n').map_or(0, |at| at + 1));
         if let more @ 1.. = settled_bytes(&masked(closed, stream.settled_bytes).text) {
-            *stream = self.render_after(&text[..stream.settled_bytes + more], stream);
+            *stream = self.render_after(&text[..stream.settled_bytes + more], stream, false);
         }
         // Half a fence or a lone dash would flash as something else.
         let only_markers = open.chars().all(|c| "`~-=*_#>|: ".contains(c));
-        self.render_after(if only_markers { closed } else { text }, stream).rows
+        self.render_after(if only_markers { closed } else { text }, stream, true).rows
     }
 
-    fn render_after(&mut self, text: &str, before: &SettledLayout) -> SettledLayout {
-        let (rows, code_blocks) = renderer::render(self, text, before);
+    fn render_after(&mut self, text: &str, before: &SettledLayout, is_growing: bool) -> SettledLayout {
+        let (rows, code_blocks) = renderer::render(self, text, before, is_growing);
         SettledLayout { laid_at: (self.width, self.offset), settled_bytes: text.len(), rows, code_blocks }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use unicode_width::UnicodeWidthStr;
+
 use super::{Markdown, SettledLayout};
 use crate::text::{Highlighter, MARGIN, Row, Source, Span};
 use crate::theme::Theme;
@@ -52,7 +54,7 @@ fn check_row(row: &Row, text: &str, width: usize) {
     // The space at a break may hang over, and so may a grapheme that is wider than its column.
     if width >= 12 + MARGIN && text.is_ascii() {
         let shown: String = row.spans.iter().map(|span| span.text.as_str()).collect();
-        assert!(shown.trim_end().chars().count() <= width, "{shown:?} is wider than {width}, from {text:?}");
+        assert!(shown.trim_end().width() <= width, "{shown:?} is wider than {width}, from {text:?}");
     }
 }
 

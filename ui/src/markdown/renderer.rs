@@ -7,6 +7,7 @@ use pulldown_cmark::{CodeBlockKind, Event, HeadingLevel, LinkType, Tag, TagEnd};
 use ratatui::style::Style;
 
 use super::code::Panel;
+use super::formulas::{self, Found};
 use super::heuristics::{is_emphasis, is_link};
 use super::mask::{Atom, AtomKind, is_arithmetic, masked};
 use super::table::Table;
@@ -17,15 +18,20 @@ use crate::theme::ColorRole;
 
 /// The most bytes of a list item that are checked for arithmetic. This bounds the cost of a line of nested lists.
 const LONGEST_SUM: usize = 100;
+const DISPLAY_INDENT: usize = 2;
 
 /// Returns the rows of `text` and the number of its code blocks. `before` holds those of its settled start.
-pub fn render(options: &mut Markdown, text: &str, before: &SettledLayout) -> (Vec<Rc<Row>>, usize) {
+pub fn render(options: &mut Markdown, text: &str, before: &SettledLayout, is_growing: bool) -> (Vec<Rc<Row>>, usize) {
     let masked = &masked(text, before.settled_bytes);
     let mut renderer = Renderer {
         text: &text[before.settled_bytes..],
         masked: &masked.text,
         atoms: &masked.atoms,
         shown_until: 0,
+        run_end: 0,
+        typeset_until: 0,
+        is_growing,
+        is_in_heading: false,
         offset: options.offset + before.settled_bytes,
         writer: RowWriter::new(options.width, before.rows.clone()),
         options,
@@ -37,8 +43,13 @@ pub fn render(options: &mut Markdown, text: &str, before: &SettledLayout) -> (Ve
         code: None,
         table: None,
     };
-    for (event, range) in events(&masked.text) {
-        renderer.event(event, range);
+    let events: Vec<_> = events(&masked.text).collect();
+    let is_running = |event: &Event| matches!(event, Event::Text(_) | Event::SoftBreak | Event::HardBreak);
+    for run in events.chunk_by(|a, b| is_running(&a.0) && is_running(&b.0)) {
+        renderer.run_end = run[run.len() - 1].1.end;
+        for (event, range) in run {
+            renderer.event(event.clone(), range.clone());
+        }
     }
     (renderer.writer.rows, renderer.code_blocks)
 }
@@ -56,6 +67,13 @@ struct Renderer<'a, 'b> {
     atoms: &'a [Atom],
     /// The end of the last inline text, or of what holds it.
     shown_until: usize,
+    /// The end of the text and line breaks that follow each other with no markup between them. An atom must end by then.
+    run_end: usize,
+    /// The end of the last formula that was typeset. The later events of its lines show nothing.
+    typeset_until: usize,
+    /// Whether more text may follow.
+    is_growing: bool,
+    is_in_heading: bool,
     offset: usize,
     options: &'a mut Markdown<'b>,
     writer: RowWriter,
@@ -93,6 +111,7 @@ impl<'a> Renderer<'a, '_> {
                     self.end_line();
                 }
             }
+            Event::SoftBreak | Event::HardBreak if range.start < self.typeset_until => {}
             // Models break lines on purpose, in verse and addresses.
             Event::SoftBreak | Event::HardBreak => self.end_line(),
             Event::TaskListMarker(is_done) => self.task(is_done, range),
@@ -111,6 +130,7 @@ impl<'a> Renderer<'a, '_> {
         match tag {
             Tag::Heading { level, .. } => {
                 self.end_block();
+                self.is_in_heading = true;
                 let style = self.role(ColorRole::Heading);
                 self.push_style(match level {
                     HeadingLevel::H1 | HeadingLevel::H2 | HeadingLevel::H3 => style.bold(),
@@ -197,6 +217,7 @@ impl<'a> Renderer<'a, '_> {
 
     /// Ends a heading. The first two levels have a rule under them, so that they stand out without colour.
     fn end_heading(&mut self, level: HeadingLevel) {
+        self.is_in_heading = false;
         let width = unwrapped_width(&self.line).min(self.writer.text_width());
         self.end_line();
         match level {
@@ -314,22 +335,67 @@ impl<'a> Renderer<'a, '_> {
     }
 
     /// Shows these bytes of running text, with its atoms in their own form.
-    fn prose(&mut self, mut range: Range<usize>) {
+    fn prose(&mut self, range: Range<usize>) {
+        let mut from = range.start.max(self.typeset_until);
         while let Some((atom, rest)) = self.atoms.split_first().filter(|(atom, _)| atom.bytes.start < range.end) {
             self.atoms = rest;
-            if atom.bytes.start < range.start || atom.bytes.end > range.end {
+            if atom.bytes.start < from || atom.bytes.end > self.run_end {
                 continue;
             }
-            self.show(range.start..atom.bytes.start, self.style());
-            match atom.kind {
+            self.show_any(from..atom.bytes.start);
+            from = match atom.kind {
                 AtomKind::FootnoteReference => {
                     let text = footnotes::shown(&self.text[atom.bytes.clone()]);
                     self.line.push(self.symbol(text, self.role(ColorRole::Link), atom.bytes.clone()));
+                    atom.bytes.end
                 }
-            }
-            range.start = atom.bytes.end;
+                AtomKind::Formula { is_quoted } => {
+                    self.formula(atom.bytes.clone(), is_quoted).unwrap_or(atom.bytes.start)
+                }
+            };
         }
-        self.show(range, self.style());
+        self.show_any(from..range.end);
+        self.shown_until = range.end;
+    }
+
+    /// Shows these bytes in the current style, if there are any.
+    fn show_any(&mut self, range: Range<usize>) {
+        if !range.is_empty() {
+            self.show(range, self.style());
+        }
+    }
+
+    /// Typesets the formula at `bytes`, and returns where the text goes on. Returns `None` if it stays as written.
+    fn formula(&mut self, bytes: Range<usize>, is_quoted: bool) -> Option<usize> {
+        // What follows a dollar may yet show that it starts a price or a variable.
+        if self.is_growing && bytes.end == self.text.len() && self.text.ends_with('$') {
+            return None;
+        }
+        let Found { formula, is_display, stands_alone } = formulas::read(self.text, bytes.clone(), is_quoted)?;
+        let width = self.writer.full_width().saturating_sub(DISPLAY_INDENT);
+        let has_room = is_display && self.table.is_none() && !self.is_in_heading;
+        let rows = if has_room { formula.display(width)? } else { vec![formula.inline()?] };
+        self.typeset_until = bytes.end;
+        if let [row] = &rows[..]
+            && !(has_room && stands_alone)
+        {
+            self.line.push(self.symbol(row.trim(), self.style(), bytes.clone()));
+            return Some(bytes.end);
+        }
+
+        let is_tall = rows.len() > 1;
+        self.end_line();
+        self.writer.wants_gap |= is_tall;
+        for text in rows {
+            // Slanted or struck out, the parts of brackets and bars would not join.
+            for mut row in wrap(&[self.symbol(text, Style::new(), bytes.clone())], width) {
+                row.spans.insert(0, Span::gap(DISPLAY_INDENT));
+                self.writer.push(row);
+            }
+        }
+        self.writer.wants_gap |= is_tall;
+        self.typeset_until = self.text.len() - self.text[bytes.end..].trim_start_matches([' ', '\t']).len();
+        Some(self.typeset_until)
     }
 
     /// A span that stands for these bytes of the text.

@@ -5,7 +5,7 @@ use crate::text::{MARGIN, READABLE_WIDTH};
 use crate::theme::Theme;
 use crate::{ColorDepth, Themes};
 
-fn texts<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<String> {
+pub(super) fn texts<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<String> {
     let text =
         |row: &Row| row.spans.iter().map(|span| span.text.as_str()).collect::<String>()[MARGIN..].trim_end().to_owned();
     rows.into_iter().map(text).collect()
@@ -123,6 +123,8 @@ fn streamed_text_looks_like_the_whole() {
         "[this]: http://a.b",
         "$$\na\n=\n- b\n$$",
         "# Sum $$",
+        "\\[\n\\frac{a}{b}\n\\] or $x^2$",
+        "\\begin{align}\na &= b \\\\\n&= c\n\\end{align}",
         "12\n+ 3\n----",
         "A claim[^1].",
         "[^1]: A note\n\n    in two parts",
@@ -138,7 +140,7 @@ fn streamed_text_looks_like_the_whole() {
 
 #[test]
 fn any_mix_of_markers_is_laid_out_within_its_width() {
-    let pieces = "$,$$,\\[,\\],\\,*,_,~~,~~~,=,+ ,7,：,](a.b),<a://b>,![,[x] ,[^1],[^1]: ,[^,word ,\n,\n\n,\r,```,**,`,- ,1. ,> ,# ,---,|,|-|\n,[a],: ,(b),<b>,&#27;,    ,\t,\x1b,漢,👍🏽,\u{301}";
+    let pieces = "$,$$,\\frac12,x^2,\\begin{cases},\\end{cases},\\[,\\],\\,*,_,~~,~~~,=,+ ,7,：,](a.b),<a://b>,![,[x] ,[^1],[^1]: ,[^,word ,\n,\n\n,\r,```,**,`,- ,1. ,> ,# ,---,|,|-|\n,[a],: ,(b),<b>,&#27;,    ,\t,\x1b,漢,👍🏽,\u{301}";
     let (pieces, mut random) = (pieces.split(',').collect::<Vec<_>>(), fastrand::Rng::with_seed(1));
     for _ in 0..3000 {
         let text: String = (0..24).map(|_| *random.choice(&pieces).unwrap()).collect();

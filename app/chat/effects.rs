@@ -36,6 +36,7 @@ impl EventLoop {
             Effect::RestoreCache(id) => self.work.restore_cache(id),
             Effect::ListModels(settings) => self.work.list_models(&settings),
             Effect::ListQuantizations { of, settings } => self.work.list_quantizations(of, &settings),
+            Effect::ForgetPath(path) => self.work.forget_model(path),
             Effect::RememberModel(name) => self.storage.run(Job::RememberModel(name)),
             Effect::SaveSettings { model, settings } => {
                 let file = self.work.save_settings(&model, &settings)?.display().to_string();

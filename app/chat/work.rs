@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use crate::abort::Abort;
 use crate::load_options::load_options;
 use crate::models::hub::{self, HubId};
-use crate::models::{self, Catalogue, Model, Source};
+use crate::models::{self, Catalogue, MemoryBudget, Model, Recorder, Source, Speeds};
 use crate::worker::{Events, RequestHandle, RequestId, Worker};
 use crate::{history, memory};
 
@@ -43,6 +43,9 @@ pub struct Work {
     listing: Control,
     /// The end of a reply, which is held back until its page faults have been passed on.
     held: Option<Event>,
+    /// The model that the worker was last asked to load.
+    loading: Option<Model>,
+    recorder: Recorder,
 }
 
 enum TaskResult {
@@ -53,6 +56,7 @@ enum TaskResult {
 impl Work {
     pub fn start(known_mistakes: Vec<Diagnostic>, kernels: Kernels, caches: Caches) -> Self {
         let ((worker, events), (sender, arrivals)) = (Worker::start(), unbounded_channel());
+        let results = ResultSender(sender.clone());
         Self {
             known_mistakes,
             kernels,
@@ -67,6 +71,8 @@ impl Work {
             reading_ahead: Vec::new(),
             listing: Control::default(),
             held: None,
+            loading: None,
+            recorder: Recorder::start(move |failure| results.input(Input::Problem(failure))),
         }
     }
 
@@ -87,7 +93,7 @@ impl Work {
         }
     }
 
-    /// Waits until the KV caches are written, and returns the diagnostics of that.
+    /// Waits until the KV caches and the models' paths and speeds are written, and returns the caches' diagnostics.
     pub async fn finish(&mut self) -> Vec<Diagnostic> {
         self.listing.cancel();
         let mut notes = Vec::new();
@@ -98,6 +104,7 @@ impl Work {
                 notes.push(note);
             }
         }
+        let _ = self.recorder.written().await;
         notes
     }
 
@@ -111,9 +118,23 @@ impl Work {
             TaskResult::Downloaded(model, mut options) => {
                 // Other programs have come and gone during the download.
                 options.memory_free = memory::free();
-                self.control = self.worker.load(&model, options).control;
+                self.start_load(*model, options);
                 None
             }
+        }
+    }
+
+    fn start_load(&mut self, model: Model, options: LoadOptions) {
+        self.control = self.worker.load(&model, options).control;
+        self.loading = Some(model);
+    }
+
+    /// Keeps what an outcome tells about a model, for the picker.
+    fn record(&mut self, outcome: &Outcome) {
+        match (outcome, &self.loading) {
+            (Outcome::Loaded(report), Some(model)) => self.recorder.loaded(model, report),
+            (Outcome::Replied { usage, .. }, _) => self.recorder.replied(usage),
+            _ => {}
         }
     }
 
@@ -124,6 +145,9 @@ impl Work {
                 self.reading_ahead.remove(index);
             }
             return is_wanted.then_some(Input::ReadAhead(event));
+        }
+        if let Event::Finished(outcome) = &event {
+            self.record(outcome);
         }
         match (self.cache_requests.contains(&id), event) {
             (true, Event::Diagnostic(diagnostic)) => Some(Input::Problem(diagnostic)),
@@ -206,12 +230,11 @@ impl Work {
         let mut options = load_options(&settings.or(&model.settings()), self.kernels);
         options.draft = draft.and_then(|draft| draft.path());
         let Some(id) = model.missing().cloned() else {
-            self.control = self.worker.load(&model, options).control;
-            return;
+            return self.start_load(model, options);
         };
         let control = self.control.clone();
         spawn_blocking(move || {
-            let fetch = || fetch(model, &id, options, download, &control, &results);
+            let fetch = || fetch(model, &id, catalogue.active_share(&id), options, download, &control, &results);
             let hint = "This is a bug in sconce; please report it.";
             let panicked =
                 |_| Err(Diagnostic::new(Code::InternalError, id.to_string(), "The download panicked.", hint).into());
@@ -226,23 +249,41 @@ impl Work {
         std::mem::take(&mut self.listing).cancel();
         let (catalogue, listing, results) = (self.catalogue(), self.listing.clone(), ResultSender(self.sender.clone()));
         let options = load_options(settings, self.kernels);
+        let written = self.recorder.written();
         spawn_blocking(move || {
+            let _ = written.blocking_recv();
             let stored = catalogue.stored();
-            let entries = catalogue.list(&stored, &models::MemoryBudget::new(&options));
-            results.input(Input::Models { entries: entries.clone(), free_bytes: memory::free() });
+            let budget = MemoryBudget::new(&options);
+            let mut entries = catalogue.list(&stored, &budget);
+            let mut speeds = Speeds::load(&options, &budget);
+            let send = |entries: &[ModelEntry]| {
+                results.input(Input::Models { entries: entries.to_vec(), free_bytes: options.memory_free });
+            };
+            // Models that are here can be chosen at once. An offer to download has to wait for its speed.
+            if !stored.is_empty() && speeds.needs_measuring() {
+                send(&entries);
+            }
+            catalogue.recommend(&mut entries, &mut speeds);
+            send(&entries);
             for (stored, mut entry) in stored.into_iter().zip(entries).take_while(|_| !listing.is_cancelled()) {
-                models::examine(&catalogue, stored, &mut entry, options.clone());
+                models::examine(&catalogue, stored, &mut entry, options.clone(), &mut speeds);
                 results.input(Input::Examined(Box::new(entry)));
             }
         });
     }
 
+    /// Takes a remembered path off the list of models.
+    pub fn forget_model(&self, path: String) {
+        self.recorder.forget(path);
+    }
+
     pub fn list_quantizations(&mut self, of: String, settings: &Settings) {
-        let (model, options) = (self.catalogue().resolve(&of), load_options(settings, self.kernels));
+        let catalogue = self.catalogue();
+        let (model, options) = (catalogue.resolve(&of), load_options(settings, self.kernels));
         self.in_background(move || {
             let found = model.and_then(|model| match &model.source {
                 Source::Hub(id) => {
-                    models::quantizations(id, &options, &Control::default()).or_else(|abort| match abort {
+                    catalogue.quantizations(id, &options, &Control::default()).or_else(|abort| match abort {
                         Abort::Failed(diagnostic) => Err(diagnostic),
                         Abort::Cancelled => Ok(Vec::new()),
                     })
@@ -309,6 +350,7 @@ fn describe(model: &Model, draft: Option<&Model>) -> ModelInfo {
 fn fetch(
     model: Model,
     id: &HubId,
+    active_share: Option<f64>,
     options: LoadOptions,
     download: bool,
     control: &Control,
@@ -323,15 +365,19 @@ fn fetch(
     let (total, missing) = (plan.total_bytes(), plan.missing_bytes());
     let left = (missing < total - total / 100).then(|| format!("{} left", sconce_session::format::bytes(missing)));
     let substituted = plan.gone_tag().map(|tag| format!("in place of {tag}, which is gone"));
-    Ok(TaskResult::Input(Input::Offer(Box::new(ModelEntry {
+    let budget = MemoryBudget::new(&options);
+    let mut offer = ModelEntry {
         name: plan.id().to_string(),
         format: plan.format(),
         bytes: Some(total),
         place: Place::Download,
-        about: substituted.into_iter().chain(left).collect::<Vec<_>>().join(" · "),
-        verdict: Some(models::MemoryBudget::new(&options).verdict(total)),
+        verdict: Some(budget.verdict(total)),
         ..ModelEntry::default()
-    }))))
+    };
+    let speed = Speeds::load(&options, &budget).of_row(&offer, active_share);
+    let speed = speed.map(|speed| format!("{} tok/s, estimated", speed.marked()));
+    offer.about = substituted.into_iter().chain(left).chain(speed).collect::<Vec<_>>().join(" · ");
+    Ok(TaskResult::Input(Input::Offer(Box::new(offer))))
 }
 
 #[cfg(test)]

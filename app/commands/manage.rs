@@ -1,11 +1,12 @@
 //! `sconce pull`, `list` and `rm`.
 
 use sconce_protocol::{Code, Diagnostic};
-use sconce_session::{Place, Verdict, format};
+use sconce_session::{ModelEntry, Place, format};
 use serde_json::json;
 
 use super::CommandError;
 use super::runner::Runner;
+use crate::config::Config;
 use crate::models::hub::{self, HubId, cache};
 use crate::models::{MemoryBudget, Source};
 
@@ -48,6 +49,10 @@ fn hub_id(runner: &Runner, text: &str, hint: &str) -> Result<HubId, Diagnostic> 
 }
 
 pub fn list(runner: &mut Runner, all: bool) -> Result<(), CommandError> {
+    // A mistake in `config.toml` may have cost its model folders.
+    for mistake in Config::load().1 {
+        runner.console.report(mistake);
+    }
     let source = |name: &str| match runner.catalogue.resolve(name).ok()?.source {
         Source::Hub(id) => Some(id.to_string()),
         Source::Path(path) => Some(path.display().to_string()),
@@ -57,7 +62,7 @@ pub fn list(runner: &mut Runner, all: bool) -> Result<(), CommandError> {
     let mut table = vec![["NAME", "FORMAT", "SIZE", "WHERE"].map(str::to_owned)];
     let stored = runner.catalogue.stored();
     let rows = runner.catalogue.list(&stored, &MemoryBudget::default()).into_iter();
-    let (unusable, catalogue): (Vec<_>, Vec<_>) = rows.partition(|row| row.verdict == Some(Verdict::Unsupported));
+    let (unusable, catalogue): (Vec<_>, Vec<_>) = rows.partition(ModelEntry::is_unusable);
     for model in stored {
         let id = (model.store == cache::STORE).then(|| source(&model.name)).flatten();
         let path = model.path.display().to_string();

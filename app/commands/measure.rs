@@ -10,7 +10,7 @@ use serde_json::json;
 use super::runner::Runner;
 use super::{CommandError, usage};
 use crate::cli::{Bench, Inspect, Score};
-use crate::models::{Model, Source};
+use crate::models::{Model, Source, Stopwatch};
 use crate::{files, memory};
 
 pub async fn inspect(runner: &mut Runner<'_>, arguments: &Inspect) -> Result<(), CommandError> {
@@ -107,6 +107,13 @@ pub async fn bench(runner: &mut Runner<'_>, arguments: &Bench) -> Result<(), Com
         other => return Err(other.into()),
     };
     let peak = memory::peak();
+    // The picker shows the speed of a reply in a new conversation.
+    if let Some(rate) = rates.decode_tps.filter(|_| arguments.step == 1 && arguments.depth == 0)
+        && let Some(stopwatch) = Stopwatch::new(&model, &report)
+        && let Err(failure) = stopwatch.record_benchmark(arguments.generate, rate)
+    {
+        runner.console.tell(&format!("The picker will not show this speed. {}: {}", failure.subject, failure.message));
+    }
     runner.console.record(json!({
         "device": device, "threads": threads, "load_ms": load_ms,
         "prefill_tps": rates.prefill_tps, "decode_tps": rates.decode_tps, "peak_memory_bytes": peak,

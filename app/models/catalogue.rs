@@ -34,7 +34,11 @@ pub(super) struct Entry {
     pub format: String,
     pub bytes: Option<u64>,
     pub licence: String,
+    /// The share of the weights that a token reads, if that is not all of them.
+    active_share: Option<f64>,
     pub recommend: Option<u32>,
+    /// Whether the user gave the rank, which then holds at any speed and download size.
+    pub is_ranked_by_user: bool,
 }
 
 impl Catalogue {
@@ -45,12 +49,13 @@ impl Catalogue {
         (catalogue, warnings)
     }
 
-    fn built_in() -> (Self, Vec<Diagnostic>) {
+    pub(super) fn built_in() -> (Self, Vec<Diagnostic>) {
         let mut catalogue = Self::default();
         let warnings = toml_file::read("the built-in models.toml", BUILT_IN, |root| catalogue.add_all(root));
         for entry in catalogue.entries.values_mut() {
             entry.advised_sampling = std::mem::take(&mut entry.settings.sampling);
             entry.built_in = true;
+            entry.is_ranked_by_user = false;
         }
         (catalogue, warnings)
     }
@@ -103,6 +108,13 @@ impl Catalogue {
         }
     }
 
+    /// The share of its weights that a token reads, if an entry describes the repository of `id`.
+    pub fn active_share(&self, id: &HubId) -> Option<f64> {
+        let is_same = |other: HubId| other.repository().eq_ignore_ascii_case(id.repository());
+        let entries = self.entries.values().filter(|entry| HubId::parse(&entry.source).is_some_and(is_same));
+        entries.filter_map(Entry::active_share).next()
+    }
+
     fn add_all(&mut self, root: &mut Table) {
         root.table("models", |models| models.each_table(|name, table| self.add(name, table)));
     }
@@ -113,6 +125,7 @@ impl Catalogue {
         let settings = Settings::read_toml(table);
         let (about, format, licence) = (table.get("about"), table.get("format"), table.get("licence"));
         let (bytes, recommend) = (table.checked("size_gb", config::gigabytes), table.get("recommend"));
+        let active_share = table.checked("active_share", share);
         let base = match (source, server, self.entries.get(name)) {
             (Some(_), Some(_), _) => return table.complain("has both a source and a url", "Remove one of them."),
             (Some(source), None, Some(known)) if source == known.source => known.clone(),
@@ -132,7 +145,9 @@ impl Catalogue {
             format: format.unwrap_or(base.format),
             bytes: bytes.or(base.bytes),
             licence: licence.unwrap_or(base.licence),
+            active_share: active_share.or(base.active_share),
             recommend: recommend.or(base.recommend),
+            is_ranked_by_user: recommend.is_some(),
             ..base
         };
         self.entries.insert(name.to_owned(), entry);
@@ -142,6 +157,11 @@ impl Catalogue {
 impl Entry {
     pub fn source(&self) -> Option<Source> {
         self.model().map(|model| model.source)
+    }
+
+    /// The share of its weights that a token reads. A built-in entry that gives none is a dense model.
+    pub fn active_share(&self) -> Option<f64> {
+        self.active_share.or(self.built_in.then_some(1.0))
     }
 
     pub fn why_missing(&self) -> String {
@@ -164,6 +184,10 @@ impl Entry {
             }
         }
     }
+}
+
+fn share(value: f64) -> Result<f64, String> {
+    if value > 0.0 && value <= 1.0 { Ok(value) } else { Err(format!("it must be above 0 and at most 1, not {value}")) }
 }
 
 /// Resolves any MODEL but a name in the catalogue. The model gets its full name.

@@ -1,19 +1,30 @@
 //! Whether a model will fit in memory.
 
 use sconce_engine::{Control, Engine, USUAL_CONTEXT, with_room_to_spare};
-use sconce_protocol::{Code, Diagnostic, Event, LoadOptions, LoadReport, Memory, Outcome, Request};
+use sconce_protocol::{Code, Device, Diagnostic, Event, LoadOptions, LoadReport, Memory, Outcome, Request};
 use sconce_session::{ModelEntry, Verdict};
 
-use super::{Catalogue, InstalledModel};
+use super::{Catalogue, InstalledModel, Speeds};
 
 /// The working memory that a download is taken to need, on the host and on a GPU. Only its headers would tell.
 const USUAL_WORKING_BYTES: u64 = 100_000_000;
 const USUAL_GPU_WORKING_BYTES: u64 = 1_000_000_000;
 
 /// Reads the headers of a model on this machine, and fills in `entry` from them. It never waits for the chat's engine.
-pub fn examine(catalogue: &Catalogue, stored: InstalledModel, entry: &mut ModelEntry, mut options: LoadOptions) {
-    let of_entry = catalogue.entries.get(&stored.name).and_then(|entry| entry.settings.context);
-    options.context = options.context.or(of_entry).or(stored.modelfile.settings.context);
+pub fn examine(
+    catalogue: &Catalogue,
+    stored: InstalledModel,
+    entry: &mut ModelEntry,
+    mut options: LoadOptions,
+    speeds: &mut Speeds,
+) {
+    let of_entry = catalogue.entries.get(&stored.name).map(|entry| entry.settings.clone()).unwrap_or_default();
+    let own = of_entry.or(&stored.modelfile.settings);
+    options.context = options.context.or(own.context);
+    options.threads = options.threads.or(own.threads);
+    if options.device == Device::Auto {
+        options.device = own.device.unwrap_or_default();
+    }
     let free = options.memory_free;
     let (mut outcome, mut diagnostics) = check(&stored, options.clone());
     // With its memory unchecked, a model that is too big still gives its report.
@@ -28,7 +39,11 @@ pub fn examine(catalogue: &Catalogue, stored: InstalledModel, entry: &mut ModelE
         return;
     };
     let falls_back = diagnostics.iter().any(|diagnostic| diagnostic.code == Code::DeviceFallback);
-    entry.verdict = Some(verdict_for_report(&report, falls_back, free));
+    let verdict = verdict_for_report(&report, falls_back, free);
+    entry.verdict = Some(verdict);
+    if !matches!(verdict, Verdict::TooBig { .. }) {
+        entry.speed = speeds.of_installed(&stored.path, &report);
+    }
     entry.format.clone_from(&report.format);
     entry.report = Some(*report);
 }
@@ -75,13 +90,18 @@ impl MemoryBudget {
         Self { host: options.memory_free, gpu: sconce_engine::gpu_memory_free(options), context: options.context }
     }
 
+    /// The GPU's memory that is left for a model. It is `None` if there is no GPU, or if the GPU is full.
+    pub(super) fn gpu_room(&self) -> Option<u64> {
+        self.gpu?.checked_sub(USUAL_GPU_WORKING_BYTES)
+    }
+
     /// The verdict on a download. Only the size of its weights is known, so its KV cache is taken to be typical for
     /// that size.
     pub fn verdict(&self, weights_bytes: u64) -> Verdict {
         let usual_cache = (weights_bytes / 4).clamp(200_000_000, 1_200_000_000);
         let cache = (usual_cache / USUAL_CONTEXT as u64).saturating_mul(self.context.unwrap_or(USUAL_CONTEXT) as u64);
         let needed = weights_bytes.saturating_add(cache).saturating_add(USUAL_WORKING_BYTES);
-        let Some(gpu) = self.gpu.and_then(|gpu| gpu.checked_sub(USUAL_GPU_WORKING_BYTES)) else {
+        let Some(gpu) = self.gpu_room() else {
             return verdict(needed, self.host);
         };
         match verdict(needed, Some(gpu)) {

@@ -1,20 +1,21 @@
 //! One list of the catalogue and of every store on the machine.
 
 use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 
 use sconce_engine::Control;
-use sconce_protocol::LoadOptions;
+use sconce_protocol::{Diagnostic, LoadOptions};
 use sconce_session::{ModelEntry, Place, Verdict};
 
 use super::catalogue::Entry;
 use super::hub::{self, HubId, cache};
 use super::stores::{self, InstalledModel};
-use super::{Catalogue, MemoryBudget, Source};
+use super::{Catalogue, MemoryBudget, Source, Speeds, remembered};
 use crate::abort::Abort;
 
 impl Catalogue {
-    /// Lists the models of `stored`, then the catalogue's other entries, then the models that their store shows to be
-    /// unusable. It reads no headers, so an installed model has no verdict before [`examine`](super::examine).
+    /// Lists the models of `stored`, then the catalogue's other entries, then what cannot be used. It reads no headers,
+    /// so an installed model has no verdict before [`examine`](super::examine).
     pub fn list(&self, stored: &[InstalledModel], budget: &MemoryBudget) -> Vec<ModelEntry> {
         let mut rows: Vec<_> = stored.iter().map(|model| self.local_row(model)).collect();
         let local: HashSet<_> = rows.iter().map(|row| row.name.clone()).collect();
@@ -24,20 +25,35 @@ impl Catalogue {
         rows.extend(others);
         let refused = stores::refused().filter(|(_, refusal)| !self.entries.contains_key(&refusal.subject));
         rows.extend(refused.map(|(store, refusal)| ModelEntry {
-            about: format!("{} {}", refusal.message, refusal.hint),
-            name: refusal.subject,
             origin: store.to_owned(),
             verdict: Some(Verdict::Unsupported),
-            ..ModelEntry::default()
+            ..row_about(refusal)
         }));
 
-        let candidates = self.entries.iter().filter(|(_, entry)| entry.recommend.is_some());
-        let candidates = candidates.filter_map(|(name, entry)| Some((name, entry.bytes?))).collect();
-        let fitting = recommend(candidates, budget);
-        for row in rows.iter_mut().filter(|row| fitting.contains(&&row.name)) {
-            row.rank = self.entries[&row.name].recommend;
-        }
+        let (paths, mistakes) = remembered::all();
+        rows.extend(paths.into_iter().filter(|path| !self.entries.contains_key(path)).filter_map(row_if_gone));
+        let problems = stores::problems().into_iter().chain(mistakes);
+        rows.extend(problems.map(|problem| ModelEntry { place: Place::Problem, ..row_about(problem) }));
         rows
+    }
+
+    /// The GGUF quantizations that a Hub repository offers, smallest first, each with its verdict and its speed on this
+    /// machine.
+    pub fn quantizations(
+        &self,
+        id: &HubId,
+        options: &LoadOptions,
+        control: &Control,
+    ) -> Result<Vec<ModelEntry>, Abort> {
+        let mut entries = hub::quantizations(id, control)?;
+        let budget = MemoryBudget::new(options);
+        let mut speeds = Speeds::load(options, &budget);
+        let active_share = self.active_share(id);
+        for entry in &mut entries {
+            entry.verdict = entry.bytes.map(|bytes| budget.verdict(bytes));
+            entry.speed = speeds.of_row(entry, active_share);
+        }
+        Ok(entries)
     }
 
     /// The models on this machine. One that the catalogue names is listed by that name.
@@ -53,15 +69,27 @@ impl Catalogue {
             };
             named.push(match by_path.get(&path) {
                 Some(&model) => InstalledModel { name: name.clone(), ..model.clone() },
-                None => InstalledModel::at(name, &path),
+                None => InstalledModel::at(name, "path", &path),
             });
         }
         let taken: HashSet<_> = named.iter().map(|model| model.path.clone()).collect();
+        let mut listed: HashSet<_> = named.iter().map(|model| real_path(&model.path)).collect();
         for mut model in found.into_iter().filter(|model| !taken.contains(&model.path)) {
-            if self.entries.contains_key(&model.name) {
+            let real = real_path(&model.path);
+            // The catalogue's names and the working folder's files come before the names in a store.
+            let means_another = Path::new(&model.name).canonicalize().is_ok_and(|here| here != real);
+            if self.entries.contains_key(&model.name) || means_another && model.store != cache::STORE {
                 model.name = model.path.display().to_string();
             }
-            named.push(model);
+            if listed.insert(real) || model.store != stores::OWN_FOLDER {
+                named.push(model);
+            }
+        }
+        for name in remembered::all().0 {
+            let path = Path::new(&name);
+            if path.exists() && listed.insert(real_path(path)) {
+                named.push(InstalledModel::at(&name, remembered::STORE, path));
+            }
         }
         named
     }
@@ -74,19 +102,39 @@ impl Catalogue {
             bytes: Some(model.bytes),
             place: Place::Local,
             origin: model.store.to_owned(),
+            is_remembered: model.store == remembered::STORE,
             ..ModelEntry::default()
         }
     }
 }
 
-/// The GGUF quantizations that a Hub repository offers, smallest first, each with its verdict on this machine.
-pub fn quantizations(id: &HubId, options: &LoadOptions, control: &Control) -> Result<Vec<ModelEntry>, Abort> {
-    let mut entries = hub::quantizations(id, control)?;
-    let budget = MemoryBudget::new(options);
-    for entry in &mut entries {
-        entry.verdict = entry.bytes.map(|bytes| budget.verdict(bytes));
+fn real_path(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+}
+
+fn row_about(problem: Diagnostic) -> ModelEntry {
+    ModelEntry {
+        about: format!("{} {}", problem.message, problem.hint),
+        name: problem.subject,
+        ..ModelEntry::default()
     }
-    Ok(entries)
+}
+
+/// The row of a remembered path that no longer leads to anything. It stays listed, since its disk may come back.
+fn row_if_gone(path: String) -> Option<ModelEntry> {
+    let about = match Path::new(&path).try_exists() {
+        Ok(true) => return None,
+        Ok(false) => "Nothing is at this path any more. It may have moved, or be on a disk that is not mounted.".into(),
+        Err(error) => format!("The path cannot be reached: {error}."),
+    };
+    Some(ModelEntry {
+        name: path,
+        about,
+        origin: remembered::STORE.to_owned(),
+        verdict: Some(Verdict::Missing),
+        is_remembered: true,
+        ..ModelEntry::default()
+    })
 }
 
 fn distant_row(name: &str, entry: &Entry, budget: &MemoryBudget) -> ModelEntry {
@@ -108,26 +156,5 @@ fn distant_row(name: &str, entry: &Entry, budget: &MemoryBudget) -> ModelEntry {
             about: entry.why_missing(),
             ..row
         },
-    }
-}
-
-/// Picks the candidates that fit with room to spare, or else the smallest.
-fn recommend<T>(mut candidates: Vec<(T, u64)>, budget: &MemoryBudget) -> Vec<T> {
-    candidates.sort_by_key(|(_, bytes)| *bytes);
-    let fitting = candidates.partition_point(|(_, bytes)| budget.verdict(*bytes) == Verdict::Fits);
-    candidates.into_iter().take(fitting.max(1)).map(|(name, _)| name).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_recommendation_follows_the_free_memory() {
-        for (free, expected) in [(100e6, 1), (2e9, 1), (7e9, 2), (16e9, 3)] {
-            let budget = MemoryBudget { host: Some(free as u64), ..MemoryBudget::default() };
-            let candidates = vec![("large", 6_200_000_000), ("small", 270_000_000), ("medium", 2_700_000_000)];
-            assert_eq!(recommend(candidates, &budget), ["small", "medium", "large"][..expected]);
-        }
     }
 }

@@ -5,6 +5,11 @@ mod draft;
 mod fit;
 pub mod hub;
 mod listing;
+mod lock;
+mod recommend;
+mod recorder;
+mod remembered;
+mod speed;
 mod stores;
 
 use std::path::{Path, PathBuf};
@@ -15,7 +20,8 @@ use sconce_session::Settings;
 pub use catalogue::{Catalogue, save_settings};
 pub use draft::unused_on_server;
 pub use fit::{MemoryBudget, examine};
-pub use listing::quantizations;
+pub use recorder::Recorder;
+pub use speed::{Speeds, Stopwatch};
 pub use stores::InstalledModel;
 use stores::Modelfile;
 

@@ -1,1 +1,131 @@
-//! Tests.
+//! The picker: the first run, remembered paths, the user's own folders and the speeds.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::assemble::assemble;
+use crate::support::pty::{ENTER, ESC, IDLE, Pty};
+use crate::support::{MockHub, Sandbox};
+use crate::{open, with_cases};
+
+#[track_caller]
+fn see_row(chat: &mut Pty, cells: &[&str]) -> String {
+    let row = |chat: &Pty| chat.lines().into_iter().find(|line| cells.iter().all(|cell| line.contains(cell)));
+    row(chat.wait_until(&cells.join(" "), |chat| row(chat).is_some())).unwrap()
+}
+
+/// Changes what sconce has measured, so that a test can stand on a machine of any speed.
+fn edit_speeds(sandbox: &Sandbox, change: impl FnOnce(&mut Value)) {
+    let file = sandbox.home().join("speeds.json");
+    let mut speeds = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    change(&mut speeds);
+    fs::write(file, speeds.to_string()).unwrap();
+}
+
+#[test]
+fn the_first_run_welcomes_and_recommends_by_speed() {
+    let sandbox = Sandbox::new();
+    let mut chat = Pty::start(&sandbox, &[]);
+    chat.see("Welcome to sconce").see("No models on this machine yet").see("Recommended ›");
+    chat.see("estimated from the memory's bandwidth").ctrl('d').exits_with(0);
+
+    edit_speeds(&sandbox, |speeds| speeds["bandwidths"][0]["bytes_per_second"] = json!(2e9));
+    let mut chat = Pty::start(&sandbox, &[]);
+    chat.see("Welcome to sconce").see("Recommended › smollm2-135m");
+    see_row(&mut chat, &["smollm2-135m", "270 MB", "~6.7 tok/s"]);
+    chat.press("smol").see_no("Welcome").ctrl('u').ctrl('d').exits_with(0);
+
+    // The user's own rank holds at any speed.
+    sandbox.write("sconce/models.toml", "[models.ours]\nsource = 'we/ours:Q8_0'\nsize_gb = 0.4\nrecommend = 99");
+    let mut chat = Pty::start(&sandbox, &[]);
+    see_row(chat.see("Recommended › ours"), &["ours", "~3.0+ tok/s"]);
+}
+
+#[test]
+fn the_question_before_a_download_gives_its_speed() {
+    let (mut sandbox, hub) = (with_cases(&["qwen3"]), MockHub::start());
+    hub.add_folder("tiny/model", &sandbox.path("qwen3"));
+    Pty::start(sandbox.online(&hub), &["tiny/model"]).see("Download tiny/model?").see("+ tok/s, estimated");
+}
+
+#[test]
+fn a_path_that_loaded_is_remembered_until_it_is_forgotten() {
+    let sandbox = with_cases(&["qwen3", "llama", "file-truncated"]);
+    let mut chat = open(&sandbox, &["./qwen3"]);
+    chat.run("/model ./file-truncated").see("qwen3 stays loaded").run("/model ./llama").see("Loaded llama");
+    chat.send("/model").see("llama (loaded)");
+    see_row(&mut chat, &["/qwen3", "remembered", "fits"]);
+    chat.see_no("file-truncated").see_no("Welcome").ctrl('d').exits_with(0);
+
+    fs::rename(sandbox.path("llama"), sandbox.path("moved")).unwrap();
+    let listed = sandbox.run(&["list"]).expect(0);
+    assert!(listed.stdout.contains("/qwen3") && listed.stderr.contains("/llama is not listed"), "{listed:?}");
+    let mut chat = Pty::start(&sandbox, &[]);
+    see_row(&mut chat, &["/llama", "gone"]);
+    chat.see_no("Welcome").press("gone-").see_no("/llama").ctrl('u').press("llama remembered").see_no("/qwen3");
+    chat.see("Nothing is at this path any more").see("Ctrl+X forget").ctrl('x').see_no("/llama").ctrl('u');
+    chat.see("/qwen3").ctrl('x').see("No models on this machine yet").ctrl('d').exits_with(0);
+    assert!(sandbox.path("qwen3/config.json").exists());
+    assert_eq!(sandbox.run(&["list", "--json"]).expect(0).json()["models"], json!([]));
+}
+
+#[test]
+fn a_damaged_file_of_paths_is_reported_and_left_alone() {
+    let sandbox = with_cases(&["qwen3"]);
+    let file = sandbox.write("sconce/model-paths.toml", "paths = ['/kept', ");
+    let mut chat = open(&sandbox, &["./qwen3"]);
+    chat.see("It was left as it is").send("/model").see("Not listed").see("model-paths.toml:1");
+    assert_eq!(fs::read_to_string(file).unwrap(), "paths = ['/kept', ");
+}
+
+#[test]
+fn own_folders_are_listed_and_a_missing_one_is_reported() {
+    let sandbox = Sandbox::new();
+    assemble("qwen3", &sandbox.path("mine/small/Tiny"));
+    sandbox.write("sconce/config.toml", "model_folders = ['~/mine', '~/unplugged']");
+    let mut chat = Pty::start(&sandbox, &[]);
+    see_row(chat.see("Welcome to sconce").see("here already"), &["Tiny", "my folder", "fits", "~"]);
+    see_row(&mut chat, &["unplugged", "The folder does not exist."]);
+    chat.ctrl('x').press(ENTER).see("Loaded Tiny").see(IDLE).send("/model").see("Tiny (loaded)").see_no("remembered");
+}
+
+#[test]
+fn a_reply_turns_the_estimate_into_a_measurement_for_its_threads() {
+    let sandbox = with_cases(&["qwen3"]);
+    sandbox.write("sconce/speeds.json", "damaged");
+    let mut chat = open(&sandbox, &["./qwen3", "--threads", "1"]);
+    chat.run("/set speculate off");
+    chat.run("/set temperature 0").run("/set loop-guard off").run("/set max-tokens 4").run("Hi").send("/model");
+    see_row(&mut chat, &["(loaded)", "fits", "~"]);
+    chat.press(ESC).see(IDLE).run("/set max-tokens 24").run("/retry").send("/model").see("on cpu, as measured");
+    assert!(!see_row(&mut chat, &["(loaded)", "fits"]).contains('~'));
+    chat.ctrl('d').exits_with(0);
+
+    let mut chat = open(&sandbox, &["--threads", "2"]);
+    see_row(chat.send("/model"), &["(loaded)", "fits", "~"]);
+}
+
+#[test]
+fn a_benchmark_gives_its_model_a_speed_and_the_others_an_estimate() {
+    let sandbox = Sandbox::new();
+    assemble("qwen3", &sandbox.path(".lmstudio/models/me/Tiny"));
+    let bench = |flags: &str| {
+        let line = format!("bench Tiny -p 0 -n 16 -r 1 --json {flags}");
+        sandbox.run(&line.split_whitespace().collect::<Vec<_>>()).expect(0).json()["decode_tps"].clone()
+    };
+    let rate = bench("");
+    for unlike_a_reply in ["--step 4", "-d 8", "--kernels reference"] {
+        bench(unlike_a_reply);
+    }
+    edit_speeds(&sandbox, |speeds| {
+        let timing = &mut speeds["models"][0];
+        assert!((timing["rates"][0].as_f64().unwrap() / rate.as_f64().unwrap() - 1.0).abs() < 1e-9, "{timing}");
+        timing["rates"] = json!([12.3]);
+        timing["workload"] = json!({"token_bytes": 540e6, "is_quantized": false});
+    });
+    let mut chat = Pty::start(&sandbox, &[]);
+    see_row(&mut chat, &["Tiny", " 12.3 tok/s"]);
+    see_row(&mut chat, &["smollm2-135m", "~25 tok/s"]);
+    chat.press("smollm2").see("estimated from another model's speed");
+}

@@ -136,6 +136,8 @@ pub enum Effect {
     /// Remembers this model for the next start.
     RememberModel(String),
     ListModels(Settings),
+    /// Takes a remembered path off the list of models.
+    ForgetPath(String),
     ListQuantizations {
         of: String,
         settings: Settings,

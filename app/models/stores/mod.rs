@@ -3,6 +3,7 @@
 mod folders;
 mod modelfile;
 mod ollama;
+mod own;
 mod split;
 
 use std::collections::HashSet;
@@ -12,6 +13,7 @@ use sconce_protocol::Diagnostic;
 use serde_json::Value;
 
 pub use self::modelfile::Modelfile;
+pub use self::own::STORE as OWN_FOLDER;
 use crate::files;
 use crate::models::hub::cache;
 use crate::models::hub::layout::{self, Variant};
@@ -42,8 +44,8 @@ impl InstalledModel {
     }
 
     /// Describes a folder or file outside any store.
-    pub(super) fn at(name: &str, path: &Path) -> Self {
-        let (name, store) = (name.to_owned(), "path");
+    pub(super) fn at(name: &str, store: &'static str, path: &Path) -> Self {
+        let name = name.to_owned();
         let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
         let names: Vec<_> = files::children(folder).iter().map(|path| files::file_name(path).to_owned()).collect();
         if let Some(variant) = variants_in(folder, &names).iter().find(|variant| variant.path_in(folder) == path) {
@@ -61,14 +63,30 @@ pub fn all() -> Vec<InstalledModel> {
     cached.chain(of_other_programs()).collect()
 }
 
+/// The models of other programs and of the user's own folders. One whose name stands for another goes by its path.
 pub fn of_other_programs() -> Vec<InstalledModel> {
     let mut models: Vec<_> = ollama::all().into_iter().flatten().collect();
-    models.extend(folders::all());
+    let in_ollama = models.len();
+    models.extend(in_folders());
     let mut taken = HashSet::new();
-    for model in models.iter_mut().filter(|model| !taken.insert(model.name.clone())) {
-        model.name = model.path.display().to_string();
+    for (index, model) in models.iter_mut().enumerate() {
+        // Ollama's names come first, in any case and without their `:latest`.
+        let means_ollama = index >= in_ollama && ollama::find(&model.name).is_some();
+        if !taken.insert(model.name.clone()) || means_ollama || model.name.is_empty() {
+            model.name = model.path.display().to_string();
+        }
     }
     models
+}
+
+fn in_folders() -> impl Iterator<Item = InstalledModel> {
+    // The user's folders are searched only if the caller reads that far.
+    folders::all().into_iter().chain(std::iter::once_with(|| own::search().models).flatten())
+}
+
+/// The user's own folders, and the files in them, that could not be listed.
+pub fn problems() -> Vec<Diagnostic> {
+    own::search().problems
 }
 
 /// The models of other programs that sconce cannot run, each as its store and a diagnostic whose subject is the model's
@@ -77,10 +95,11 @@ pub fn refused() -> impl Iterator<Item = (&'static str, Diagnostic)> {
     ollama::all().into_iter().filter_map(Result::err).map(|refusal| (ollama::STORE, refusal))
 }
 
-/// The model of another program that goes by this name, or why sconce cannot run it.
+/// The model of another program or of the user's own folders that goes by this name, or why sconce cannot
+/// run it.
 pub fn find(name: &str) -> Option<Result<InstalledModel, Diagnostic>> {
-    let in_folders = || folders::all().into_iter().find(|model| model.name == name).map(Ok);
-    ollama::find(name).or_else(|| if name.contains('/') { None } else { in_folders() })
+    let named = || in_folders().find(|model| model.name == name).map(Ok);
+    ollama::find(name).or_else(|| if name.is_empty() || name.contains('/') { None } else { named() })
 }
 
 /// The models that the files `names` in `folder` make up.

@@ -19,7 +19,7 @@ mod view;
 pub use attachment::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range};
 pub use conversation::Conversation;
 pub use history::{Export, HistoryEvent, Summary};
-pub use models::{ModelEntry, ModelInfo, Place, Verdict};
+pub use models::{ModelEntry, ModelInfo, Place, Speed, SpeedBasis, Verdict};
 pub use request::ReplyRequest;
 pub use settings::Settings;
 pub use stored::{Header, Id, Persona, ReplyMetadata, SavedConversation, Turn};

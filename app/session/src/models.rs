@@ -1,6 +1,6 @@
 //! What a front end knows about a model.
 
-use sconce_protocol::LoadReport;
+use sconce_protocol::{Device, LoadReport};
 
 use crate::Settings;
 
@@ -38,12 +38,69 @@ pub struct ModelEntry {
     pub about: String,
     /// The model's rank, if the catalogue recommends it for this machine. The highest is offered first.
     pub rank: Option<u32>,
+    /// The speed to expect on this machine. It is unset if the model cannot run, or if nothing tells its speed.
+    pub speed: Option<Speed>,
+    /// Whether the model is listed only because its path once loaded, so that the user can forget it.
+    pub is_remembered: bool,
+}
+
+impl ModelEntry {
+    /// Whether the row stands for something that cannot be loaded as it is.
+    pub fn is_unusable(&self) -> bool {
+        self.place == Place::Problem || matches!(self.verdict, Some(Verdict::Unsupported | Verdict::Missing))
+    }
+}
+
+/// How fast a model generates on this machine, and how that is known.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Speed {
+    pub tokens_per_second: f64,
+    pub basis: SpeedBasis,
+    /// The device that the figure is for.
+    pub device: Device,
+    /// Whether the figure is the CPU's, although a GPU that has not been timed would run the model.
+    pub leaves_out_gpu: bool,
+    /// Whether every weight was taken to be read for each token, although the model may be a mixture of experts.
+    pub assumes_dense: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SpeedBasis {
+    /// This model has been timed on this hardware.
+    Measured,
+    /// The speed is estimated from another model's on this hardware.
+    OtherModels,
+    /// The speed is estimated from the memory's bandwidth.
+    Bandwidth,
+}
+
+impl Speed {
+    pub fn new(tokens_per_second: f64, basis: SpeedBasis, device: Device) -> Self {
+        Self { tokens_per_second, basis, device, leaves_out_gpu: false, assumes_dense: false }
+    }
+
+    /// Spells the tokens a second, to two digits for an estimate and to three for a measurement.
+    pub fn number(&self) -> String {
+        let digits = if self.basis == SpeedBasis::Measured { 3 } else { 2 };
+        let decimals = digits - 1 - self.tokens_per_second.max(1.0).log10().floor() as i32;
+        let step = 10f64.powi(-decimals);
+        format!("{:.*}", decimals.clamp(0, 1) as usize, (self.tokens_per_second / step).round() * step)
+    }
+
+    /// The number, with `~` before it if it is an estimate, and `+` after it if the model may well be faster.
+    pub fn marked(&self) -> String {
+        let before = if self.basis == SpeedBasis::Measured { "" } else { "~" };
+        let after = if self.leaves_out_gpu || self.assumes_dense { "+" } else { "" };
+        format!("{before}{}{after}", self.number())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     #[default]
     Local,
+    /// The row is no model, but a folder or file that could not be listed.
+    Problem,
     Server,
     Download,
 }
@@ -62,4 +119,18 @@ pub enum Verdict {
         by_bytes: u64,
     },
     Unsupported,
+    /// Nothing is at the model's path any more.
+    Missing,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_estimate_is_marked_and_claims_only_two_digits() {
+        let spelled = |basis| [0.84, 6.66, 21.34, 187.2].map(|rate| Speed::new(rate, basis, Device::Cpu).marked());
+        assert_eq!(spelled(SpeedBasis::Measured), ["0.8", "6.7", "21.3", "187"]);
+        assert_eq!(spelled(SpeedBasis::Bandwidth), ["~0.8", "~6.7", "~21", "~190"]);
+    }
 }

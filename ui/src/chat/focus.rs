@@ -161,6 +161,9 @@ impl Chat {
                 self.focus = Focus::Picker(picker);
                 match choice {
                     Choice::Quantizations(of) => self.effects.push(Effect::ListQuantizations { of, settings }),
+                    Choice::Forget(path) => {
+                        self.effects.extend([Effect::ForgetPath(path), Effect::ListModels(settings)])
+                    }
                     Choice::Type => self.field_key(key),
                     _ => {}
                 }

@@ -141,7 +141,7 @@ impl Chat {
         chat.read_ahead = ReadAhead::new(startup.read_ahead);
         chat.begin_conversation(chat.flags.clone());
         match startup.opening {
-            Opening::Picker => chat.open_picker(Picker::default()),
+            Opening::Picker => chat.open_picker(Picker::first_screen()),
             Opening::Model(name) => chat.load(Load::new(name, chat.flags.clone())),
             Opening::Conversation { saved, model } => chat.reopen(*saved, "", model),
         }

@@ -1,22 +1,26 @@
 //! The model picker: one list of every model there is to choose.
 
-use crossterm::event::{KeyCode, KeyEvent};
+mod rows;
+
+use std::collections::HashMap;
+
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::style::Style;
 use sconce_protocol::{Device, Diagnostic};
-use sconce_session::{ModelEntry, Place, Settings, Verdict};
+use sconce_session::{ModelEntry, Place, Settings};
 
-use super::{Page, column, field_row, list_row, list_step, moved};
+pub(crate) use self::rows::verdict_span;
+use self::rows::{columns, describe};
+use super::{Page, field_row, list_row, list_step, moved};
 use crate::cards::{self, LoadedModel};
 use crate::editor::Editor;
 use crate::format::{bytes, count, dotted};
 use crate::text::{Sheet, Span};
 use crate::theme::{ColorRole, Theme};
 
-const FORMAT_WIDTH: usize = 8;
-const SIZE_WIDTH: usize = 8;
-const ORIGIN_WIDTH: usize = 12;
-const VERDICT_WIDTH: usize = 18;
-const DETAIL_ROWS: usize = 3;
+const DETAIL_ROWS: usize = 4;
+/// The widest that the welcome's lines get.
+const WELCOME_WIDTH: usize = 100;
 
 #[derive(Default)]
 pub(crate) struct Picker {
@@ -32,6 +36,8 @@ pub(crate) struct Picker {
     chosen: Option<usize>,
     /// Models that could not be had, and are no longer recommended.
     refused: Vec<String>,
+    /// Whether sconce started with this picker, because it had no model to open.
+    is_first_screen: bool,
 }
 
 pub(crate) enum Choice {
@@ -41,6 +47,8 @@ pub(crate) enum Choice {
     Close,
     Load(String),
     Quantizations(String),
+    /// The user wants this remembered path off the list.
+    Forget(String),
 }
 
 enum Item<'a> {
@@ -50,6 +58,13 @@ enum Item<'a> {
 }
 
 impl Item<'_> {
+    fn entry(&self) -> Option<&ModelEntry> {
+        match self {
+            Self::Typed(_) => None,
+            Self::Model(entry) => Some(entry),
+        }
+    }
+
     fn name(&self) -> String {
         match self {
             Self::Typed(text) => (*text).to_owned(),
@@ -59,8 +74,20 @@ impl Item<'_> {
 }
 
 impl Picker {
+    pub fn first_screen() -> Self {
+        Self { is_first_screen: true, ..Self::default() }
+    }
+
     pub fn listed(&mut self, mut entries: Vec<ModelEntry>, free_bytes: Option<u64>) {
         entries.sort_by_key(|entry| entry.place);
+        // A row keeps what its headers told until they have been read again, so that it does not blink.
+        let examined = self.models.take().into_iter().flatten().filter(|known| known.report.is_some());
+        let mut examined: HashMap<_, _> = examined.map(|known| (known.name.clone(), known)).collect();
+        for entry in entries.iter_mut().filter(|entry| entry.place == Place::Local && entry.verdict.is_none()) {
+            if let Some(known) = examined.remove(&entry.name) {
+                *entry = known;
+            }
+        }
         (self.models, self.free_bytes) = (Some(entries), free_bytes);
     }
 
@@ -91,9 +118,16 @@ impl Picker {
         self.problem = None;
         let items = self.items();
         let (index, length) = (self.index(&items), items.len());
+        let entry = items.get(index).and_then(Item::entry);
+        let is_remembered = entry.is_some_and(|entry| entry.is_remembered);
+        let is_problem = entry.is_some_and(|entry| entry.place == Place::Problem);
         match (key.code, items.get(index).map(Item::name)) {
             (KeyCode::Esc | KeyCode::Tab, _) if self.variants.is_some() => self.filter_changed(),
             (KeyCode::Esc, _) => return Choice::Close,
+            (KeyCode::Enter | KeyCode::Tab, _) if is_problem => {}
+            (KeyCode::Char('x'), Some(name)) if is_remembered && key.modifiers == KeyModifiers::CONTROL => {
+                return Choice::Forget(name);
+            }
             (KeyCode::Enter, Some(name)) => return Choice::Load(name),
             (KeyCode::Tab, Some(name)) => {
                 (self.variants, self.chosen) = (Some((name.clone(), None)), None);
@@ -115,7 +149,9 @@ impl Picker {
             let text = format!("{} {} {}", entry.name, entry.format, entry.origin).to_lowercase();
             wanted.split_whitespace().all(|word| text.contains(word))
         };
-        let found: Vec<&ModelEntry> = self.models.iter().flatten().filter(matches).collect();
+        let mut found: Vec<&ModelEntry> = self.models.iter().flatten().filter(matches).collect();
+        let offered = self.offered();
+        found.sort_by_key(|entry| offered.is_none_or(|offered| offered.name != entry.name));
         // A whole Hub id means that repository, even if others start with it.
         let is_id = typed.split_once('/').is_some_and(|(_, name)| !name.is_empty());
         let as_typed =
@@ -125,34 +161,49 @@ impl Picker {
 
     fn index(&self, items: &[Item]) -> usize {
         let typed = self.filter.text().trim();
-        let offered = self.recommended().filter(|_| !self.has_models());
-        let is_default = |item: &Item| match item {
-            Item::Model(entry) if typed.is_empty() => offered == Some(&entry.name),
-            item => item.name() == typed,
-        };
-        self.chosen.or_else(|| items.iter().position(is_default)).unwrap_or(0).min(items.len().saturating_sub(1))
+        let as_typed = || items.iter().position(|item| item.name() == typed);
+        self.chosen.or_else(as_typed).unwrap_or(0).min(items.len().saturating_sub(1))
     }
 
-    fn recommended(&self) -> Option<&String> {
+    fn recommended(&self) -> Option<&ModelEntry> {
         let candidates =
             self.models.iter().flatten().filter(|it| it.rank.is_some() && !self.refused.contains(&it.name));
-        candidates.max_by_key(|it| it.rank).map(|best| &best.name)
+        candidates.max_by_key(|it| it.rank)
+    }
+
+    /// The recommended model while it heads the list, as it does on a machine with no models until something is typed.
+    fn offered(&self) -> Option<&ModelEntry> {
+        self.recommended().filter(|_| !self.has_models() && self.is_whole_list())
+    }
+
+    fn is_whole_list(&self) -> bool {
+        self.variants.is_none() && self.filter.text().trim().is_empty()
     }
 
     fn has_models(&self) -> bool {
-        let mut local = self.models.iter().flatten().filter(|entry| entry.place == Place::Local);
-        local.any(|entry| entry.verdict != Some(Verdict::Unsupported))
+        self.models.iter().flatten().any(|entry| entry.place == Place::Local && !entry.is_unusable())
+    }
+
+    /// Whether the welcome heads the list. A user with a remembered path has been here before.
+    fn welcomes(&self) -> bool {
+        let is_new = |models: &Vec<ModelEntry>| !models.iter().any(|entry| entry.is_remembered);
+        self.is_first_screen && self.is_whole_list() && self.models.as_ref().is_some_and(is_new)
     }
 
     pub fn page(&self, theme: &Theme, width: usize, loaded: Option<&LoadedModel>, settings: &Settings) -> Page {
         let items = self.items();
         let chosen = self.index(&items);
-        let (body, focus) = self.list(theme, width, &items, chosen, loaded);
+        let welcomes = self.welcomes();
+        let mut body = Sheet::new(width);
+        if welcomes {
+            body.rows = self.welcome(theme, width).rows;
+        }
+        let focus = self.list(&mut body, theme, &items, chosen, loaded);
         let mut details = Sheet::new(width);
         match (&self.problem, items.get(chosen)) {
             (Some(problem), _) => cards::diagnostic(&mut details, theme, problem, 0),
             (None, Some(Item::Model(entry))) => {
-                describe(&mut details, theme, entry, self.recommended() == Some(&entry.name))
+                describe(&mut details, theme, entry, self.recommended().is_some_and(|best| best.name == entry.name))
             }
             (None, Some(Item::Typed(_))) => {
                 let text = "A folder, a .gguf file, or a Hub id: owner/name, or owner/name:Q4_K_M for one GGUF. \
@@ -173,11 +224,36 @@ impl Picker {
             context.map(|context| format!("context {}", count(context))).unwrap_or_default(),
         ]);
         let field = Some(field_row(theme, &self.filter, "Type to filter, or enter a Hub id or a path", width));
-        let keys = match self.variants {
-            Some(_) => "↑↓ move · Enter load · Esc back",
-            None => "↑↓ move · Enter load · Tab other quantizations · Esc close",
+        let keys = match items.get(chosen).and_then(Item::entry) {
+            _ if self.variants.is_some() => "↑↓ move · Enter load · Esc back",
+            Some(entry) if entry.is_remembered => "↑↓ move · Enter load · Ctrl+X forget this path · Esc close",
+            Some(entry) if entry.place == Place::Problem => "↑↓ move · Esc close",
+            Some(entry) if entry.place == Place::Download => {
+                "↑↓ move · Enter download · Tab other quantizations · Esc close"
+            }
+            _ => "↑↓ move · Enter load · Tab other quantizations · Esc close",
         };
-        Page { title: "Models", aside, field, banner: self.banner(), body, focus, details, keys }
+        let banner = self.banner().filter(|_| !welcomes);
+        Page { title: "Models", aside, field, banner, body, focus, details, keys }
+    }
+
+    fn welcome(&self, theme: &Theme, width: usize) -> Sheet {
+        let mut sheet = Sheet::new(width.min(WELCOME_WIDTH));
+        let greeting = [
+            Span::new("Welcome to sconce", theme.style(ColorRole::Accent).bold()),
+            Span::new(", a chat with language models that run on your own machine.", Style::new()),
+        ];
+        sheet.styled(Span::gap(2), &greeting);
+        let advice = if self.has_models() {
+            "Choose one of the models that are here already, or download another. /model brings you back to this list."
+        } else if self.offered().is_none() {
+            "No models on this machine yet. Choose one to download, or type the path of one."
+        } else {
+            "No models on this machine yet. The first one below is chosen by its speed here, its memory and its \
+             download size. sconce asks before it downloads."
+        };
+        sheet.text(Span::gap(2), advice, Style::new());
+        sheet
     }
 
     fn banner(&self) -> Option<String> {
@@ -190,113 +266,50 @@ impl Picker {
         }
     }
 
-    /// Lays out the list, and returns it with the index of the chosen row.
+    /// Adds the list to `sheet`, and returns the index of the chosen row.
     fn list(
         &self,
+        sheet: &mut Sheet,
         theme: &Theme,
-        width: usize,
         items: &[Item],
         chosen: usize,
         loaded: Option<&LoadedModel>,
-    ) -> (Sheet, usize) {
-        let (mut sheet, mut focus) = (Sheet::new(width), 0);
-        let muted = theme.style(ColorRole::Muted);
+    ) -> usize {
+        let width = sheet.width;
         let label = |entry: &ModelEntry| match loaded {
             Some(model) if model.info.name == entry.name => format!("{} (loaded)", entry.name),
             _ => entry.name.clone(),
         };
         let all =
             self.models.iter().flatten().chain(self.variants.iter().flat_map(|(_, found)| found.iter().flatten()));
-        let longest = all.map(|entry| label(entry).chars().count()).max().unwrap_or(0);
+        let longest = all.map(|entry| Span::new(label(entry), Style::new()).width()).max().unwrap_or(0);
+        let starts_with_offer = self.offered().is_some();
         let mut section = None;
+        let mut focus = 0;
         for (index, item) in items.iter().enumerate() {
-            let place = if let Item::Model(entry) = item { Some(entry.place) } else { None };
-            if self.variants.is_none() && (index == 0 || place != section) {
-                if index > 0 || !self.has_models() {
+            let title = match item.entry().map(|entry| entry.place) {
+                _ if index == 0 && starts_with_offer => "Recommended",
+                None => "As typed",
+                Some(Place::Local) => "On this machine",
+                Some(Place::Problem) => "Not listed",
+                Some(Place::Server) => "On a server",
+                Some(Place::Download) => "To download",
+            };
+            if self.variants.is_none() && section.replace(title) != Some(title) {
+                if !sheet.rows.is_empty() || !self.has_models() {
                     sheet.blank();
                 }
-                sheet.label(&[Span::gap(2), Span::new(section_title(place), muted.bold())], &[]);
-                section = place;
+                sheet.label(&[Span::gap(2), Span::new(title, theme.style(ColorRole::Muted).bold())], &[]);
             }
             let spans = match item {
                 Item::Typed(text) => vec![Span::new(*text, Style::new())],
-                Item::Model(entry) => columns(theme, entry, label(entry), longest, width),
+                Item::Model(entry) => columns(theme, entry, &label(entry), longest, width),
             };
-            focus = if index == chosen { sheet.rows.len() } else { focus };
+            if index == chosen {
+                focus = sheet.rows.len();
+            }
             sheet.push(list_row(theme, spans, index == chosen, width));
         }
-        (sheet, focus)
+        focus
     }
-}
-
-fn section_title(place: Option<Place>) -> &'static str {
-    match place {
-        None => "As typed",
-        Some(Place::Local) => "On this machine",
-        Some(Place::Server) => "On a server",
-        Some(Place::Download) => "To download",
-    }
-}
-
-/// The columns of a model's row. A narrow screen keeps only the name, the size and the verdict.
-fn columns(theme: &Theme, entry: &ModelEntry, label: String, longest: usize, width: usize) -> Vec<Span> {
-    let muted = theme.style(ColorRole::Muted);
-    let size = format!("{:>SIZE_WIDTH$}  ", entry.bytes.map(bytes).unwrap_or_default());
-    let mut rest = vec![Span::gap(2), Span::new(size, muted)];
-    if width >= 76 {
-        rest.splice(1..1, column(Span::new(&entry.format, muted), FORMAT_WIDTH));
-        rest.extend(column(Span::new(&entry.origin, muted), ORIGIN_WIDTH - 1));
-        rest.push(Span::gap(1));
-    }
-    let room = width.saturating_sub(2 + rest.iter().map(Span::width).sum::<usize>() + VERDICT_WIDTH).max(14);
-    let mut spans = column(Span::new(without_owner(label, room), Style::new()), longest.clamp(20.min(room), room));
-    if entry.place == Place::Server {
-        spans.extend([Span::gap(2), Span::new(&entry.origin, muted)]);
-        return spans;
-    }
-    spans.extend(rest);
-    spans.push(verdict_span(theme, entry.verdict));
-    spans
-}
-
-/// Shortens a long Hub id or path to its last part, which tells more than its start.
-fn without_owner(name: String, room: usize) -> String {
-    match name.rsplit_once('/') {
-        Some((_, last)) if name.chars().count() > room => last.to_owned(),
-        _ => name,
-    }
-}
-
-pub(crate) fn verdict_span(theme: &Theme, verdict: Option<Verdict>) -> Span {
-    let (text, role) = match verdict {
-        None => (String::new(), ColorRole::Muted),
-        Some(Verdict::Fits) => ("fits".to_owned(), ColorRole::Success),
-        Some(Verdict::Tight) => ("tight".to_owned(), ColorRole::Warning),
-        Some(Verdict::CpuOnly) => ("CPU only".to_owned(), ColorRole::Warning),
-        Some(Verdict::PartlyOnCpu) => ("partly on CPU".to_owned(), ColorRole::Warning),
-        Some(Verdict::FromDisk) => ("slow, from disk".to_owned(), ColorRole::Warning),
-        Some(Verdict::TooBig { by_bytes }) => (format!("too big by {}", bytes(by_bytes)), ColorRole::Error),
-        Some(Verdict::Unsupported) => ("unsupported".to_owned(), ColorRole::Muted),
-    };
-    Span::new(text, theme.style(role))
-}
-
-fn describe(sheet: &mut Sheet, theme: &Theme, entry: &ModelEntry, recommended: bool) {
-    let muted = theme.style(ColorRole::Muted);
-    let mut facts = vec![if recommended { "recommended for this machine" } else { "" }.to_owned()];
-    if let Some(report) = &entry.report {
-        let reasons = if report.reasons { "reasons" } else { "" }.to_owned();
-        facts = vec![cards::shape(report), reasons, format!("context up to {}", count(report.context_limit))];
-    }
-    facts.retain(|fact| !fact.is_empty());
-    let facts: String = facts.iter().map(|fact| format!(" · {fact}")).collect();
-    sheet.label(&[Span::new(&entry.name, Style::new().bold()), Span::new(facts, muted)], &[]);
-    if let Some(report) = &entry.report {
-        let memory = report.memory;
-        let [total, weights, cache, working] =
-            [memory.total_bytes(), memory.weights_bytes, memory.cache_bytes, memory.working_bytes].map(bytes);
-        let needs = format!("Needs {total}: weights {weights} + cache {cache} + working memory {working}");
-        sheet.label(&[Span::new(needs, muted)], &[]);
-    }
-    sheet.text(Span::default(), &entry.about, muted);
 }

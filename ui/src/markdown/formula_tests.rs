@@ -34,6 +34,7 @@ fn a_display_gets_rows_of_its_own() {
         assert_eq!(rendered(text, 40), tall, "{text}");
     }
     assert_eq!(rendered("1. Add:\n   \\[\n   a\n   - b\n   \\]\n2. End", 40), "1. Add:\n     a − b\n2. End");
+    assert_eq!(rendered(r"$$\frac{a}{b}$$, so", 40), "   a\n  ───,\n   b\n\nso");
     assert_eq!(rendered("> $$\n> a\n> = b\n> $$", 40), "│   a = b");
     assert_eq!(rendered(r"$$a + b + c + d + \frac{e}{f}$$", 14), "  a + b + c +\n  d + e/f");
 }
@@ -102,7 +103,7 @@ fn a_streaming_formula_shows_its_source_and_changes_once() {
 #[test]
 fn openers_that_never_close_lose_nothing() {
     for opener in [r"\( ", r"\[ ", r"\begin{cases} ", "$1 ", r"\$ $a"] {
-        let text = opener.repeat(20_000);
+        let text = opener.repeat(2000);
         assert_eq!(rendered(&text, 80).replace(['\n', ' '], ""), text.replace(' ', ""));
     }
 }

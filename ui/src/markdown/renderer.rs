@@ -366,15 +366,15 @@ impl<'a> Renderer<'a, '_> {
     }
 
     /// Typesets the formula at `bytes`, and returns where the text goes on. Returns `None` if it stays as written.
-    fn formula(&mut self, bytes: Range<usize>, is_quoted: bool) -> Option<usize> {
+    fn formula(&mut self, mut bytes: Range<usize>, is_quoted: bool) -> Option<usize> {
         // What follows a dollar may yet show that it starts a price or a variable.
         if self.is_growing && bytes.end == self.text.len() && self.text.ends_with('$') {
             return None;
         }
-        let Found { formula, is_display, stands_alone } = formulas::read(self.text, bytes.clone(), is_quoted)?;
+        let Found { mut formula, is_display, stands_alone } = formulas::read(self.text, bytes.clone(), is_quoted)?;
         let width = self.writer.full_width().saturating_sub(DISPLAY_INDENT);
         let has_room = is_display && self.table.is_none() && !self.is_in_heading;
-        let rows = if has_room { formula.display(width)? } else { vec![formula.inline()?] };
+        let mut rows = if has_room { formula.display(width)? } else { vec![formula.inline()?] };
         self.typeset_until = bytes.end;
         if let [row] = &rows[..]
             && !(has_room && stands_alone)
@@ -383,6 +383,14 @@ impl<'a> Renderer<'a, '_> {
             return Some(bytes.end);
         }
 
+        // A full stop or a comma would be left on a row of its own.
+        if let Some(mark @ ('.' | ',')) = self.text[bytes.end..self.run_end].chars().next() {
+            formula.punctuate(mark);
+            if let Some(punctuated) = formula.display(width) {
+                rows = punctuated;
+                bytes.end += 1;
+            }
+        }
         let is_tall = rows.len() > 1;
         self.end_line();
         self.writer.wants_gap |= is_tall;

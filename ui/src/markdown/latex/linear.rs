@@ -41,7 +41,9 @@ pub fn would_join(before: &Node, node: &Node) -> bool {
 fn joins_script(before: &Node, is_open: bool, node: &Node) -> bool {
     let lacks_base = matches!(node, Node::Scripts(scripts) if scripts.base == Node::symbol("", Class::Ordinary));
     let is_apart = before.is_space() || node.is_space() || node.text().starts_with(' ') || node.text() == ".";
-    !is_apart && (lacks_base || is_open && !matches!(node.class(), Class::Close | Class::Punctuation))
+    // A name with a subscript takes its arguments directly, as in `p_θ(x)`.
+    let is_call = matches!((before, node.base()), (Node::Scripts(name), Node::Fenced { .. }) if name.above.is_empty());
+    !is_apart && (lacks_base || is_open && !is_call && !matches!(node.class(), Class::Close | Class::Punctuation))
 }
 
 /// The text of the node at `index`, with the parentheses that its neighbours call for.
@@ -150,9 +152,10 @@ fn fraction(
         }
     }
     let unsigned = if above.first()?.text() == "−" { &above[1..] } else { above };
-    let is_differential = |nodes: &[Node]| nodes.first().is_some_and(|it| matches!(it.base().text(), "d" | "∂"));
+    let is_differential = |nodes: &[Node]| nodes.first().is_some_and(|it| matches!(it.base().text(), "d" | "∂" | "Δ"));
     let is_derivative = is_differential(above) && is_differential(below) && factors(below) == Some(2);
-    let is_bare_below = factors(below) == Some(1) || is_derivative;
+    let is_root = matches!(below, [Node::Root { index, .. }] if index.is_empty());
+    let is_bare_below = factors(below) == Some(1) || is_derivative || is_root;
     let numerator = enclosed(numerator.text, numerator.is_open || factors(unsigned).is_none());
     let denominator = enclosed(denominator.text, denominator.is_open || !is_bare_below);
     Some(enclosed(format!("{numerator}/{denominator}"), !stands_alone))

@@ -9,7 +9,7 @@ mod symbols;
 #[cfg(test)]
 mod tests;
 
-use self::node::{GridKind, Node};
+use self::node::{Class, GridKind, Node};
 
 pub struct Formula(Vec<Node>);
 
@@ -17,6 +17,18 @@ impl Formula {
     /// Parses a formula without its delimiters. Returns `None` if any part of it is unknown, or it is past a limit.
     pub fn parse(tex: &str) -> Option<Self> {
         parser::parse(tex).map(Self)
+    }
+
+    /// Adds the punctuation of the sentence around the formula to its last equation.
+    pub fn punctuate(&mut self, mark: char) {
+        let mark = Node::symbol(mark, Class::Punctuation);
+        if let [Node::Grid(grid)] = &mut self.0[..]
+            && let Some(cell) = grid.rows.last_mut().and_then(|row| row.last_mut())
+        {
+            cell.push(mark);
+        } else {
+            self.0.push(mark);
+        }
     }
 
     /// The formula as one line, if it has such a form.

@@ -47,7 +47,7 @@ impl Layout {
             // A fraction's bar would run into a minus or another bar, and a script into the next script.
             let touches = blocks.last().is_some_and(|last| {
                 let (before, node) = (&nodes[index - 1], &nodes[index]);
-                let is_apart = before.is_space() || node.is_space() || node.class() == Class::Punctuation;
+                let is_apart = before.is_space() || node.is_space() || matches!(node.text(), "," | ";" | ".");
                 let has_bar = matches!(before, Node::Fraction(..)) || matches!(node, Node::Fraction(..));
                 !is_apart && (has_bar || last.is_tall() && block.is_tall() || linear::would_join(before, node))
             });
@@ -126,7 +126,10 @@ impl Layout {
         let rise = base.baseline.max(usize::from(!above.is_empty()));
         let drop = (base.height() - base.baseline - 1).max(usize::from(!below.is_empty()));
         let mut column: Vec<Block> = (0..=rise + drop).map(|_| Block::gap(0)).collect();
-        if let Some(above) = row(if above == "∘" { "°" } else { &above }) {
+        // Small characters look right only on a row of the base.
+        let above = linear::raised(&above).filter(|_| rise == base.baseline || above == "∘").unwrap_or(above);
+        let below = linear::lowered(&below).filter(|_| base.baseline + drop < base.height()).unwrap_or(below);
+        if let Some(above) = row(&above) {
             column[0] = above;
         }
         if let Some(below) = row(&below) {

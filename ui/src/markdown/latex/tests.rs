@@ -48,6 +48,7 @@ fn scripts_are_small_where_unicode_has_the_characters_and_grouped_where_not() {
         (r"v_{\text{avg}}t + a_{i,j} + x_by", "v_avg t + aᵢ,ⱼ + x_b y"),
         (r"90^\circ, A^\top A^{-1}, z^*w", "90°, AᵀA⁻¹, z* w"),
         (r"x^2{}^{14}C", "x² ¹⁴C"),
+        (r"p_\theta(x) = m c^2 dt", "p_θ(x) = mc² dt"),
     ]);
 }
 
@@ -122,7 +123,7 @@ fn a_display_stacks_fractions_limits_and_scripts() {
     assert_display(roots, 19, &["x = (−b ± √(b² − 4ac))/(2a)"]);
     assert_display(r"\sum_{k=0}^{\infty} -\frac1k", 40, &[" ∞     1", " ∑  − ───", "k=0    k"]);
     assert_display(r"e^{i\pi} + x^2", 40, &[" iπ", "e   + x²"]);
-    assert_display(r"(\frac{a}{b})^2", 40, &["⎛ a ⎞2", "⎜───⎟", "⎝ b ⎠"]);
+    assert_display(r"(\frac{a}{b})^2", 40, &["⎛ a ⎞²", "⎜───⎟", "⎝ b ⎠"]);
     assert_display(r"\boxed{x = 2}", 40, &["┌───────┐", "│ x = 2 │", "└───────┘"]);
     assert_display(
         r"\underbrace{a + b}_{n} = \overline{c + d}",

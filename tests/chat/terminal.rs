@@ -66,8 +66,8 @@ fn a_panic_restores_the_terminal_unless_another_thread_caught_it() {
 fn code_gets_its_colours_once_its_grammar_is_ready() {
     let (sandbox, _server) = scripted([openai::says("```rust\nfn main() {}\n```")]);
     let mut chat = open(&sandbox, &["script"]);
-    let row = chat.run("Hi").lines().iter().position(|line| line == "fn main() {}").unwrap() as u16;
-    chat.wait_until("colour", |chat| chat.terminal().cell(row, 0).unwrap().fgcolor() != vt100::Color::Default);
+    let row = chat.run("Hi").lines().iter().position(|line| line.trim() == "fn main() {}").unwrap() as u16;
+    chat.wait_until("colour", |chat| chat.terminal().cell(row, 4).unwrap().fgcolor() != vt100::Color::Default);
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn any_size_is_drawn_during_a_reply() {
     chat.resize(1, 1).wait_until("one cell", |chat| chat.screen() == "s");
     gate.open();
     chat.resize_and_wait(120, 40).see(&("word ".repeat(100) + "last")).see(IDLE);
-    assert!(chat.lines().contains(&"word ".repeat(24).trim_end().to_owned()), "{}", chat.screen());
+    assert!(chat.lines().contains(&format!(" {}", " word".repeat(19))), "{}", chat.screen());
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn the_terminals_answers_choose_the_theme_and_are_not_typed() {
 fn a_drag_copies_and_the_mouse_can_be_left_to_the_terminal() {
     let (sandbox, _server) = scripted([openai::says("**Man**")]);
     let mut chat = open(&sandbox, &["script"]);
-    let row = 1 + chat.run("Hi").lines().iter().position(|line| line == "Man").unwrap();
+    let row = 1 + chat.run("Hi").lines().iter().position(|line| line == "  Man").unwrap();
     chat.press(&format!("\x1b[<0;1;{row}M\x1b[<32;9;{row}M\x1b[<0;9;{row}m"))
         .see("Sent 7 characters to the terminal's");
     // The expected text is the output of `printf '**Man**' | base64`.

@@ -216,13 +216,13 @@ fn the_main_screen() {
 
 ▸ Thought for 12 s · 214 tokens                                   Ctrl+O
 
-Use a BufReader:
+  Use a BufReader:
 
-── rust ─────────────────────────────────────────────────── /copy code 1
-for line in reader.lines() {}
-────────────────────────────────────────────────────────────────────────
+  ╭ rust                                                   /copy code 1
+  │ for line in reader.lines() {}
+  ╰
 
-• Each item is a Result.
+  • Each item is a Result.
   17.5 tok/s · first token 2.1 s · prompt 262 (0 cached) · reply 281
 
 

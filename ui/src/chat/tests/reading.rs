@@ -26,7 +26,7 @@ fn resizing_keeps_the_top_line_even_during_a_reply() {
     let mut harness = Harness::new();
     harness.size = (120, 40);
     let before = harness.send("Go").text(&numbered(2000)).press(KeyCode::PageUp).lines();
-    let first_word = before[0].split_inclusive(' ').next().unwrap();
+    let first_word = before[0].trim_start().split_inclusive(' ').next().unwrap();
     for size in [(50, 16), (1, 1), (0, 0), (39, 9), (61, 12)] {
         harness.size = size;
         let lines = harness.lines();

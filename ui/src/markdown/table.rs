@@ -2,7 +2,7 @@
 
 use pulldown_cmark::Alignment;
 
-use crate::text::{Row, Span, fit, unwrapped_width, wrap};
+use crate::text::{Row, Source, Span, fit, unwrapped_width, wrap};
 use crate::theme::{ColorRole, Theme};
 
 /// A column is not squeezed below this width.
@@ -69,8 +69,7 @@ impl Table {
         // Each record repeats the names, so long ones would multiply the text. They stand whole only once.
         let is_needed = body.is_empty() || head.iter().any(|cell| unwrapped_width(cell) > LONGEST_NAME);
         let mut rows = if is_needed { wrap(&head.join(&Span::new(" · ", muted)), width) } else { Vec::new() };
-        let name = |cell: &Vec<Span>| fit(cell, LONGEST_NAME).spans.into_iter().map(|it| Span::new(it.text, it.style));
-        let names: Vec<Vec<Span>> = head.iter().map(|cell| name(cell).collect()).collect();
+        let mut names: Vec<Vec<Span>> = head.iter().map(|cell| fit(cell, LONGEST_NAME).spans).collect();
         for record in body {
             let mut marker = Some(Span::new("• ", muted));
             for (name, cell) in names.iter().zip(record) {
@@ -82,6 +81,8 @@ impl Table {
                     rows.push(row);
                 }
             }
+            // Only the first record's names stand for the head, so that selecting a later one copies no more than itself.
+            names.iter_mut().flatten().for_each(|span| span.source = Source::None);
         }
         rows
     }

@@ -89,6 +89,11 @@ fn a_table_is_a_grid_until_it_is_too_wide() {
 }
 
 #[test]
+fn a_listed_table_keeps_the_source_of_a_formula_in_its_head() {
+    properties::check(b"\x14|$\\alpha$ and more words|b|\n|-|-|\n|a very long cell indeed|and another long one|");
+}
+
+#[test]
 fn code_is_highlighted_by_role() {
     let mut themes = Themes::default();
     themes.add("test", "test.toml", "keyword = \"red\"\nstring = \"green\"");

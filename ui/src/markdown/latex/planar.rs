@@ -157,7 +157,7 @@ impl Layout {
 
         let mut lines: Vec<Block> = rows.into_iter().map(|row| record(grid, row, &widths)).collect();
         let rule = || {
-            let line = record(grid, Vec::new(), &widths);
+            let line = record(grid, widths.iter().map(|_| Block::gap(0)).collect(), &widths);
             Block::text(line.rows[0].replace(' ', "─").replace('│', "┼"))
         };
         if !grid.row_rules.is_empty() {
@@ -176,9 +176,8 @@ impl Layout {
 
 /// One row of a grid, whose columns have these widths.
 fn record(grid: &Grid, cells: Vec<Block>, widths: &[usize]) -> Block {
-    let mut cells = cells.into_iter();
-    let cells: Vec<Block> = widths.iter().map(|_| cells.next().unwrap_or_else(|| Block::gap(0))).collect();
     let whole = Block::beside(&cells);
+    let has_last_rule = cells.len() == widths.len() && grid.column_rules.contains(&widths.len());
     let mut blocks = Vec::new();
     for (column, cell) in cells.into_iter().enumerate() {
         let (gap, alignment) = match grid.kind {
@@ -194,7 +193,7 @@ fn record(grid: &Grid, cells: Vec<Block>, widths: &[usize]) -> Block {
         }
         blocks.push(cell.widened(widths[column], alignment));
     }
-    if grid.column_rules.contains(&widths.len()) {
+    if has_last_rule {
         blocks.extend([Block::gap(1), whole.delimiter('│')]);
     }
     Block::beside(&blocks)

@@ -34,6 +34,8 @@ fn the_first_run_welcomes_and_recommends_by_speed() {
     let mut chat = Pty::start(&sandbox, &[]);
     chat.see("Welcome to sconce").see("Recommended › smollm2-135m");
     see_row(&mut chat, &["smollm2-135m", "270 MB", "~6.7 tok/s"]);
+    chat.resize(40, 24);
+    chat.wait_until("a speed without its unit", |chat| chat.lines().iter().any(|line| line.ends_with(" ~6.7")));
     chat.press("smol").see_no("Welcome").ctrl('u').ctrl('d').exits_with(0);
 
     // The user's own rank holds at any speed.
@@ -45,6 +47,8 @@ fn the_first_run_welcomes_and_recommends_by_speed() {
 #[test]
 fn the_question_before_a_download_gives_its_speed() {
     let (mut sandbox, hub) = (with_cases(&["qwen3"]), MockHub::start());
+    // A smaller model has no estimate.
+    fs::write(sandbox.path("qwen3/model.safetensors"), vec![0; 64_000_000]).unwrap();
     hub.add_folder("tiny/model", &sandbox.path("qwen3"));
     Pty::start(sandbox.online(&hub), &["tiny/model"]).see("Download tiny/model?").see("+ tok/s, estimated");
 }
@@ -75,7 +79,7 @@ fn a_damaged_file_of_paths_is_reported_and_left_alone() {
     let sandbox = with_cases(&["qwen3"]);
     let file = sandbox.write("sconce/model-paths.toml", "paths = ['/kept', ");
     let mut chat = open(&sandbox, &["./qwen3"]);
-    chat.see("It was left as it is").send("/model").see("Not listed").see("model-paths.toml:1");
+    chat.see("It was left as it is").send("/model").see("Could not be listed").see("model-paths.toml:1");
     assert_eq!(fs::read_to_string(file).unwrap(), "paths = ['/kept', ");
 }
 
@@ -85,25 +89,25 @@ fn own_folders_are_listed_and_a_missing_one_is_reported() {
     assemble("qwen3", &sandbox.path("mine/small/Tiny"));
     sandbox.write("sconce/config.toml", "model_folders = ['~/mine', '~/unplugged']");
     let mut chat = Pty::start(&sandbox, &[]);
-    see_row(chat.see("Welcome to sconce").see("here already"), &["Tiny", "my folder", "fits", "~"]);
+    see_row(chat.see("Welcome to sconce").see("here already"), &["Tiny", "my folder", "fits"]);
     see_row(&mut chat, &["unplugged", "The folder does not exist."]);
     chat.ctrl('x').press(ENTER).see("Loaded Tiny").see(IDLE).send("/model").see("Tiny (loaded)").see_no("remembered");
 }
 
 #[test]
-fn a_reply_turns_the_estimate_into_a_measurement_for_its_threads() {
+fn a_reply_that_is_long_enough_gives_a_measurement_for_its_threads() {
     let sandbox = with_cases(&["qwen3"]);
     sandbox.write("sconce/speeds.json", "damaged");
     let mut chat = open(&sandbox, &["./qwen3", "--threads", "1"]);
     chat.run("/set speculate off");
     chat.run("/set temperature 0").run("/set loop-guard off").run("/set max-tokens 4").run("Hi").send("/model");
-    see_row(&mut chat, &["(loaded)", "fits", "~"]);
+    assert!(!see_row(&mut chat, &["(loaded)", "fits"]).contains("tok/s"));
     chat.press(ESC).see(IDLE).run("/set max-tokens 24").run("/retry").send("/model").see("on cpu, as measured");
-    assert!(!see_row(&mut chat, &["(loaded)", "fits"]).contains('~'));
+    assert!(!see_row(&mut chat, &["(loaded)", "fits", "tok/s"]).contains('~'));
     chat.ctrl('d').exits_with(0);
 
     let mut chat = open(&sandbox, &["--threads", "2"]);
-    see_row(chat.send("/model"), &["(loaded)", "fits", "~"]);
+    assert!(!see_row(chat.send("/model"), &["(loaded)", "fits"]).contains("tok/s"));
 }
 
 #[test]

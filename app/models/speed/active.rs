@@ -107,7 +107,7 @@ mod tests {
     use super::*;
 
     /// The expected bytes are sums over the files' tensors, as Python's `gguf` package and the safetensors headers list
-    /// them: each routed expert at the share that a token takes, and no embedding table that is only looked up.
+    /// them: the routed experts' matrices at the share that a token takes, and no table that is only looked up.
     #[test]
     fn a_token_reads_only_the_experts_that_it_takes() {
         for (case, expected) in [
@@ -115,8 +115,8 @@ mod tests {
             ("gguf-gpt-oss", 108_112.0),
             ("gguf-llama-mixtral", 59_008.0),
             ("qwen3_moe", 83_200.0),
-            ("qwen3_5_moe", 116_928.0),
-            ("gemma4-moe", 78_116.0),
+            ("qwen3_5_moe", 116_544.0),
+            ("gemma4-moe", 77_604.0),
         ] {
             let folder = tempfile::TempDir::new().unwrap();
             let path = sconce_assemble::assemble(case, &folder.path().join(case));

@@ -16,14 +16,15 @@ use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, System};
 
 pub use self::timings::Stopwatch;
-use self::timings::{Bandwidth, Timing, Timings, Weights, today};
+use self::timings::{Bandwidth, Timing, Timings, Weights};
 use super::MemoryBudget;
 
 /// The share of the memory's bandwidth that decoding reaches on a CPU. Quantized weights cost more arithmetic for each
 /// byte. See `docs/picker.md` for the measurements.
 const FLOAT_EFFICIENCY: f64 = 0.9;
 const QUANTIZED_EFFICIENCY: f64 = 0.6;
-/// A model that reads less than this for a token runs from the CPU's caches, and says nothing about larger ones.
+/// A model that reads less than this for a token is not bound by the memory. Its speed cannot be estimated, and says
+/// nothing about larger models.
 const LEAST_TELLING_BYTES: f64 = 64e6;
 
 /// The CPU's name, which keeps apart the timings of machines that share a home folder.
@@ -146,7 +147,7 @@ impl Speeds {
 
     /// Estimates from the timings of other models on `hardware`. Without any, it gives the speed on the CPU's `threads`.
     fn estimate(&mut self, workload: Workload, hardware: &Hardware, threads: usize) -> Option<Speed> {
-        if workload.token_bytes < 1.0 {
+        if workload.token_bytes < LEAST_TELLING_BYTES {
             return None;
         }
         if let Some(rate) = self.by_nearest_timing(workload, hardware) {
@@ -176,9 +177,8 @@ impl Speeds {
         timings.filter(|(workload, _)| workload.token_bytes >= LEAST_TELLING_BYTES)
     }
 
-    /// A measurement holds for its day, so that one from a busy moment does not last.
     fn known_bandwidth(&self, cpu: &Hardware) -> Option<f64> {
-        let known = self.timings.bandwidths.iter().find(|known| known.hardware == *cpu && known.day == today());
+        let known = self.timings.bandwidths.iter().find(|known| known.hardware == *cpu && known.is_fresh());
         known.map(|known| known.bytes_per_second).filter(|rate| *rate > 0.0)
     }
 
@@ -188,8 +188,8 @@ impl Speeds {
         }
         let bytes_per_second = bandwidth::measure(cpu.threads.min(usable_cores()))?;
         let keep = |timings: &mut Timings| {
-            timings.bandwidths.retain(|known| known.hardware != *cpu && known.day == today());
-            timings.bandwidths.push(Bandwidth { hardware: cpu.clone(), bytes_per_second, day: today() });
+            timings.bandwidths.retain(|known| known.hardware != *cpu && known.is_fresh());
+            timings.bandwidths.push(Bandwidth::new(cpu.clone(), bytes_per_second));
         };
         keep(&mut self.timings);
         // If the file cannot be written, the next list only measures again.
@@ -209,7 +209,7 @@ impl Speeds {
     /// A machine on which no model has been timed, and whose memory has this bandwidth.
     pub(super) fn with_bandwidth(bytes_per_second: f64, device: Device) -> Self {
         let hardware = Hardware::new(Device::Cpu, 2);
-        let bandwidths = vec![Bandwidth { hardware, bytes_per_second, day: today() }];
+        let bandwidths = vec![Bandwidth::new(hardware, bytes_per_second)];
         Self { timings: Timings { models: Vec::new(), bandwidths }, threads: 2, device }
     }
 }
@@ -255,6 +255,12 @@ mod tests {
         }
         let speed = estimate(&mut speeds);
         assert_eq!((speed.tokens_per_second.round(), speed.basis), (8.0, SpeedBasis::OtherModels));
+    }
+
+    #[test]
+    fn a_model_that_runs_from_the_caches_has_no_estimate() {
+        let mut speeds = Speeds::with_bandwidth(20e9, Device::Cpu);
+        assert_eq!(speeds.of_download(100_000, "bf16", Some(1.0), Verdict::Fits), None);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The speeds that have been measured, and the file that keeps them.
 
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sconce_engine::names::is_model_safetensors;
 use sconce_protocol::{Device, Diagnostic, Kernels, LoadReport, Usage};
@@ -20,6 +20,8 @@ const LONGEST_PROMPT: usize = 2048;
 const RECENT_REPLIES: usize = 5;
 /// How many timings are kept. The one that was renewed longest ago goes first.
 const TIMING_LIMIT: usize = 500;
+/// How long a bandwidth holds. The estimates then stay the same from screen to screen, but a busy moment does not last.
+const BANDWIDTH_LIFETIME: Duration = Duration::from_secs(600);
 
 /// All that has been measured. It is a cache: a file that is damaged counts as empty, and is written anew.
 #[derive(Default, Serialize, Deserialize)]
@@ -44,8 +46,17 @@ pub struct Timing {
 pub struct Bandwidth {
     pub hardware: Hardware,
     pub bytes_per_second: f64,
-    /// The day of the measurement, counted from 1970.
-    pub day: u64,
+    measured_at: SystemTime,
+}
+
+impl Bandwidth {
+    pub fn new(hardware: Hardware, bytes_per_second: f64) -> Self {
+        Self { hardware, bytes_per_second, measured_at: SystemTime::now() }
+    }
+
+    pub fn is_fresh(&self) -> bool {
+        self.measured_at.elapsed().is_ok_and(|age| age < BANDWIDTH_LIFETIME)
+    }
 }
 
 /// Identifies a model under any of its names. The size tells it from another that has since taken its place.
@@ -103,10 +114,6 @@ impl Timings {
         self.models.push(timing);
         self.models.drain(..self.models.len().saturating_sub(TIMING_LIMIT));
     }
-}
-
-pub fn today() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / 86_400
 }
 
 /// Records the speeds of one loaded model.

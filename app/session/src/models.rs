@@ -82,9 +82,10 @@ impl Speed {
     /// Spells the tokens a second, to two digits for an estimate and to three for a measurement.
     pub fn number(&self) -> String {
         let digits = if self.basis == SpeedBasis::Measured { 3 } else { 2 };
-        let decimals = digits - 1 - self.tokens_per_second.max(1.0).log10().floor() as i32;
-        let step = 10f64.powi(-decimals);
-        format!("{:.*}", decimals.clamp(0, 1) as usize, (self.tokens_per_second / step).round() * step)
+        let decimals = |rate: f64| (digits - 1 - rate.max(1.0).log10().floor() as i32).min(1);
+        let step = 10f64.powi(-decimals(self.tokens_per_second));
+        let rounded = (self.tokens_per_second / step).round() * step;
+        format!("{rounded:.*}", decimals(rounded).max(0) as usize)
     }
 
     /// The number, with `~` before it if it is an estimate, and `+` after it if the model may well be faster.
@@ -129,8 +130,9 @@ mod tests {
 
     #[test]
     fn an_estimate_is_marked_and_claims_only_two_digits() {
-        let spelled = |basis| [0.84, 6.66, 21.34, 187.2].map(|rate| Speed::new(rate, basis, Device::Cpu).marked());
-        assert_eq!(spelled(SpeedBasis::Measured), ["0.8", "6.7", "21.3", "187"]);
-        assert_eq!(spelled(SpeedBasis::Bandwidth), ["~0.8", "~6.7", "~21", "~190"]);
+        let rates = [0.84, 6.66, 9.97, 21.34, 99.97, 187.2];
+        let spelled = |basis| rates.map(|rate| Speed::new(rate, basis, Device::Cpu).marked());
+        assert_eq!(spelled(SpeedBasis::Measured), ["0.8", "6.7", "10.0", "21.3", "100", "187"]);
+        assert_eq!(spelled(SpeedBasis::Bandwidth), ["~0.8", "~6.7", "~10", "~21", "~100", "~190"]);
     }
 }

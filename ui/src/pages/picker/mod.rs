@@ -249,8 +249,8 @@ impl Picker {
         } else if self.offered().is_none() {
             "No models on this machine yet. Choose one to download, or type the path of one."
         } else {
-            "No models on this machine yet. The first one below is chosen by its speed here, its memory and its \
-             download size. sconce asks before it downloads."
+            "No models on this machine yet. The recommendation goes by speed, memory and download size. sconce asks \
+             before it downloads anything."
         };
         sheet.text(Span::gap(2), advice, Style::new());
         sheet
@@ -291,7 +291,7 @@ impl Picker {
                 _ if index == 0 && starts_with_offer => "Recommended",
                 None => "As typed",
                 Some(Place::Local) => "On this machine",
-                Some(Place::Problem) => "Not listed",
+                Some(Place::Problem) => "Could not be listed",
                 Some(Place::Server) => "On a server",
                 Some(Place::Download) => "To download",
             };

@@ -30,7 +30,8 @@ pub fn columns(theme: &Theme, entry: &ModelEntry, label: &str, longest: usize, w
         rest.extend(column(Span::new(&entry.origin, muted), ORIGIN_WIDTH));
         rest.push(Span::gap(1));
     }
-    let room = width.saturating_sub(2 + rest.iter().map(Span::width).sum::<usize>() + OUTLOOK_WIDTH).max(14);
+    let left = width.saturating_sub(2 + rest.iter().map(Span::width).sum::<usize>());
+    let room = left.saturating_sub(OUTLOOK_WIDTH).max(14);
     let name_width = longest.clamp(20, NAME_WIDTH).min(room);
     let mut spans = column(Span::new(shortened(label, name_width), Style::new()), name_width);
     match entry.place {
@@ -40,7 +41,7 @@ pub fn columns(theme: &Theme, entry: &ModelEntry, label: &str, longest: usize, w
         }
         Place::Local | Place::Download => {
             spans.extend(rest);
-            spans.extend(outlook(theme, entry));
+            spans.extend(outlook(theme, entry, OUTLOOK_WIDTH.min(left.saturating_sub(name_width))));
             if room - name_width >= ABOUT_WIDTH {
                 spans.extend([Span::gap(3), Span::new(first_sentence(&entry.about), muted)]);
             }
@@ -49,10 +50,10 @@ pub fn columns(theme: &Theme, entry: &ModelEntry, label: &str, longest: usize, w
     spans
 }
 
-/// The verdict, and the speed at the column's right edge. The speed loses its unit beside a long verdict.
-fn outlook(theme: &Theme, entry: &ModelEntry) -> [Span; 2] {
+/// The verdict, and the speed at the column's right edge. The speed loses its unit if room is short.
+fn outlook(theme: &Theme, entry: &ModelEntry, width: usize) -> [Span; 2] {
     let verdict = verdict_span(theme, entry.verdict);
-    let room = OUTLOOK_WIDTH.saturating_sub(verdict.width());
+    let room = width.saturating_sub(verdict.width());
     let mut text = entry.speed.map(|speed| format!(" {} tok/s", speed.marked())).unwrap_or_default();
     if text.len() > room {
         text.truncate(text.len() - " tok/s".len());

@@ -130,15 +130,16 @@ def main() -> None:
         entry = f"[models.smollm3-3b]\nsource = '{arguments.model.absolute()}'\nseed = 1\n"
         Path(home, "models.toml").write_text(entry, encoding="utf-8")
         Path(home, "config.toml").write_text('theme = "dark"\ncache_limit_gb = 0\n', encoding="utf-8")
-        command = ["env", f"SCONCE_HOME={home}", "COLORTERM=truecolor", "NO_COLOR=", str(arguments.sconce.resolve())]
+        # With a home folder of its own, the picker lists none of the models of whoever makes the pictures.
+        folders = [f"{name}={home}" for name in ("HOME", "SCONCE_HOME", "HF_HUB_CACHE")]
+        command = ["env", *folders, "COLORTERM=truecolor", "NO_COLOR=", str(arguments.sconce.resolve())]
         tmux = Tmux(Path(home, "tmux"))
         tmux.run("new-session", "-d", "-x", str(COLUMNS), "-y", str(ROWS), *command, "smollm3-3b")
         try:
             tmux.see("Send a message")
             tmux.send(QUESTION, "tok/s")
             tmux.save(arguments.output / "chat.svg")
-            tmux.send("/model", "Needs")
-            time.sleep(3)  # The other rows' verdicts follow one by one.
+            tmux.send("/model", "as measured")
             tmux.save(arguments.output / "picker.svg")
         finally:
             tmux.run("kill-session")

@@ -14,6 +14,7 @@ fn every_delimiter_is_typeset_in_any_markup() {
         (r"It costs $5, or $x$ times $10.", "It costs $5, or x times $10."),
         (r"**$a*b*c$** and 面积$S$是", "a ∗ b ∗ c and 面积S是"),
         (r"so \begin{pmatrix} a \\ b \end{pmatrix} too", "so (a; b) too"),
+        (r"$\frac13 $, \( a x^2 + 2a xy \) and \[ 9 \]", "1/3, ax² + 2a xy and 9"),
         (r"### Step $$\frac{a}{b}$$", "Step a/b"),
         ("|a|b|\n|-|-|\n|$|x|$|$$\\frac{a}{b}$$|", "a   │ b\n────┼────\n|x| │ a/b"),
     ] {
@@ -57,7 +58,7 @@ fn prices_variables_patterns_and_unknown_formulas_stay_as_written() {
         "run $ ls and then $ cd",
         "$PROJECT_DIR$ or $name$",
         r"s/\(ab\)/\1/ or \(a\|b\) or \([a-z]*\)",
-        r"see \[1\] and \[optional\]",
+        r"see \[1\] and \[optional\] \(or not\)",
         r"$\unknown{x}^2$ and $2^10$",
         "$$\n\\frac{a}{\n$$",
         "$$\na^2",

@@ -38,10 +38,11 @@ pub fn read(text: &str, bytes: Range<usize>, is_quoted: bool) -> Option<Found> {
     let is_meant = match &source[..delimiter] {
         "$" if before.ends_with('$') || after.starts_with('$') => false,
         _ if has_command => true,
-        _ if has_prose(&tex) || is_unfinished(tex.trim()) => false,
+        _ if is_unfinished(tex.trim()) => false,
+        _ if has_prose(&tex) && (source.starts_with('$') || !tex.contains(['=', '^', '+'])) => false,
         "$" | "$$" => !is_money_or_shell(before, &tex, after),
         // Markdown escapes brackets in the same way, as in `see \[1\]`.
-        r"\[" => starts_line && !tex.bytes().all(|byte| byte.is_ascii_digit()) || tex.contains(['=', '^']),
+        r"\[" => starts_line && !tex.bytes().all(|byte| byte.is_ascii_digit()) || tex.contains(['=', '^', ' ']),
         _ => !is_pattern(before, &tex, after),
     };
     let formula = is_meant.then(|| Formula::parse(&tex)).flatten()?;

@@ -111,6 +111,7 @@ impl<'a> Finder<'a> {
                 || inside.len() == 1 && after.starts_with("th");
         let spans_cells = inside.contains(" | ") && !inside.contains(['\\', '(']);
         let is_padded_evenly = inside.starts_with(' ') == inside.ends_with(' ');
-        ((!in_a_word || is_affix) && !spans_cells && is_padded_evenly).then_some(start..end)
+        (!spans_cells && (is_affix && is_padded_evenly || !in_a_word && (is_padded_evenly || inside.starts_with('\\'))))
+            .then_some(start..end)
     }
 }

@@ -33,6 +33,8 @@ fn symbols_are_spaced_as_tex_spaces_them() {
         (r"a \equiv b \pmod{n}, a \bmod n", "a ≡ b (mod n), a mod n"),
         (r"9.8\,\mathrm{m/s}^2 \text{ or 50\% of \$5}", "9.8 m/s² or 50% of $5"),
         (r"50% + 1", "50% + 1"),
+        (r"\$12,\!000,\! 003", "$12,000,003"),
+        (r"\ket{0}\bra{\psi}", "|0⟩⟨ψ|"),
         (r"\operatorname{Var}(X) \tag{2}", "Var(X)    (2)"),
         (r"\boxed{\color{red} 42}", "⟦42⟧"),
     ]);
@@ -98,6 +100,7 @@ fn what_is_unknown_broken_or_in_doubt_is_not_typeset() {
         r"2^10",
         r"x^(n+1)",
         r"x^-1",
+        r"-2 \\le x",
         r"{a+b}^2",
         r"file_name",
         r"a % b",

@@ -23,6 +23,8 @@ impl Parser<'_> {
             "frac" | "dfrac" | "tfrac" | "cfrac" => Node::Fraction(self.operand()?, self.operand()?),
             "binom" | "dbinom" | "tbinom" => Node::Binomial(self.operand()?, self.operand()?),
             "sqrt" => Node::Root { index: self.optional()?, radicand: self.operand()? },
+            "ket" => Node::Fenced { open: Some('|'), body: self.operand()?, close: Some('⟩') },
+            "bra" => Node::Fenced { open: Some('⟨'), body: self.operand()?, close: Some('|') },
             "boxed" => Node::Boxed(self.item()?),
             "fbox" => Node::Boxed(vec![Node::Symbol(self.text()?, Class::Text)]),
             "overbrace" => Node::Stroked(Stroke::Overbrace, self.operand()?),

@@ -69,6 +69,10 @@ impl Parser<'_> {
             if !self.eat_command("\\") {
                 return (!grid.rows.is_empty()).then_some(grid);
             }
+            // Outside an environment, this is a command whose backslash was doubled, as in `\\le`.
+            if self.depth == 0 && self.rest.starts_with(|c: char| c.is_ascii_alphabetic()) {
+                return None;
+            }
             // A row may ask for space under it, as in `\\[4pt]`.
             if let Some((length, rest)) = self.rest.strip_prefix('[').and_then(|rest| rest.split_once(']'))
                 && ["pt", "em", "ex", "mm", "cm"].iter().filter_map(|unit| length.strip_suffix(unit)).any(is_number)

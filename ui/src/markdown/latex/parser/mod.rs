@@ -77,6 +77,8 @@ impl<'a> Parser<'a> {
                     self.script(&mut nodes)?;
                 }
                 '0'..='9' => nodes.push(self.number()),
+                // A negative space takes the space from a comma, as in `1,\!000`.
+                ',' if self.eat(r",\!") => nodes.push(Node::symbol(',', Class::Ordinary)),
                 _ => {
                     let mut item = self.item()?;
                     let is_base = next == '{' && self.rest.trim_start().starts_with(['^', '_']);

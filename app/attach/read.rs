@@ -1,0 +1,61 @@
+//! Reads one file.
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use sconce_engine::Control;
+use sconce_session::{Attachment, MESSAGE_LIMIT, Range, format};
+
+use super::secrets;
+use super::walk::{CREDENTIALS, UNREADABLE};
+use crate::documents::{self, Document, Refusal};
+use crate::files;
+
+/// With a range, a web page is read as its source.
+pub const ALL_LINES: Range = Range { first: 1, last: None };
+
+/// Reads an attached file again, in the way that it was first read. The error is a clause, such as `it is empty`.
+pub fn reread(old: &Attachment, control: &Control) -> Result<Attachment, String> {
+    let path = Path::new(old.path.as_deref().ok_or("it has no path")?);
+    let was_source = old.document.is_none() && is_html(path);
+    let range = old.range.or(was_source.then_some(ALL_LINES));
+    let read = if old.group.is_some() { read_unless_secret } else { read };
+    let Document { text, extracted_from, .. } = read(path, range, control).map_err(|refusal| match refusal {
+        Refusal::Cancelled => "reading was cancelled".to_owned(),
+        Refusal::Refused { reason, .. } => reason,
+    })?;
+    if text.len() > MESSAGE_LIMIT {
+        return Err(format!("its text is over the limit of {}", format::bytes(MESSAGE_LIMIT as u64)));
+    }
+    let tokens = old.tokens.filter(|_| text == old.text);
+    Ok(Attachment { text, tokens, document: extracted_from, is_fresh: true, ..old.clone() })
+}
+
+pub fn read(path: &Path, range: Option<Range>, control: &Control) -> Result<Document, Refusal> {
+    let file =
+        files::open_regular(path).map_err(|error| Refusal::Refused { kind: UNREADABLE, reason: error.to_string() })?;
+    documents::read(file, Some(path), range, control)
+}
+
+/// Reads a file that the user did not name.
+pub fn read_unless_secret(path: &Path, range: Option<Range>, control: &Control) -> Result<Document, Refusal> {
+    let document = read(path, range, control)?;
+    if secrets::holds_secret(&document.text) {
+        return Err(Refusal::Refused { kind: CREDENTIALS, reason: "it holds a private key or a token".to_owned() });
+    }
+    Ok(document)
+}
+
+pub fn sniff(path: &Path) -> io::Result<documents::Kind> {
+    let mut start = Vec::with_capacity(documents::SNIFF_BYTES);
+    files::open_regular(path)?.take(documents::SNIFF_BYTES as u64).read_to_end(&mut start)?;
+    Ok(documents::sniff(&start, Some(path)))
+}
+
+pub fn is_html(path: &Path) -> bool {
+    has_extension(path, &["html", "htm", "xhtml"])
+}
+
+pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|own| extensions.iter().any(|extension| own.eq_ignore_ascii_case(extension)))
+}

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgGroup, Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueHint};
 use clap_complete::Shell;
 use sconce_protocol::Kernels;
 use sconce_session::Settings;
 use sconce_session::settings::MAX_TOKENS;
 
+use crate::history::LAST;
 use crate::setting_flags::{ForLoad, ForReply, SettingFlags, between};
 
 const EXAMPLES: &str = "\
@@ -20,6 +21,7 @@ Examples:
   sconce smollm3-3b                      Chat with a model of the catalogue
   sconce --continue                      Reopen the last conversation
   git diff | sconce ask 'Review this.'   Print one answer
+  sconce history search tokio            Find saved conversations
   sconce pull Qwen/Qwen3-4B-GGUF:Q4_K_M  Download one quantization
   sconce inspect ./model                 Find out why a model is refused
 
@@ -30,7 +32,19 @@ const ASK_EXAMPLES: &str = "\
 Examples:
   sconce ask -m smollm2-135m 'What is the capital of France?'
   sconce ask -m smollm3-3b --think off 'Summarize this.' < notes.txt
-  sconce ask --messages day.json --temperature 0 --json";
+  sconce ask --messages day.json --temperature 0 --json
+  sconce ask -f src -f 'tests/*.rs' -f paper.pdf:3-7 'Does the code follow the paper?'
+  sconce ask -c 'Why not?'";
+
+const HISTORY_EXAMPLES: &str = "\
+ID is an id from the list, or the word last.
+
+Examples:
+  sconce history -n 10
+  sconce history search door code --json
+  sconce history export last notes.md
+  sconce history delete 3f9a01c2
+  sconce --resume 3f9a01c2";
 
 fn version() -> &'static str {
     if cfg!(target_os = "macos") {
@@ -50,9 +64,11 @@ pub struct Cli {
     pub command: Option<Command>,
     /// The model to chat with [default: the one used last]
     pub model: Option<String>,
-    /// Reopen the last conversation
-    #[arg(short = 'c', long = "continue")]
-    pub resume: bool,
+    #[command(flatten)]
+    pub reopen: Reopen,
+    /// The persona to chat with, or off [default: the one in config.toml]
+    #[arg(long, value_name = "NAME")]
+    pub persona: Option<String>,
     // `--completions` and `--man` are flags, because a new command would hide a model of its name.
     /// Print the script that completes commands and flags in a shell
     #[arg(long, value_name = "SHELL", exclusive = true)]
@@ -69,6 +85,9 @@ pub enum Command {
     /// Print one answer
     #[command(after_help = ASK_EXAMPLES, allow_negative_numbers = true)]
     Ask(Box<Ask>),
+    /// List, search, export or delete saved conversations
+    #[command(after_help = HISTORY_EXAMPLES, disable_help_subcommand = true)]
+    History(History),
     /// Load a model and print its load report
     #[command(after_help = "Example:\n  sconce inspect ./model.gguf --json")]
     Inspect(Inspect),
@@ -121,9 +140,23 @@ pub struct Ask {
     /// The model to ask [default: the one used last in the chat, else the only one on this machine]
     #[arg(short, long)]
     pub model: Option<String>,
-    /// A conversation to go on from: a JSON list of {role, content}
-    #[arg(long, value_name = "FILE")]
+    /// Attach a file, a folder, a glob in quotes or FILE:10-20; can be repeated
+    #[arg(short, long = "file", value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    pub files: Vec<String>,
+    /// Messages to go on from, as a JSON list of {role, content}; - reads standard input
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["last", "id", "save"])]
     pub messages: Option<PathBuf>,
+    #[command(flatten)]
+    pub reopen: Reopen,
+    /// Keep this exchange out of the history
+    #[arg(long, overrides_with = "save")]
+    pub no_save: bool,
+    /// Save this exchange whatever config.toml says, and give its conversation's id in the JSON
+    #[arg(long)]
+    pub save: bool,
+    /// The persona to ask, or off [default: the one in config.toml]
+    #[arg(long, value_name = "NAME")]
+    pub persona: Option<String>,
     #[command(flatten)]
     settings: SettingFlags<ForReply>,
     /// Also say how long the prompt and the reply took
@@ -136,6 +169,59 @@ pub struct Ask {
     pub format: Format,
     #[command(flatten)]
     pub load: LoadFlags,
+}
+
+#[derive(Args)]
+pub struct Reopen {
+    /// Go on with the last conversation
+    #[arg(short = 'c', long = "continue")]
+    pub last: bool,
+    /// Go on with this conversation of `sconce history`
+    #[arg(long = "resume", value_name = "ID", conflicts_with = "last")]
+    pub id: Option<String>,
+}
+
+#[derive(Args)]
+pub struct History {
+    #[command(subcommand)]
+    pub action: Option<HistoryAction>,
+    /// List only the newest N
+    #[arg(short = 'n', long, value_name = "N", global = true, value_parser = between(1, u32::MAX as usize))]
+    pub limit: Option<usize>,
+    /// Print exactly one JSON value, also on failure
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum HistoryAction {
+    /// List the conversations, newest first; this is the default
+    List,
+    /// List the conversations that hold all of the words
+    Search {
+        /// Words or parts of words, in any case
+        #[arg(required = true)]
+        words: Vec<String>,
+    },
+    /// Print a conversation as Markdown, or write it to a file
+    #[command(alias = "show")]
+    Export {
+        /// An id from the list, or last
+        id: String,
+        /// A name that ends in .md or .json
+        #[arg(value_hint = ValueHint::FilePath)]
+        file: Option<String>,
+        /// Overwrite the file if it exists
+        #[arg(long, requires = "file")]
+        force: bool,
+    },
+    /// Delete conversations, and erase their text from the disk
+    #[command(alias = "rm")]
+    Delete {
+        /// Ids from the list, or last
+        #[arg(value_name = "ID", required = true)]
+        ids: Vec<String>,
+    },
 }
 
 #[derive(Args)]
@@ -203,6 +289,13 @@ impl LoadFlags {
 
     pub fn kernels(&self) -> Kernels {
         self.kernels.unwrap_or_default()
+    }
+}
+
+impl Reopen {
+    /// The conversation that the flags name, if any.
+    pub fn wanted(&self) -> Option<&str> {
+        self.id.as_deref().or(self.last.then_some(LAST))
     }
 }
 

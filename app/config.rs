@@ -18,6 +18,8 @@ pub struct Config {
     pub auto_compact: bool,
     /// The persona of new conversations.
     pub persona: Option<String>,
+    /// Whether `ask` saves its exchanges in the history.
+    pub save_ask: bool,
     /// The user's own folders of models.
     pub model_folders: Vec<PathBuf>,
     /// The limit on the saved KV caches of all conversations together.
@@ -36,6 +38,7 @@ impl Config {
             read_ahead: true,
             auto_compact: true,
             persona: None,
+            save_ask: true,
             model_folders: Vec::new(),
             cache_limit_bytes: 4_000_000_000,
         };
@@ -45,6 +48,7 @@ impl Config {
             config.read_ahead = table.get("read_ahead").unwrap_or(config.read_ahead);
             config.auto_compact = table.get("auto_compact").unwrap_or(config.auto_compact);
             config.persona = table.get("persona");
+            config.save_ask = table.get("save_ask").unwrap_or(config.save_ask);
             config.model_folders = table.checked("model_folders", folders).unwrap_or_default();
             config.cache_limit_bytes = table.checked("cache_limit_gb", gigabytes).unwrap_or(config.cache_limit_bytes);
         });

@@ -8,7 +8,7 @@ use sconce_protocol::{Code, Diagnostic};
 use sconce_session::format;
 
 /// The most that is read from a pipe or from a text file.
-const TEXT_LIMIT: usize = 32_000_000;
+pub const TEXT_LIMIT: usize = 32_000_000;
 
 pub fn read_text(source: impl Read) -> io::Result<String> {
     read_text_within(source, TEXT_LIMIT)

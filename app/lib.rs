@@ -22,6 +22,7 @@ mod models;
 mod net;
 mod openai;
 mod paths;
+mod personas;
 mod setting_flags;
 mod worker;
 
@@ -29,6 +30,7 @@ use std::process::ExitCode;
 
 pub use crate::chat::Screen;
 use crate::cli::Cli;
+use crate::history::{Archive, Resume};
 use crate::load_options::load_options;
 #[cfg(fuzzing)]
 pub use crate::openai::properties::check as check_server_stream;
@@ -39,10 +41,15 @@ pub fn run() -> ExitCode {
         Ok(Cli { command: Some(command), .. }) => commands::run(command),
         Ok(Cli { completions: Some(shell), .. }) => commands::print(manual::completions(shell)),
         Ok(Cli { man: true, .. }) => commands::print(manual::man_page()),
-        Ok(Cli { model, resume, load, .. }) => {
+        Ok(Cli { model, reopen, persona, load, .. }) => {
+            let resume = match reopen.id.map(|typed| Archive::open().find(&typed)) {
+                Some(Ok(id)) => Some(Resume::Id(id)),
+                Some(Err(cause)) => return commands::refuse(cause),
+                None => reopen.last.then_some(Resume::LastChat),
+            };
             let draft = load.settings().draft;
             let load = load_options(&load.settings(), load.kernels());
-            chat::run(chat::Options { model, resume, draft, load })
+            chat::run(chat::Options { model, resume, persona, draft, load })
         }
         Err(error) => commands::explain_usage(&error),
     }

@@ -9,7 +9,7 @@ use clap_mangen::roff::{Roff, bold, roman};
 
 use crate::cli::Cli;
 
-const ENVIRONMENT: [(&str, &str); 8] = [
+const ENVIRONMENT: [(&str, &str); 9] = [
     ("SCONCE_HOME", "One folder for all the files below."),
     ("SCONCE_NO_GPU", "If not empty, the device auto is the CPU."),
     ("SCONCE_KERNEL_CACHE", "Another folder for compiled CUDA kernels."),
@@ -17,12 +17,13 @@ const ENVIRONMENT: [(&str, &str); 8] = [
     ("HF_ENDPOINT, HF_TOKEN", "A mirror of the Hub; the token for gated and private models."),
     ("HF_HUB_OFFLINE", "If 1, no request is made of the Hub."),
     ("VISUAL, EDITOR", "The editor that Ctrl+G opens."),
+    ("SHELL", "The shell in which the chat runs a !command."),
     ("NO_COLOR", "If not empty, no colour is sent."),
 ];
 
 const FILES: [(&str, &str); 3] = [
-    ("~/.config/sconce/", "config.toml, models.toml and themes/."),
-    ("~/.local/share/sconce/", "The conversations, in history.sqlite."),
+    ("~/.config/sconce/", "config.toml, models.toml, themes/ and personas/."),
+    ("~/.local/share/sconce/", "The conversations of the chat and of ask, in history.sqlite."),
     ("~/.cache/sconce/", "What models have read of them, which makes resuming quick, and compiled CUDA kernels."),
 ];
 
@@ -43,9 +44,11 @@ pub fn man_page() -> io::Result<String> {
 
     let mut page = String::from_utf8(head).map_err(io::Error::other)? + &usage(&program)?;
     for command in program.get_subcommands() {
-        let (title, about) = (format!("sconce {}", command.get_name()), command.get_about().unwrap_or_default());
-        page += &Roff::new().control("SH", [title.to_uppercase().as_str()]).text([roman(format!("{about}."))]).render();
-        page += &usage(command)?.replace("\n.SH ", "\n.SS ");
+        let title = format!("sconce {}", command.get_name());
+        page += &section(&title, command)?;
+        for action in command.get_subcommands() {
+            page += &section(&format!("{title} {}", action.get_name()), action)?;
+        }
     }
     let mut end = Roff::new();
     definitions(end.control("SH", ["ENVIRONMENT"]), &ENVIRONMENT);
@@ -53,17 +56,25 @@ pub fn man_page() -> io::Result<String> {
     Ok(page + &end.render())
 }
 
+fn section(title: &str, command: &Command) -> io::Result<String> {
+    let about = roman(format!("{}.", command.get_about().unwrap_or_default()));
+    let heading = Roff::new().control("SH", [title.to_uppercase().as_str()]).text([about]).render();
+    Ok(heading + &usage(command)?.replace("\n.SH ", "\n.SS "))
+}
+
 /// Renders a command's synopsis, flags and examples.
 fn usage(command: &Command) -> io::Result<String> {
     let (man, mut text) = (Man::new(command.clone()), Vec::new());
     man.render_synopsis_section(&mut text)?;
     man.render_options_section(&mut text)?;
-    let mut examples = Roff::new();
-    examples.control("SH", ["USE"]).control("nf", []);
-    for line in command.get_after_help().unwrap_or_default().to_string().lines() {
-        examples.text([roman(line)]);
+    if let Some(help) = command.get_after_help() {
+        let mut examples = Roff::new();
+        examples.control("SH", ["USE"]).control("nf", []);
+        for line in help.to_string().lines() {
+            examples.text([roman(line)]);
+        }
+        examples.control("fi", []).to_writer(&mut text)?;
     }
-    examples.control("fi", []).to_writer(&mut text)?;
     String::from_utf8(text).map_err(io::Error::other)
 }
 

@@ -17,6 +17,10 @@ pub fn themes_dir() -> PathBuf {
     own(ProjectDirs::config_dir).join("themes")
 }
 
+pub fn personas_dir() -> PathBuf {
+    own(ProjectDirs::config_dir).join("personas")
+}
+
 pub fn history_file() -> PathBuf {
     own(ProjectDirs::data_dir).join("history.sqlite")
 }

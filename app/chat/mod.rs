@@ -27,7 +27,7 @@ use self::signals::{Signal, Signals};
 pub use self::terminal::Screen;
 use self::work::{Caches, Work};
 use crate::config::Config;
-use crate::history::Storage;
+use crate::history::{Resume, Storage};
 use crate::models::Catalogue;
 
 /// The least time between two frames, which leaves the processor to the model. A key is drawn at once.
@@ -39,8 +39,10 @@ const BACKGROUND_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Options {
     pub model: Option<String>,
-    /// Whether to reopen the last conversation.
-    pub resume: bool,
+    /// The conversation to reopen.
+    pub resume: Option<Resume>,
+    /// The persona that the command line names, which may be `off`.
+    pub persona: Option<String>,
     /// The draft model of the first model, as it was named.
     pub draft: Option<String>,
     pub load: LoadOptions,
@@ -101,7 +103,7 @@ impl EventLoop {
         startup.diagnostics.extend(config_mistakes.into_iter().chain(catalogue_mistakes.clone()));
 
         let screen = Screen::open(config.mouse)?;
-        let finds_nothing = options.resume && !matches!(startup.opening, Opening::Conversation { .. });
+        let finds_nothing = options.resume.is_some() && !matches!(startup.opening, Opening::Conversation { .. });
         let (mut chat, mut effects) = Chat::start(startup, now());
         if finds_nothing {
             effects.extend(chat.update(Input::Note("There is no conversation to continue.".to_owned()), now()));

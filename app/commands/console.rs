@@ -89,6 +89,11 @@ impl Console {
         self.diagnostics.push(diagnostic);
     }
 
+    /// The diagnostics that have been reported so far.
+    pub fn diagnostics(&self) -> &[Diagnostic] {
+        &self.diagnostics
+    }
+
     /// Draws a progress bar, if standard error is a terminal.
     pub fn progress(&mut self, Progress { stage, done, total }: Progress) {
         if self.bar.as_ref().is_none_or(|(shown, _)| *shown != stage) {

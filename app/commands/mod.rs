@@ -2,9 +2,9 @@
 
 mod ask;
 mod console;
+mod history;
 mod manage;
 mod measure;
-mod messages;
 mod runner;
 
 use std::process::ExitCode;
@@ -61,6 +61,7 @@ fn internal(problem: impl std::fmt::Display) -> CommandError {
 pub fn run(command: Command) -> ExitCode {
     let mut console = Console::new(match &command {
         Command::Ask(ask) => ask.format.json,
+        Command::History(history) => history.json,
         Command::List(list) => list.format.json,
         Command::Inspect(Inspect { target, .. })
         | Command::Score(Score { target, .. })
@@ -83,6 +84,7 @@ async fn dispatch(command: Command, console: &mut Console) -> Result<(), Command
     let runner = &mut Runner::start(console)?;
     match command {
         Command::Ask(arguments) => ask::run(runner, &arguments).await,
+        Command::History(arguments) => history::run(runner, arguments),
         Command::Inspect(arguments) => measure::inspect(runner, &arguments).await,
         Command::Score(arguments) => measure::score(runner, arguments).await,
         Command::Bench(arguments) => measure::bench(runner, &arguments).await,
@@ -97,6 +99,11 @@ pub fn print(text: std::io::Result<String>) -> ExitCode {
     let mut console = Console::new(false);
     let result = text.map_err(internal).and_then(|text| console.print(&text));
     console.finish(result)
+}
+
+/// Prints why the chat cannot start.
+pub fn refuse(cause: Diagnostic) -> ExitCode {
+    Console::new(false).finish(Err(cause.into()))
 }
 
 /// Prints the help, the version, or what is wrong with the arguments.

@@ -86,11 +86,10 @@ pub(super) fn write_turn(database: &Connection, header: &Header, turn: &Turn) ->
          ON CONFLICT DO UPDATE SET title = ?2, header = ?3, updated_at = excluded.updated_at",
         params![header.id, header.title, serde_json::to_string(header)?],
     )?;
-    let prompt = turn.is_user().then_some(&turn.message.content);
     database.execute(
         "INSERT INTO turns (conversation, id, turn, text, prompt) VALUES (?1, ?2, ?3, ?4, ?5)
          ON CONFLICT DO UPDATE SET turn = ?3, text = ?4, prompt = ?5",
-        params![header.id, turn.id, serde_json::to_string(turn)?, turn.to_message().content, prompt],
+        params![header.id, turn.id, serde_json::to_string(turn)?, turn.to_message().content, turn.prompt()],
     )?;
     Ok(())
 }

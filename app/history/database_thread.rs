@@ -42,12 +42,19 @@ pub enum Job {
     Close(oneshot::Sender<()>),
 }
 
+/// The conversation that a chat opens with.
+#[derive(Clone, Copy)]
+pub enum Resume {
+    LastChat,
+    Id(Id),
+}
+
 /// What the chat needs of the history before its first frame.
 #[derive(Default)]
 pub struct HistoryAtStart {
     pub prompts: Vec<(Id, String)>,
     pub last_model: Option<String>,
-    /// The last conversation, if it was asked for.
+    /// The conversation that was asked for.
     pub conversation: Option<SavedConversation>,
     pub diagnostics: Vec<Diagnostic>,
 }
@@ -81,15 +88,16 @@ impl DatabaseThread {
         Self { history, senders, folder, cache_limit_bytes, last_change, failing: None, owes_erasure: false }
     }
 
-    pub fn past(&mut self, resume: bool) -> HistoryAtStart {
+    pub fn past(&mut self, resume: Option<Resume>) -> HistoryAtStart {
         let history = &mut self.history;
         let mut past = HistoryAtStart { last_model: history.last_model(), ..HistoryAtStart::default() };
         match history.prompts(PROMPTS_RECALLED) {
             Ok(prompts) => past.prompts = prompts,
             Err(problem) => past.diagnostics.push(problem),
         }
-        if resume {
-            match history.latest().and_then(|latest| latest.map(|id| history.open(id)).transpose()) {
+        if let Some(resume) = resume {
+            let wanted = if let Resume::Id(id) = resume { Ok(Some(id)) } else { history.latest_chat() };
+            match wanted.and_then(|wanted| wanted.map(|id| history.open(id)).transpose()) {
                 Ok(conversation) => past.conversation = conversation,
                 Err(problem) => past.diagnostics.push(problem),
             }
@@ -218,20 +226,9 @@ impl DatabaseThread {
     }
 
     fn erase(&mut self, places: &[Traces], timeout: Duration) -> Result<(), Diagnostic> {
-        let database = &mut self.history.database;
-        let erased = places.iter().try_for_each(|traces| {
-            // A file that cannot be read is reported elsewhere, unless it is known to hold traces.
-            if database.read(|database| traces.remain(database)).unwrap_or(self.owes_erasure) {
-                database.write(timeout, |database| traces.erase(database))?;
-            }
-            Ok(())
-        });
+        let erased = self.history.erase(places, timeout, self.owes_erasure);
         self.owes_erasure = erased.is_err();
-        erased.map_err(|error: DatabaseError| {
-            let message = format!("Text of a deleted conversation is still in this file or its log: {error}.");
-            let hint = format!("{} sconce tries again when it exits and when it starts.", hint_for(&error));
-            Diagnostic::new(Code::WriteFailed, self.history.subject(), message, hint)
-        })
+        erased
     }
 
     /// Erases all traces, including those of deletions that a kill, a lock or a full disk has interrupted.

@@ -11,10 +11,10 @@ pub fn export(export: Export) -> Result<HistoryEvent, Diagnostic> {
     let file = paths::expand(&export.path);
     let extension = file.extension().map(|extension| extension.to_string_lossy().to_lowercase());
     let text = match extension.as_deref() {
-        Some("json") => json(&export).map_err(|error| files::write_failed(&file, error))?,
+        Some("json") => format!("{:#}\n", messages(&export)),
         None | Some("md" | "markdown" | "txt") => markdown(&export),
         Some(other) => {
-            let message = format!("Nothing was written: /export makes Markdown or JSON, not .{other} files.");
+            let message = format!("Nothing was written: an export is Markdown or JSON, not a .{other} file.");
             return Err(Diagnostic::new(Code::WriteFailed, export.path, message, "End the name in .md or .json."));
         }
     };
@@ -25,7 +25,7 @@ pub fn export(export: Export) -> Result<HistoryEvent, Diagnostic> {
     Ok(HistoryEvent::Exported(export.path))
 }
 
-fn json(export: &Export) -> serde_json::Result<String> {
+pub fn messages(export: &Export) -> serde_json::Value {
     #[derive(Serialize)]
     struct Entry {
         #[serde(flatten)]
@@ -35,11 +35,12 @@ fn json(export: &Export) -> serde_json::Result<String> {
     }
     let system = export.system.iter().map(|text| Entry { message: Message::new(Role::System, text), model: None });
     let turns = export.turns.iter().map(|turn| Entry { message: turn.to_message(), model: turn.author() });
-    Ok(serde_json::to_string_pretty(&system.chain(turns).collect::<Vec<_>>())? + "\n")
+    serde_json::json!(system.chain(turns).collect::<Vec<_>>())
 }
 
-fn markdown(export: &Export) -> String {
+pub fn markdown(export: &Export) -> String {
     let mut text = format!("# {}\n", export.title);
+    text.extend(export.persona.iter().map(|name| format!("\nPersona: {name}\n")));
     text.extend(export.system.iter().map(|system| format!("\n## System\n\n{system}\n")));
     text.extend(export.turns.iter().map(section));
     text

@@ -1,14 +1,17 @@
 //! Conversations, saved in SQLite as they happen.
 //!
 //! The chat speaks to [`Storage`], which has two threads. The first writes drafts and changes to the journal, a folder
-//! of plain files that no other program locks. The second takes the changes into the database when it can.
+//! of plain files that no other program locks. The second takes the changes into the database when it can. A
+//! command uses [`Archive`], which has no thread.
 
+mod archive;
 mod caches;
 mod change;
+pub mod code;
 mod database;
 mod database_thread;
 mod erase;
-mod export;
+pub mod export;
 mod journal;
 mod rescue;
 mod schema;
@@ -17,7 +20,8 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,10 +30,12 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use sconce_protocol::{Code, Diagnostic};
 use sconce_session::{Id, SavedConversation, Summary, Turn};
 
+pub use self::archive::{Archive, LAST};
 pub use self::caches::cache_file;
 pub use self::change::Change;
 use self::database::Database;
-pub use self::database_thread::{HistoryAtStart, Job};
+pub use self::database_thread::{HistoryAtStart, Job, Resume};
+use self::erase::Traces;
 pub use self::storage::{Storage, Unsent};
 use crate::paths;
 
@@ -38,6 +44,11 @@ type DatabaseError = Box<dyn std::error::Error>;
 /// The model that a chat loaded last.
 pub fn last_model() -> Option<String> {
     History::at(paths::history_file()).last_model()
+}
+
+/// An id from which a run can count up without meeting another run's.
+pub fn random_id() -> Id {
+    (RandomState::new().hash_one(std::process::id()) >> 2) as Id
 }
 
 /// The database, and over it the changes that it has not taken yet. Reading sees both.
@@ -122,6 +133,23 @@ impl History {
         Ok(has_left_traces)
     }
 
+    /// Erases the traces of deleted conversations. `are_known` says that there are some.
+    fn erase(&mut self, places: &[Traces], timeout: Duration, are_known: bool) -> Result<(), Diagnostic> {
+        let erased = places.iter().try_for_each(|traces| {
+            // A file that cannot be read is reported elsewhere, unless it is known to hold traces.
+            if self.database.read(|database| traces.remain(database)).unwrap_or(are_known) {
+                self.database.write(timeout, |database| traces.erase(database))?;
+            }
+            Ok(())
+        });
+        erased.map_err(|error: DatabaseError| {
+            let message = format!("Text of a deleted conversation is still in this file or its log: {error}.");
+            let hint =
+                format!("{} sconce tries again when a chat exits and when one starts.", database::hint_for(&error));
+            Diagnostic::new(Code::WriteFailed, self.subject(), message, hint)
+        })
+    }
+
     /// Whether a conversation has never reached the database. Its first change may also be waiting because a kill came
     /// just after the database took it, so the database is asked.
     fn is_only_in_journal(&mut self, id: Id) -> bool {
@@ -185,6 +213,32 @@ impl History {
         self.read(|database| Ok(database.query_row(query, [], |row| row.get(0)).optional()?))
     }
 
+    /// The latest conversation in which a chat has sent a message, so that a script's `ask` does not displace it. If
+    /// there is none, it is the latest of all.
+    fn latest_chat(&mut self) -> Result<Option<Id>, Diagnostic> {
+        for id in self.unsaved_conversations() {
+            if self.load(id).is_ok_and(|saved| saved.turns.iter().any(|turn| turn.prompt().is_some())) {
+                return Ok(Some(id));
+            }
+        }
+        let query = "SELECT id FROM conversations
+            WHERE EXISTS (SELECT 1 FROM turns WHERE conversation = conversations.id AND prompt IS NOT NULL)
+            ORDER BY updated_at DESC, id DESC LIMIT 1";
+        match self.read(|database| Ok(database.query_row(query, [], |row| row.get(0)).optional()?))? {
+            None => self.latest(),
+            found => Ok(found),
+        }
+    }
+
+    fn ids(&mut self) -> Result<BTreeSet<Id>, Diagnostic> {
+        let mut ids: BTreeSet<Id> = self.read(|database| {
+            let mut rows = database.prepare("SELECT id FROM conversations")?;
+            Ok(rows.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+        })?;
+        ids.extend(self.unsaved_conversations());
+        Ok(ids)
+    }
+
     /// The conversations that hold every word of `words`, in their title or their text, newest first. If the file
     /// cannot be read, they are only those that wait to be saved.
     fn search(&mut self, words: &str) -> (Vec<Summary>, Option<Diagnostic>) {
@@ -197,7 +251,7 @@ impl History {
         (found, None)
     }
 
-    /// The last messages that the user sent, oldest first, each with its conversation.
+    /// The last messages that the user sent in a chat, oldest first, each with its conversation.
     fn prompts(&mut self, limit: u32) -> Result<Vec<(Id, String)>, Diagnostic> {
         let mut prompts: Vec<(Id, String)> = self.read(|database| {
             let query = "SELECT conversation, prompt FROM turns WHERE prompt != '' ORDER BY position DESC LIMIT ?1";
@@ -205,8 +259,7 @@ impl History {
         })?;
         prompts.reverse();
         for change in self.unsaved.values() {
-            let message = change.turn().filter(|turn| turn.is_user());
-            prompts.extend(message.map(|turn| (change.conversation(), turn.message.content.clone())));
+            prompts.extend(change.turn().and_then(Turn::prompt).map(|text| (change.conversation(), text.to_owned())));
         }
         Ok(prompts)
     }

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::database_thread::DatabaseThread;
 use super::journal::{Folder, Journal};
-use super::{Change, HistoryAtStart, Job, rescue};
+use super::{Change, HistoryAtStart, Job, Resume, rescue};
 use crate::files;
 
 /// A message to the journal's thread. Everything passes through that thread, so the database sees it in the order that
@@ -75,8 +75,8 @@ pub struct Storage {
 }
 
 impl Storage {
-    /// Recovers the journal and starts both threads. `resume` asks for the last conversation too.
-    pub fn start(resume: bool, cache_limit_bytes: u64) -> io::Result<(Self, HistoryAtStart, Unsent)> {
+    /// Recovers the journal and starts both threads. `resume` asks for a conversation too.
+    pub fn start(resume: Option<Resume>, cache_limit_bytes: u64) -> io::Result<(Self, HistoryAtStart, Unsent)> {
         let (journal, problems) = Journal::recover();
         let unsent = Unsent { draft: journal.draft.clone(), attachments: journal.attachments.clone() };
         let (folder, recovered) = (journal.folder.clone(), journal.changes.clone().into_iter().collect());

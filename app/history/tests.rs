@@ -5,7 +5,6 @@ use sconce_protocol::{Message, Role};
 use sconce_session::{Attachment, Header};
 use tempfile::TempDir;
 
-use super::erase::Traces;
 use super::*;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -252,6 +251,7 @@ fn an_export_keeps_reasoning_apart() {
         export::export(sconce_session::Export {
             path,
             title: "Title".into(),
+            persona: None,
             system: None,
             turns: turns.clone(),
             overwrite: false,

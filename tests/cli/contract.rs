@@ -30,7 +30,10 @@ fn the_version_names_the_back_ends() {
 fn the_man_page_and_the_completions_know_every_command() {
     let sandbox = Sandbox::new();
     let page = sandbox.run(&["--man"]).expect(0).stdout;
-    assert_has(&page, &[".TH sconce 1", "SCONCE ASK", "SCONCE RM", "think\\-budget", "SCONCE_HOME"]);
+    assert_has(
+        &page,
+        &[".TH sconce 1", "SCONCE ASK", "SCONCE RM", "SCONCE HISTORY DELETE", "think\\-budget", "SCONCE_HOME"],
+    );
     for shell in ["bash", "elvish", "fish", "powershell", "zsh"] {
         assert_has(&sandbox.run(&["--completions", shell]).expect(0).stdout, &["inspect", "think-budget"]);
     }

@@ -42,6 +42,19 @@ fn with_server(server: &MockServer, more: &str) -> Sandbox {
     sandbox
 }
 
+/// A sandbox whose model `far` gives these answers in turn.
+fn answering(answers: &[&str]) -> (Sandbox, MockServer) {
+    let server = openai::serve(answers.iter().map(|answer| openai::says(answer)));
+    (with_server(&server, ""), server)
+}
+
+/// The messages of the server's last request, each as `role: content`.
+fn last_messages(server: &MockServer) -> Vec<String> {
+    let request = server.requests().last().unwrap().json();
+    let line = |message: &serde_json::Value| ["role", "content"].map(|key| message[key].as_str().unwrap()).join(": ");
+    request["messages"].as_array().unwrap().iter().map(line).collect()
+}
+
 fn online() -> (MockHub, Sandbox) {
     let (hub, mut sandbox) = (MockHub::start(), Sandbox::new());
     sandbox.online(&hub);

@@ -23,6 +23,13 @@ pub fn plural(number: usize, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
+/// The title that a conversation takes from its first message.
+pub fn title(message: &str) -> String {
+    const LONGEST: usize = 60;
+    let words = message.split_whitespace().flat_map(|word| word.chars().chain([' ']));
+    words.take(LONGEST).collect::<String>().trim_end().to_owned()
+}
+
 /// Names the device, as `cuda`, or as `cuda + cpu` if each runs a part of the model.
 pub fn device(report: &LoadReport) -> String {
     format!("{}{}", report.device, if on_cpu(report).is_some() { " + cpu" } else { "" })

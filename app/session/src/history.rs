@@ -45,6 +45,8 @@ pub struct Summary {
 pub struct Export {
     pub path: String,
     pub title: String,
+    /// The name of the persona.
+    pub persona: Option<String>,
     pub system: Option<String>,
     pub turns: Vec<Turn>,
     pub overwrite: bool,

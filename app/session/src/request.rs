@@ -46,14 +46,23 @@ impl ReplyRequest {
 
     /// Builds the request that would answer `turn`, which is not in `conversation` yet.
     pub fn for_unsent_turn(conversation: &Conversation, turn: &Turn, model_defaults: &Settings) -> Self {
+        Self::for_unsent_turn_with(conversation, turn, &conversation.settings(model_defaults))
+    }
+
+    /// Builds the same request with `settings` in the place of the conversation's.
+    pub fn for_unsent_turn_with(conversation: &Conversation, turn: &Turn, settings: &Settings) -> Self {
         let mut path: Vec<_> = std::iter::successors(Some(turn), |turn| conversation.get(turn.parent?)).collect();
         path.reverse();
-        Self::within(conversation, View::of(&path), model_defaults)
+        Self::of_view(conversation, View::of(&path), settings)
     }
 
     pub(crate) fn within(conversation: &Conversation, view: View, model_defaults: &Settings) -> Self {
+        Self::of_view(conversation, view, &conversation.settings(model_defaults))
+    }
+
+    fn of_view(conversation: &Conversation, view: View, settings: &Settings) -> Self {
         let own = view.messages.len();
-        let mut request = Self::new(view.messages, &conversation.settings(model_defaults));
+        let mut request = Self::new(view.messages, settings);
         let added = request.messages.len() - own;
         request.options.started_at = Some(conversation.header.started_at);
         request.options.pinned = view.pinned.iter().map(|index| index + added).collect();

@@ -61,6 +61,9 @@ pub struct Turn {
     /// A summary of the conversation up to and including this turn, which the model reads in its place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub summary: Option<String>,
+    /// Whether this message came through `sconce ask`.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub from_ask: bool,
 }
 
 /// How a reply came about.
@@ -96,7 +99,22 @@ impl ReplyMetadata {
 
 impl Turn {
     pub fn new(id: Id, parent: Option<Id>, message: Message) -> Self {
-        Self { id, parent, message, attachments: Vec::new(), reply: None, pinned: false, undone: false, summary: None }
+        Self {
+            id,
+            parent,
+            message,
+            attachments: Vec::new(),
+            reply: None,
+            pinned: false,
+            undone: false,
+            summary: None,
+            from_ask: false,
+        }
+    }
+
+    /// The text of a message that the user wrote in a chat.
+    pub fn prompt(&self) -> Option<&str> {
+        (self.is_user() && !self.from_ask).then_some(&self.message.content)
     }
 
     pub fn is_user(&self) -> bool {

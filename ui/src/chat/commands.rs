@@ -187,7 +187,8 @@ impl Chat {
         let title = conversation.header.title.clone();
         let system = self.settings().system.filter(|text| !text.is_empty());
         let turns = conversation.path().into_iter().cloned().collect();
-        self.effects.push(Effect::Export(Box::new(Export { path, title, system, turns, overwrite })));
+        let persona = conversation.header.persona.as_ref().map(|persona| persona.name.clone());
+        self.effects.push(Effect::Export(Box::new(Export { path, title, persona, system, turns, overwrite })));
         self.job = Some(Job::Export);
     }
 

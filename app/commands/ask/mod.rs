@@ -1,20 +1,24 @@
 //! `sconce ask`.
 
-use std::io::{self, IsTerminal};
-use std::path::Path;
+mod attachments;
+mod messages;
+mod question;
+mod thread;
 
 use sconce_protocol::{
     Code, Diagnostic, Event, FinishReason, Limit, LoadReport, Message, Outcome, Request, Role, Usage,
 };
-use sconce_session::{ReplyRequest, Settings};
+use sconce_session::{Id, ReplyMetadata, ReplyRequest, Settings, Turn};
 use serde_json::json;
 
+use self::thread::Thread;
 use super::runner::Runner;
-use super::{CommandError, messages, usage};
+use super::{CommandError, usage};
 use crate::cli::Ask;
+use crate::config::Config;
+use crate::history;
 use crate::models::{Catalogue, Model};
 use crate::worker::RequestHandle;
-use crate::{files, history};
 
 pub async fn run(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(), CommandError> {
     if !arguments.dry_run {
@@ -22,34 +26,34 @@ pub async fn run(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(), Command
     }
     let flags = arguments.settings();
     flags.check().map_err(|problem| usage(format!("--{problem}.")))?;
-    let mut messages = conversation(runner, arguments).await?;
+    let (config, mistakes) = Config::load();
+    mistakes.into_iter().for_each(|mistake| runner.console.report(mistake));
+    let (earlier, mut question) = question::gather(runner, arguments).await?;
+    // In a pipeline of two `ask`s, the first has saved its exchange only once the input has ended.
+    let mut thread = Thread::open(runner, arguments, &config)?;
     let model = match &arguments.model {
         Some(text) => runner.catalogue.resolve(text)?,
-        None => default_model(&runner.catalogue)?,
+        None => thread.last_model(&runner.catalogue).unwrap_or_else(|| default_model(&runner.catalogue))?,
     };
-
-    // The flag replaces the file's system prompt. It goes as a message, so that even an empty one reaches the template.
-    if let Some(system) = &flags.system {
-        let replaced = usize::from(messages[0].role == Role::System);
-        messages.splice(..replaced, [Message::new(Role::System, system)]);
-    }
-    let defaults = model.settings();
-    let request = ReplyRequest::new(messages, &flags.or(&defaults));
+    let defaults = thread.take_model(&model);
+    let settings = flags.or(&defaults);
+    let follow_up = question.as_ref().and_then(|question| thread.follow_up(question, &settings));
+    let mut request =
+        follow_up.unwrap_or_else(|| first_request(earlier, question.as_ref(), thread.chosen_system(), &settings));
+    let files = question.as_mut().map_or(&mut [][..], |question| &mut question.attachments);
 
     if arguments.dry_run {
-        let path = runner.files_of(&model, "--dry-run").await?;
-        model.modelfile.notices.iter().for_each(|notice| runner.console.report(notice.clone()));
-        let handle = runner.worker.send(Request::Prompt { path, messages: request.messages, options: request.options });
-        return match runner.outcome(&handle).await? {
-            Outcome::Prompt { text, tokens } => {
-                runner.console.record(json!({"prompt": text, "tokens": tokens}));
-                runner.console.print(&text)
-            }
-            other => Err(other.into()),
-        };
+        attachments::report(runner, files);
+        return dry_run(runner, &model, request).await;
     }
-    let report = runner.load(&model, &flags, arguments.load.kernels()).await?;
+    let report = runner.load(&model, &flags.or(thread.own_settings()), arguments.load.kernels()).await?;
     ineffective_flags(&flags, &defaults, &report).into_iter().for_each(|warning| runner.console.report(warning));
+    attachments::count_tokens(runner, files).await?;
+    attachments::report(runner, files);
+    attachments::require_room(files, &report)?;
+
+    let turns = std::mem::take(&mut request.turns);
+    let earlier_diagnostics = runner.console.diagnostics().len();
     let handle = runner.worker.send(request.into());
     let mut answer = Answer::default();
     let result = answer.follow(runner, &handle).await;
@@ -60,7 +64,50 @@ pub async fn run(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(), Command
     if arguments.timings {
         answer.report_timings(runner);
     }
+    let is_saved = arguments.messages.is_none() && !arguments.no_save && (arguments.save || config.save_ask);
+    if let Some(question) = question.filter(|_| is_saved && (result.is_ok() || !answer.content.is_empty())) {
+        let mut metadata = answer.metadata(&model, &result, &turns);
+        metadata.diagnostics = runner.console.diagnostics()[earlier_diagnostics..].to_vec();
+        match thread.save(question, answer.into_message(), metadata) {
+            // Without the flag, a run with a seed prints the same JSON each time.
+            Ok(id) if arguments.save => runner.console.record(json!({"conversation": id})),
+            Ok(_) => {}
+            Err(reason) => {
+                runner.console.tell(&format!("The exchange is not saved. {reason} --no-save asks without saving."));
+                runner.console.record(json!({"not_saved": reason}));
+            }
+        }
+    }
     runner.unless_interrupted().and(result)
+}
+
+/// The request for a question that follows no saved turn.
+fn first_request(
+    mut messages: Vec<Message>,
+    question: Option<&Turn>,
+    system: Option<&str>,
+    settings: &Settings,
+) -> ReplyRequest {
+    messages.extend(question.map(Turn::to_message));
+    // `system` replaces the file's system prompt. It goes as a message, so that even an empty one reaches the template.
+    if let Some(system) = system {
+        let replaced = usize::from(messages[0].role == Role::System);
+        messages.splice(..replaced, [Message::new(Role::System, system)]);
+    }
+    ReplyRequest::new(messages, settings)
+}
+
+async fn dry_run(runner: &mut Runner<'_>, model: &Model, request: ReplyRequest) -> Result<(), CommandError> {
+    let path = runner.files_of(model, "--dry-run").await?;
+    model.modelfile.notices.iter().for_each(|notice| runner.console.report(notice.clone()));
+    let handle = runner.worker.send(Request::Prompt { path, messages: request.messages, options: request.options });
+    match runner.outcome(&handle).await? {
+        Outcome::Prompt { text, tokens } => {
+            runner.console.record(json!({"prompt": text, "tokens": tokens}));
+            runner.console.print(&text)
+        }
+        other => Err(other.into()),
+    }
 }
 
 #[derive(Default)]
@@ -81,8 +128,8 @@ impl Answer {
                     self.reasoning += &text;
                 }
                 Event::Text(text) => {
-                    runner.console.print(&text)?;
                     self.content += &text;
+                    runner.console.print(&text)?;
                 }
                 Event::Finished(Outcome::Replied { finish_reason, usage }) => {
                     self.usage = usage;
@@ -104,6 +151,26 @@ impl Answer {
         }
         self.finish_reason = Some(reason);
         Ok(())
+    }
+
+    /// What the history keeps about the reply. `turns` has the turn behind each message of the request.
+    fn metadata(&self, model: &Model, result: &Result<(), CommandError>, turns: &[Option<Id>]) -> ReplyMetadata {
+        let was_stopped = matches!(result, Err(CommandError::Interrupted | CommandError::PipeClosed));
+        let unfinished = if was_stopped { FinishReason::Cancelled } else { FinishReason::Error };
+        let seen = self.usage.first_seen.and_then(|first| turns.get(first..));
+        ReplyMetadata {
+            model: model.name.clone(),
+            finish_reason: Some(self.finish_reason.unwrap_or(unfinished)),
+            usage: self.usage.clone(),
+            first_seen: seen.and_then(|turns| turns.iter().flatten().next().copied()),
+            ..ReplyMetadata::default()
+        }
+    }
+
+    fn into_message(self) -> Message {
+        let mut message = Message::new(Role::Assistant, self.content);
+        message.reasoning_content = self.reasoning;
+        message
     }
 
     fn report_timings(&self, runner: &mut Runner<'_>) {
@@ -166,37 +233,6 @@ fn ineffective_flags(flags: &Settings, defaults: &Settings, report: &LoadReport)
         warn("think", message, "To shorten its reasoning, use --think-budget.");
     }
     warnings
-}
-
-/// Gathers the messages: those of the `--messages` file, then the prompt with the piped input. The list is never empty.
-async fn conversation(runner: &mut Runner<'_>, arguments: &Ask) -> Result<Vec<Message>, CommandError> {
-    let file = arguments.messages.clone();
-    let reminder = "Waiting for the end of the file that --messages names.";
-    let read = move || file.as_deref().map(messages::read).transpose();
-    let (mut messages, unread) = runner.read(reminder.into(), read).await?.unwrap_or_default();
-    if let Some(warning) = unread {
-        runner.console.report(warning);
-    }
-    let reminder = "Waiting for standard input to end. If nothing is to be piped in, add `< /dev/null`.";
-    let piped = runner.read(reminder.into(), read_piped).await?;
-    let parts = [arguments.prompt.join(" "), piped];
-    let prompt = parts.into_iter().filter(|part| !part.trim().is_empty()).collect::<Vec<_>>().join("\n\n");
-    if !prompt.is_empty() {
-        messages.push(Message::new(Role::User, prompt));
-    }
-    if messages.is_empty() {
-        return Err(usage("There is nothing to ask: give a PROMPT, pipe text in, or name a file with --messages."));
-    }
-    Ok(messages)
-}
-
-fn read_piped() -> Result<String, Diagnostic> {
-    if io::stdin().is_terminal() {
-        return Ok(String::new());
-    }
-    let text =
-        files::read_input(io::stdin()).map_err(|error| files::read_failed(Path::new("standard input"), error))?;
-    Ok(text.replace("\r\n", "\n"))
 }
 
 /// The model for `ask` without `--model`: the one that the chat used last, or else the only one on this machine.

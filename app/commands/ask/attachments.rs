@@ -1,0 +1,138 @@
+//! The files of `ask --file`: what is taken, what is left out, and whether it fits.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use sconce_protocol::{Code, Diagnostic, LoadReport, Outcome, Request};
+use sconce_session::format::{count, plural};
+use sconce_session::{Attachment, Gathered};
+use serde_json::json;
+
+use crate::attach;
+use crate::cli::Ask;
+use crate::commands::CommandError;
+use crate::commands::runner::Runner;
+
+/// How many names a line on standard error gives. The JSON has them all.
+const NAMED: usize = 10;
+/// The usual size of a token, for a server, whose tokenizer is not at hand.
+const BYTES_PER_TOKEN: usize = 4;
+/// Few texts have larger tokens, so a server is not sent what would be too long even at this size.
+const MOST_BYTES_PER_TOKEN: usize = 6;
+
+/// Reads the files, and says what is left out.
+pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<Vec<Attachment>, CommandError> {
+    if arguments.files.is_empty() {
+        return Ok(Vec::new());
+    }
+    let typed = arguments.files.clone();
+    let gathered = runner.blocking(move |control, _| Ok(attach::gather(&typed, control))).await?;
+    let hint = "--file takes a file, a folder, a glob in quotes, or a range such as FILE:1-20.";
+    let Gathered { files, left_out, warnings } =
+        gathered.map_err(|message| Diagnostic::new(Code::InputInvalid, "--file", message, hint))?;
+    runner.console.record(json!({"left_out": left_out}));
+    let mut by_reason = BTreeMap::<&str, Vec<String>>::new();
+    for entry in &left_out {
+        by_reason.entry(&entry.reason).or_default().push(entry.name.clone());
+    }
+    for (reason, names) in by_reason {
+        runner.console.tell(&format!("Left out ({reason}): {}", listed(&names)));
+    }
+    for warning in warnings.into_iter().map(|warning| incomplete("--file", warning)).chain(stray_paths(arguments)) {
+        runner.console.report(warning);
+    }
+    Ok(files)
+}
+
+pub fn incomplete(subject: &str, warning: String) -> Diagnostic {
+    Diagnostic::new(Code::TextDropped, subject, warning, "--dry-run shows the text that the model gets.")
+}
+
+/// Warns of files among the words of the prompt, where a shell puts them when it expands `--file *.rs`.
+fn stray_paths(arguments: &Ask) -> Option<Diagnostic> {
+    let is_stray = |word: &&String| Path::new(word).is_file() && !arguments.files.contains(word);
+    let strays: Vec<String> = arguments.prompt.iter().filter(is_stray).cloned().collect();
+    let message = format!("These are words of the prompt, and only their names are sent: {}.", listed(&strays));
+    let hint = "Give --file before each path, and put a glob in quotes.";
+    (!strays.is_empty()).then(|| Diagnostic::new(Code::TextDropped, "--file", message, hint))
+}
+
+fn listed(names: &[String]) -> String {
+    match names.split_at(names.len().min(NAMED)) {
+        (all, []) => all.join(", "),
+        (first, rest) => format!("{} and {} more", first.join(", "), count(rest.len())),
+    }
+}
+
+/// Has the loaded model count the files' tokens. A server counts none.
+pub async fn count_tokens(runner: &mut Runner<'_>, files: &mut [Attachment]) -> Result<(), CommandError> {
+    if files.is_empty() {
+        return Ok(());
+    }
+    let handle = runner.worker.send(Request::CountEach { texts: files.iter().map(Attachment::for_model).collect() });
+    match runner.outcome(&handle).await? {
+        Outcome::CountedEach { tokens } => files.iter_mut().zip(tokens).for_each(|(file, n)| file.tokens = Some(n)),
+        Outcome::Cancelled => {}
+        other => return Err(other.into()),
+    }
+    Ok(())
+}
+
+pub fn report(runner: &mut Runner<'_>, files: &[Attachment]) {
+    if files.is_empty() {
+        return;
+    }
+    let describe = |file: &Attachment| json!({"name": file.label(), "document": file.document, "bytes": file.text.len(), "tokens": file.tokens});
+    runner.console.record(json!({"files": files.iter().map(describe).collect::<Vec<_>>()}));
+    for group in files.chunk_by(Attachment::is_grouped_with) {
+        runner.console.tell(&match group {
+            [file] => {
+                let document = file.document.as_ref().map(|format| format!("{format}, ")).unwrap_or_default();
+                format!("Attached {} ({document}{})", file.label(), size(group))
+            }
+            _ => {
+                let (typed, names) =
+                    (group[0].group.as_deref().unwrap_or_default(), group.iter().map(Attachment::label));
+                let names = listed(&names.collect::<Vec<_>>());
+                format!("Attached {typed} ({}, {}): {names}", plural(group.len(), "file"), size(group))
+            }
+        });
+    }
+}
+
+fn counted(files: &[Attachment]) -> Option<usize> {
+    files.iter().map(|file| file.tokens).sum()
+}
+
+fn bytes(files: &[Attachment]) -> usize {
+    files.iter().map(|file| file.text.len()).sum()
+}
+
+fn size(files: &[Attachment]) -> String {
+    match counted(files) {
+        Some(tokens) => plural(tokens, "token"),
+        None => format!("about {}", plural(bytes(files).div_ceil(BYTES_PER_TOKEN), "token")),
+    }
+}
+
+/// Refuses files that alone fill the context. The engine checks the whole prompt before it reads any of it.
+pub fn require_room(files: &[Attachment], report: &LoadReport) -> Result<(), Diagnostic> {
+    let tokens = counted(files).unwrap_or(bytes(files) / MOST_BYTES_PER_TOKEN);
+    if report.context == 0 || tokens < report.context {
+        return Ok(());
+    }
+    let mut largest: Vec<&Attachment> = files.iter().collect();
+    largest.sort_by_key(|file| Reverse((file.tokens, file.text.len())));
+    let sized = |file: &&Attachment| format!("{} ({})", file.label(), size(std::slice::from_ref(file)));
+    let message = format!(
+        "Nothing was sent: the files take {}, and the context holds {}. Largest: {}.",
+        size(files),
+        count(report.context),
+        largest.iter().take(3).map(sized).collect::<Vec<_>>().join(", "),
+    );
+    let needed = (tokens + tokens / 4).next_multiple_of(1024).min(report.context_limit);
+    let larger = if needed > tokens { format!(", or use --context {needed}") } else { String::new() };
+    let hint = format!("Attach fewer files or a range such as FILE:1-20{larger}.");
+    Err(Diagnostic::new(Code::ContextExceeded, "--file", message, hint))
+}

@@ -1,0 +1,123 @@
+//! The conversation that `ask` begins or follows up, and adds its exchange to.
+
+use sconce_protocol::{Code, Diagnostic, Message};
+use sconce_session::{Conversation, Header, MESSAGE_LIMIT, ReplyMetadata, ReplyRequest, Settings, Turn, format};
+use serde_json::json;
+
+use crate::cli::Ask;
+use crate::commands::runner::Runner;
+use crate::config::Config;
+use crate::history::{self, Archive, Change, code};
+use crate::models::{Catalogue, Model};
+use crate::personas;
+
+pub struct Thread {
+    conversation: Conversation,
+    /// The header as the history has it. A new conversation has none.
+    stored: Option<Header>,
+}
+
+impl Thread {
+    /// Opens the conversation with the persona and the system prompt that the flags give, and says which they are.
+    pub fn open(runner: &mut Runner<'_>, arguments: &Ask, config: &Config) -> Result<Self, Diagnostic> {
+        let mut thread = match arguments.reopen.wanted() {
+            Some(typed) => {
+                let saved = Archive::open().read(typed)?;
+                let Header { id, title, .. } = &saved.header;
+                runner.console.record(json!({"conversation": code::whole(*id)}));
+                runner.console.tell(&format!("Following up “{title}” ({})", code::short(*id)));
+                Self { stored: Some(saved.header.clone()), conversation: saved.into() }
+            }
+            None => {
+                let started_at = jiff::Timestamp::now().as_second();
+                let header = Header { id: history::random_id(), started_at, ..Header::default() };
+                Self { conversation: Conversation::new(header), stored: None }
+            }
+        };
+        let header = &mut thread.conversation.header;
+        let default = config.persona.as_ref().filter(|_| thread.stored.is_none() && arguments.messages.is_none());
+        match arguments.persona.as_ref().or(default).map(String::as_str) {
+            None => {}
+            Some(personas::OFF) => header.persona = None,
+            Some(name) => {
+                let (persona, mistakes) = personas::load(name)?;
+                mistakes.into_iter().for_each(|mistake| runner.console.report(mistake));
+                // An earlier system prompt would hide the persona's.
+                header.settings.system.take_if(|_| persona.settings.system.is_some());
+                header.persona = Some(persona);
+            }
+        }
+        if let Some(persona) = &header.persona {
+            runner.console.record(json!({"persona": persona.name}));
+            if arguments.persona.is_none() {
+                runner.console.tell(&format!("The persona is {}. `--persona off` asks without it.", persona.name));
+            }
+        }
+        header.settings.system = arguments.settings().system.or(header.settings.system.take());
+        Ok(thread)
+    }
+
+    /// The model that the conversation used last. One that has been removed since is not downloaded again unasked.
+    pub fn last_model(&self, catalogue: &Catalogue) -> Option<Result<Model, Diagnostic>> {
+        let name = self.conversation.header.model.as_ref()?;
+        let gone = || {
+            let message = "The conversation used this model, which is no longer on this machine.";
+            Diagnostic::new(Code::ModelNotFound, name, message, "Name a model with -m.")
+        };
+        Some(catalogue.resolve(name).ok().filter(|model| model.missing().is_none()).ok_or_else(gone))
+    }
+
+    /// Gives the conversation to `model`, and returns the settings that then hold where no flag is given.
+    pub fn take_model(&mut self, model: &Model) -> Settings {
+        let (header, defaults) = (&mut self.conversation.header, model.settings());
+        if header.model.as_ref() != Some(&model.name) {
+            header.model_system = None;
+            // A draft model suits only the model that it was chosen for.
+            header.settings.draft = None;
+        }
+        header.model = Some(model.name.clone());
+        header.model_system.get_or_insert_with(|| defaults.system.clone().unwrap_or_default());
+        self.conversation.settings(&defaults)
+    }
+
+    /// The settings that the chat has made for this conversation.
+    pub fn own_settings(&self) -> &Settings {
+        &self.conversation.header.settings
+    }
+
+    /// The system prompt that a new conversation has from `--system` or its persona.
+    pub fn chosen_system(&self) -> Option<&str> {
+        let Header { settings, persona, .. } = &self.conversation.header;
+        settings.system.as_deref().or_else(|| persona.as_ref()?.settings.system.as_deref())
+    }
+
+    /// The request that answers `question` after the saved turns, if there are any.
+    pub fn follow_up(&self, question: &Turn, settings: &Settings) -> Option<ReplyRequest> {
+        self.stored.as_ref()?;
+        let question = Turn { parent: self.conversation.header.head, ..question.clone() };
+        Some(ReplyRequest::for_unsent_turn_with(&self.conversation, &question, settings))
+    }
+
+    /// Adds the exchange to the history, and returns the conversation's id. The error is whole sentences.
+    pub fn save(self, mut question: Turn, reply: Message, metadata: ReplyMetadata) -> Result<String, String> {
+        if question.to_message().content.len() > MESSAGE_LIMIT {
+            return Err(format!("The history takes no message over {}.", format::bytes(MESSAGE_LIMIT as u64)));
+        }
+        let mut header = self.conversation.header;
+        question.parent = header.head;
+        if header.title.is_empty() {
+            let first_file = question.attachments.first().map(|file| file.group.clone().unwrap_or(file.label()));
+            let text = Some(&question.message.content).filter(|text| !text.is_empty()).or(first_file.as_ref());
+            header.title = format::title(text.map_or("", String::as_str));
+        }
+        let reply = Turn { reply: Some(metadata), ..Turn::new(question.id + 1, Some(question.id), reply) };
+        header.head = Some(reply.id);
+        let change = |before, turn| Change::Save {
+            before: Box::new(before),
+            header: Box::new(header.clone()),
+            turn: Some(Box::new(turn)),
+        };
+        Archive::open().save(vec![change(self.stored.unwrap_or_default(), question), change(header.clone(), reply)])?;
+        Ok(code::whole(header.id))
+    }
+}

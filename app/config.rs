@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use sconce_protocol::{Code, Diagnostic};
 use sconce_session::toml_file::{self, Table};
+use sconce_ui::Keymap;
 use toml_edit::{DocumentMut, Value};
 
 use crate::{files, paths};
@@ -24,6 +25,7 @@ pub struct Config {
     pub model_folders: Vec<PathBuf>,
     /// The limit on the saved KV caches of all conversations together.
     pub cache_limit_bytes: u64,
+    pub keys: Keymap,
 }
 
 impl Config {
@@ -41,6 +43,7 @@ impl Config {
             save_ask: true,
             model_folders: Vec::new(),
             cache_limit_bytes: 4_000_000_000,
+            keys: Keymap::default(),
         };
         let warnings = read(path, |table| {
             config.theme = table.get("theme");
@@ -51,6 +54,7 @@ impl Config {
             config.save_ask = table.get("save_ask").unwrap_or(config.save_ask);
             config.model_folders = table.checked("model_folders", folders).unwrap_or_default();
             config.cache_limit_bytes = table.checked("cache_limit_gb", gigabytes).unwrap_or(config.cache_limit_bytes);
+            table.table("keys", |keys| config.keys = Keymap::read(keys));
         });
         (config, warnings)
     }
@@ -66,6 +70,10 @@ pub fn save_mouse(on: bool) -> Result<(), Diagnostic> {
 
 pub fn save_read_ahead(on: bool) -> Result<(), Diagnostic> {
     save("read_ahead", on.into())
+}
+
+pub fn save_auto_compact(on: bool) -> Result<(), Diagnostic> {
+    save("auto_compact", on.into())
 }
 
 fn save(key: &str, value: Value) -> Result<(), Diagnostic> {

@@ -3,11 +3,11 @@
 use std::io;
 
 use sconce_protocol::Diagnostic;
-use sconce_ui::{Effect, Input};
+use sconce_ui::{CodeFile, Effect, Input, Written};
 
-use super::{EventLoop, attachments, clipboard, external_editor};
-use crate::config;
+use super::{EventLoop, clipboard, external_editor};
 use crate::history::{Change, Job};
+use crate::{attach, config, files, paths, personas};
 
 impl EventLoop {
     /// Executes the queued effects. It fails only if the terminal does.
@@ -52,16 +52,48 @@ impl EventLoop {
             Effect::Open { id, words } => self.storage.run(Job::Open { id, words }),
             Effect::Delete(id) => self.storage.run(Job::Delete(id)),
             Effect::Export(export) => self.storage.run(Job::Export(export)),
-
-            Effect::ListPaths(start) => return Ok(Some(Input::Paths(attachments::paths_starting(&start)))),
-            Effect::CheckPath(typed) => {
-                return Ok(Some(Input::PathChecked { is_file: attachments::locate(typed.trim()).is_file(), typed }));
+            Effect::SaveCode(file) => {
+                let written = write(&file);
+                return Ok(Some(Input::CodeSaved(file, written)));
             }
-            Effect::Attach(path) => self.work.in_background(move || Input::Attached(attachments::attachment(&path))),
-            Effect::Reread(paths) => self.work.in_background(move || {
-                let read = |path: String| (path.clone(), attachments::attached_text(path.as_ref()));
-                Input::Reread(paths.into_iter().map(read).collect())
+
+            Effect::ListPaths(start) => return Ok(Some(Input::Paths(attach::paths_starting(&start)))),
+            Effect::FindFiles(typed) => {
+                let index = self.file_index.clone();
+                self.work.in_background(move || {
+                    if typed.is_empty() {
+                        index.forget();
+                    }
+                    Input::FilesFound { paths: index.matching(&typed), typed }
+                });
+            }
+            Effect::CheckPath(typed) => {
+                return Ok(Some(Input::PathChecked { is_file: attach::names_files(&typed), typed }));
+            }
+            Effect::Attach(line) => {
+                self.work.cancellable(move |control| Input::Attached(attach::gather(&attach::split(&line), control)));
+            }
+            Effect::AttachMentions(paths) => self.work.cancellable(move |control| {
+                let gather =
+                    |path: String| (path.clone(), attach::exists(&path).then(|| attach::gather(&[path], control)));
+                Input::Mentioned(paths.into_iter().map(gather).collect())
             }),
+            Effect::RunCommand(command) => {
+                self.work.cancellable(move |control| Input::Attached(attach::run_command(&command, control)));
+            }
+            Effect::Reread(files) => self.work.cancellable(move |control| {
+                let readings: Vec<_> = files.iter().map(|file| attach::reread(file, control)).collect();
+                Input::Reread(files.into_iter().zip(readings).collect())
+            }),
+            Effect::ListPersonas => {
+                let folder = paths::personas_dir().display().to_string();
+                return Ok(Some(Input::Personas { personas: personas::names(), folder }));
+            }
+            Effect::LoadPersona(name) => {
+                let loaded = personas::load(&name).map(|(persona, mistakes)| (Box::new(persona), mistakes));
+                return Ok(Some(Input::Persona(loaded)));
+            }
+
             Effect::Copy(text) => {
                 self.screen.copy(&text)?;
                 self.work.in_background(move || Input::Flash(clipboard::copy(&text)));
@@ -72,6 +104,7 @@ impl EventLoop {
                 config::save_mouse(on)?;
             }
             Effect::SaveReadAhead(on) => config::save_read_ahead(on)?,
+            Effect::SaveAutoCompact(on) => config::save_auto_compact(on)?,
             Effect::SaveTheme(name) => config::save_theme(&name)?,
             Effect::Redraw => self.screen.repaint()?,
             Effect::Suspend => self.wants_suspension = true,
@@ -93,6 +126,15 @@ impl EventLoop {
         }
         self.screen.enter()
     }
+}
+
+fn write(code: &CodeFile) -> Written {
+    let path = paths::expand(&code.path);
+    if path.is_file() && !code.overwrite {
+        return Written::Exists;
+    }
+    files::replace(&path, &code.text)
+        .map_or_else(|error| Written::Failed(files::write_failed(&path, error)), |()| Written::Done)
 }
 
 enum Failure {

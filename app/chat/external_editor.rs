@@ -23,7 +23,7 @@ pub fn edit(draft: &str, new_file: impl FnOnce() -> io::Result<NamedTempFile>) -
     let failed = |mistake: String| Edited { mistake: Some(mistake), ..Edited::default() };
     let named = ["VISUAL", "EDITOR"].into_iter().filter_map(|name| std::env::var(name).ok());
     let Some(editor) = named.into_iter().find(|editor| !editor.trim().is_empty()) else {
-        return failed("Set VISUAL or EDITOR to the editor that Ctrl+G should open.".to_owned());
+        return failed("Set VISUAL or EDITOR to the editor that should open the draft.".to_owned());
     };
     let edited = new_file().and_then(|file| run_editor(&editor, draft, file));
     edited.unwrap_or_else(|error| failed(format!("The draft is unchanged: {editor} failed ({error}).")))

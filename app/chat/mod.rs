@@ -1,6 +1,5 @@
 //! The chat's event loop. It feeds `sconce_ui` its inputs, executes its effects and shows its frames.
 
-mod attachments;
 mod background_color;
 mod clipboard;
 mod effects;
@@ -26,6 +25,7 @@ use self::keyboard::Keyboard;
 use self::signals::{Signal, Signals};
 pub use self::terminal::Screen;
 use self::work::{Caches, Work};
+use crate::attach::FileIndex;
 use crate::config::Config;
 use crate::history::{Resume, Storage};
 use crate::models::Catalogue;
@@ -87,6 +87,7 @@ struct EventLoop {
     signals: Signals,
     work: Work,
     storage: Storage,
+    file_index: FileIndex,
     /// While this is set, the next frame waits for the journal's answer, at most until the given time.
     held_frame: Option<(oneshot::Receiver<()>, Instant)>,
     wants_suspension: bool,
@@ -118,6 +119,7 @@ impl EventLoop {
             signals,
             work,
             storage,
+            file_index: FileIndex::default(),
             held_frame: None,
             wants_suspension: false,
             exit_status: None,

@@ -4,14 +4,14 @@ use std::env;
 use std::hash::{BuildHasher, RandomState};
 
 use sconce_protocol::{Device, Diagnostic};
-use sconce_session::{Id, SavedConversation, Settings};
+use sconce_session::{Id, Persona, SavedConversation, Settings};
 use sconce_ui::{ColorDepth, Opening, Startup, Themes};
 
 use super::Options;
 use crate::config::{self, Config};
 use crate::history::{HistoryAtStart, Unsent};
 use crate::models::Catalogue;
-use crate::{files, paths};
+use crate::{files, paths, personas};
 
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../themes/", $name, ".toml")))),*] };
@@ -30,6 +30,8 @@ pub fn gather(
     let load = &options.load;
     let device = Some(load.device).filter(|device| *device != Device::Auto);
     let opening = opening(options, catalogue, past.conversation, past.last_model);
+    let persona = persona(options.persona.as_ref().or(config.persona.as_ref()), &mut diagnostics);
+    let persona = persona.map_err(|problem| diagnostics.push(problem));
     Startup {
         opening,
         settings: Settings {
@@ -45,12 +47,23 @@ pub fn gather(
         light_terminal: env::var("COLORFGBG").is_ok_and(|colors| matches!(colors.rsplit(';').next(), Some("7" | "15"))),
         mouse: config.mouse,
         read_ahead: config.read_ahead,
+        auto_compact: config.auto_compact,
+        keymap: config.keys.clone(),
+        replaces_persona: options.persona.is_some() && persona.is_ok(),
+        persona: persona.unwrap_or_default(),
         prompts: past.prompts,
         draft: unsent.draft,
         attachments: unsent.attachments,
         diagnostics,
         first_id: (RandomState::new().hash_one(std::process::id()) >> 2) as Id,
     }
+}
+
+fn persona(name: Option<&String>, mistakes: &mut Vec<Diagnostic>) -> Result<Option<Persona>, Diagnostic> {
+    let Some(name) = name.filter(|name| *name != personas::OFF) else { return Ok(None) };
+    let (persona, found) = personas::load(name)?;
+    mistakes.extend(found);
+    Ok(Some(persona))
 }
 
 fn opening(

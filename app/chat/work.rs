@@ -2,13 +2,15 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use sconce_engine::Control;
 use sconce_protocol::{Code, Diagnostic, Event, Kernels, LoadOptions, Outcome, Request, UnsentMessage};
 use sconce_session::{Id, ModelEntry, ModelInfo, Place, Settings};
 use sconce_ui::Input;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::timeout;
 
 use crate::abort::Abort;
 use crate::load_options::load_options;
@@ -16,6 +18,9 @@ use crate::models::hub::{self, HubId};
 use crate::models::{self, Catalogue, MemoryBudget, Model, Recorder, Source, Speeds};
 use crate::worker::{Events, RequestHandle, RequestId, Worker};
 use crate::{history, memory};
+
+/// How long leaving waits for a cancelled task, which may be stuck on a slow disk.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How the saved KV caches are kept within their limit.
 pub struct Caches {
@@ -34,6 +39,8 @@ pub struct Work {
     arrivals: UnboundedReceiver<TaskResult>,
     /// The control of the one load or request that the chat waits for.
     control: Control,
+    /// The last task that was started with that control.
+    task: Option<JoinHandle<()>>,
     faults_at_start: Option<u64>,
     /// The running requests that save or restore a KV cache. The chat hears only their diagnostics.
     cache_requests: Vec<RequestId>,
@@ -66,6 +73,7 @@ impl Work {
             sender,
             arrivals,
             control: Control::default(),
+            task: None,
             faults_at_start: None,
             cache_requests: Vec::new(),
             reading_ahead: Vec::new(),
@@ -96,6 +104,10 @@ impl Work {
     /// Waits until the KV caches and the models' paths and speeds are written, and returns the caches' diagnostics.
     pub async fn finish(&mut self) -> Vec<Diagnostic> {
         self.listing.cancel();
+        // A shell command would outlive the chat if its task had no time to kill it.
+        if let Some(task) = self.task.take() {
+            let _ = timeout(CANCEL_TIMEOUT, task).await;
+        }
         let mut notes = Vec::new();
         while !self.cache_requests.is_empty()
             && let Some((id, event)) = self.events.recv().await
@@ -306,8 +318,8 @@ impl Work {
     /// Runs a task that the chat waits for, and that [`Self::cancel`] stops.
     pub fn cancellable(&mut self, task: impl FnOnce(&Control) -> Input + Send + 'static) {
         self.control = Control::default();
-        let control = self.control.clone();
-        self.in_background(move || task(&control));
+        let (control, results) = (self.control.clone(), ResultSender(self.sender.clone()));
+        self.task = Some(spawn_blocking(move || results.input(task(&control))));
     }
 
     pub fn in_background(&self, task: impl FnOnce() -> Input + Send + 'static) {

@@ -6,6 +6,7 @@ mod chunk;
 pub mod properties;
 mod reasoning;
 mod reply;
+mod room;
 mod server;
 mod sse;
 mod trimming;
@@ -19,6 +20,7 @@ use serde_json::Value;
 pub use server::Server;
 
 use self::body::Dialect;
+use self::room::Room;
 use self::server::Connection;
 use self::trimming::PromptSize;
 use crate::abort::Abort;
@@ -30,6 +32,7 @@ pub struct RemoteModel {
     /// The model's context in tokens, or zero if the server does not say.
     context: usize,
     prompt_size: RefCell<PromptSize>,
+    room: RefCell<Room>,
 }
 
 impl RemoteModel {
@@ -50,7 +53,8 @@ impl RemoteModel {
         };
         let card = served.iter().find(|card| card["id"] == *model).or(served.first()).unwrap_or(&Value::Null);
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64()).unwrap_or(0) as usize;
-        Ok(Self { connection, model, dialect: Dialect::of(card), context, prompt_size: RefCell::default() })
+        let room = RefCell::new(Room::new(context));
+        Ok(Self { connection, model, dialect: Dialect::of(card), context, prompt_size: RefCell::default(), room })
     }
 
     pub fn report(&self) -> LoadReport {

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::chunk::{Chunk, ChunkParser, error_message};
 use super::reasoning::{ChunkSplitter, Piece};
 use super::sse::{Payload, SseReader};
-use super::{RemoteModel, body};
+use super::{RemoteModel, body, room};
 use crate::abort::Abort;
 
 pub(super) fn run(
@@ -20,6 +20,10 @@ pub(super) fn run(
     control: &Control,
     emit: &mut dyn FnMut(Event),
 ) -> Result<Outcome, Abort> {
+    let may_overflow = options.keep_all && remote.room.borrow().holds_last(messages);
+    if may_overflow && remote.room.borrow().is_short(messages, options.max_tokens) {
+        return Ok(Outcome::Overflowed);
+    }
     let continued = messages.last().filter(|cut| options.continue_last && !cut.content.is_empty());
     let loop_guard = options.loop_guard.unwrap_or(true).then(|| LoopGuard::new(continued));
     let max_tokens = options.max_tokens;
@@ -47,6 +51,9 @@ pub(super) fn run(
     }
     let budget = options.think_budget.unwrap_or(usize::MAX);
     let mut ending = reply.read(&body, |usage| usage.reasoning_tokens >= budget || control.wants_answer());
+    if may_overflow && matches!(&ending, Err(Abort::Failed(refusal)) if room::is_too_long(refusal)) {
+        return Ok(Outcome::Overflowed);
+    }
 
     // A server may hide the reasoning, and only count it.
     if options.think == Some(false) && (reply.reasoned || reply.usage.reasoning_tokens > 0) {
@@ -69,9 +76,10 @@ pub(super) fn run(
         }
     }
     // Only Ollama trims a conversation that is too long. Other servers refuse it.
-    if remote.dialect == body::Dialect::Ollama
-        && let Some(warning) = remote.prompt_size.borrow_mut().check(messages, &options, reply.usage.prompt_tokens)
-    {
+    let (trims, counted) = (remote.dialect == body::Dialect::Ollama, reply.usage.prompt_tokens);
+    let trimmed = trims.then(|| remote.prompt_size.borrow_mut().check(messages, &options, counted)).flatten();
+    remote.room.borrow_mut().learn(messages, counted, trimmed.is_some());
+    if let Some(warning) = trimmed {
         (reply.emit)(Event::Diagnostic(warning));
     }
     options.max_tokens = max_tokens;

@@ -75,10 +75,11 @@ fn first_questions(chat: &mut Pty) {
     assert!(!chat.shows("warning"), "{}", chat.screen());
 
     chat.run("/set temperature 0").run("/set max-tokens 48").run("What is the capital of France?");
-    chat.see("Paris").see("tok/s").see(" cached)");
+    chat.see("Paris").see("tok/s").see_no(" cached)").ctrl('o').see(" cached)");
     let (prompt, context) = (last_number_after(chat, "prompt "), last_number_after(chat, "context "));
     chat.run("And of Italy?");
     assert!(cached(chat) >= prompt && last_number_after(chat, "context ") > context, "{}", chat.screen());
+    chat.ctrl('o').see_no(" cached)");
 }
 
 fn drafts(chat: &mut Pty) {
@@ -101,13 +102,16 @@ fn a_story_and_its_versions(chat: &mut Pty) {
     assert_eq!(chat.resize_and_wait(50, 16).resize_and_wait(80, 24).lines()[0], top);
     chat.press(CTRL_END).see_no("↓ Ctrl+End").see("tok/s");
 
-    chat.run("/set max-tokens 24").run("/retry").see("‹ 2/2 › ·");
+    chat.run("/set max-tokens 24").run("/retry").see("‹ 2/2 › ←→ switch ·");
     chat.send("/edit").see("editing").ctrl('u').run("Name one colour.").see("› Name one colour. ‹ 2/2 ›");
     chat.press(TAB).see("←→ versions").press(LEFT).see("a lighthouse. ▌ ‹ 1/2 ›").press(ESC).see(IDLE);
 }
 
 fn code(chat: &mut Pty, cast: &Cast) {
-    chat.run("/set max-tokens 100").run(&format!("/model {}", cast.coder.0)).see(cast.coder.1).see("‹ 2/2 › ·");
+    chat.run("/set max-tokens 100")
+        .run(&format!("/model {}", cast.coder.0))
+        .see(cast.coder.1)
+        .see("‹ 2/2 › ←→ switch ·");
     chat.run("Write a Python function that adds two numbers, in a code block.").see("/copy code 1").see("def");
     assert!(!chat.shows("```"), "{}", chat.screen());
 
@@ -129,11 +133,12 @@ fn an_attachment_and_a_full_context(chat: &mut Pty, sandbox: &Sandbox, cast: &Ca
         .run("What is the door code?");
     assert!(text_after(chat, "tokens]").contains("4711"), "{}", chat.screen());
 
-    chat.run("/set context 512").run("/set max-tokens 16");
+    chat.run("/set auto-compact off").run("/set context 512").run("/set max-tokens 16");
     for animal in ["cat", "dog", "fox", "owl"] {
         chat.run(&format!("The {animal} sat on the mat. ").repeat(21));
     }
-    chat.see("warning context-trimmed").send("/find door code").see("[note.txt").press(ESC).see(IDLE);
+    chat.see("! 1 warning").send("/find context-trimmed").see("1 of 1").press(ESC).see(IDLE);
+    chat.send("/find door code").see("[note.txt").press(ESC).see(IDLE);
     chat.send(&"The hen sat on the mat. ".repeat(140)).see("error context-exceeded").see("512");
     chat.wait_until("the draft", |chat| chat.composer().ends_with("the mat."));
     chat.ctrl('c').see(IDLE).run("/set context 4096");
@@ -183,7 +188,7 @@ fn leaving_and_coming_back(mut chat: Pty, sandbox: &mut Sandbox) {
     );
 
     let mut chat = open(sandbox, &["--continue"]);
-    chat.see(&status_line).see("/4,096").see("Is 91 prime?").run("Thanks.");
+    chat.see(&status_line).see("/4,096").see("Is 91 prime?").run("Thanks.").ctrl('o').see(" cached)");
     assert!(cached(&chat) > 0, "{}", chat.screen());
 
     chat.send("Count to fifty.").see_no("Ctrl+J new line").see("› Count to fifty.").signal(libc::SIGKILL).exit_status();

@@ -57,11 +57,11 @@ fn a_model_whose_file_changed_is_refused_until_it_is_loaded_again() {
             chat.run("/set max-tokens 3");
             change(&weights);
             chat.send("Hi").see("error model-changed").see(name).see("cannot be trusted");
-            assert!(!chat.shows("first token"), "{}", chat.screen());
+            assert!(!chat.shows("tok/s"), "{}", chat.screen());
 
             fs::write(&weights, whole).unwrap();
             chat.ctrl('u').see(IDLE).run(&format!("/model {}", model.display()));
-            chat.run("Hi").see("first token").send("/exit").exits_with(0);
+            chat.run("Hi").see("tok/s").send("/exit").exits_with(0);
         }
     }
 }
@@ -72,9 +72,9 @@ fn a_file_that_is_renamed_over_or_removed_leaves_the_loaded_model_working() {
     let weights = last_weights(&sandbox.path("qwen3"));
     let mut chat = open(&sandbox, &["./qwen3"]);
     fs::rename(sandbox.write("newer", "other weights"), &weights).unwrap();
-    chat.run("/set max-tokens 3").run("Hi").see("first token").run("/new").see_no("first token");
+    chat.run("/set max-tokens 3").run("Hi").see("tok/s").run("/new").see_no("tok/s");
     fs::remove_file(&weights).unwrap();
-    assert!(!chat.run("Hi").see("first token").output().contains("model-changed"));
+    assert!(!chat.run("Hi").see("tok/s").output().contains("model-changed"));
 }
 
 #[test]
@@ -104,5 +104,5 @@ fn a_reply_stops_when_the_memory_for_its_cache_is_gone_and_goes_on_when_it_is_ba
     chat.see("error memory-short").see("Memory has run short since the model was loaded").see(IDLE);
     process::limit(chat.id(), libc::RLIMIT_RSS, u64::MAX);
     // This prompt is longer than the cache has been, so it is checked too.
-    chat.run("/set max-tokens 3").run(&"word ".repeat(30)).see("first token").send("/exit").exits_with(0);
+    chat.run("/set max-tokens 3").run(&"word ".repeat(30)).see("tok/s").send("/exit").exits_with(0);
 }

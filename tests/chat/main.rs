@@ -14,6 +14,7 @@ mod growth;
 mod history;
 mod input;
 mod interference;
+mod jobs;
 mod models;
 mod picker;
 mod read_ahead;

@@ -18,7 +18,7 @@ fn with_attachment(sandbox: &Sandbox) -> Pty {
 
 /// Sends the draft, and returns the answer and the number of prompt tokens that were not cached.
 fn send(chat: &mut Pty) -> (String, usize) {
-    let screen = chat.press(ENTER).see("cached)").see(IDLE).screen();
+    let screen = chat.ctrl('o').press(ENTER).see("cached)").see(IDLE).screen();
     let (before, counts) = screen.rsplit_once("prompt ").unwrap();
     let numbers: Vec<usize> = counts.split([' ', '(']).filter_map(|word| word.parse().ok()).collect();
     let answer = before.rsplit(QUESTION).next().unwrap().split("length").next().unwrap();

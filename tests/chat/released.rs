@@ -39,7 +39,8 @@ fn the_files_of_0_1_0_open_whole() {
     chat.press(UP).see("› Name a colour. ──").ctrl('u').see(IDLE);
 
     chat.send("/resume 4711").see("1 conversation").see("First day").press(ENTER).see(IDLE);
-    chat.see("[note.txt · 1 line]").see("prompt 11 (0 cached)").see("length").see("warning answer-empty");
+    chat.see("[note.txt · 1 line]").see("length").see("warning answer-empty");
+    chat.ctrl('o').see("prompt 11 (0 cached)").ctrl('o').see_no("cached)");
     chat.run("/export first.json").see("Exported");
     let parsed = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
     // The released export lacks the model of each reply, which today's names.

@@ -14,6 +14,7 @@ pub const ENTER: &str = "\r";
 pub const ESC: &str = "\x1b";
 pub const TAB: &str = "\t";
 pub const UP: &str = "\x1b[A";
+pub const DOWN: &str = "\x1b[B";
 pub const LEFT: &str = "\x1b[D";
 pub const PAGE_UP: &str = "\x1b[5~";
 pub const CTRL_END: &str = "\x1b[1;5F";

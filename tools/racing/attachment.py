@@ -45,6 +45,8 @@ def first_token(race: Race, file: Path, text: str, read_ahead: bool) -> Report:
         command = [str(race.binary), "raced", "--device", "cpu", "--threads", str(race.threads)]
         with terminal.started(command, home, {"SCONCE_HOME": folder}) as chat:
             chat.see("Loaded raced")
+            # Ctrl+O unfolds the footer's figures.
+            chat.press("\x0f")
             chat.type("/attach essay.txt", SECONDS_PER_KEY)
             chat.press("\r")
             chat.wait_until_idle()

@@ -7,8 +7,11 @@ use sconce_protocol::{Device, Diagnostic, LoadReport, Severity};
 use sconce_session::ModelInfo;
 
 use crate::format::{self, bytes, count, dotted, plural};
-use crate::text::{Sheet, Span};
+use crate::text::{Sheet, Span, fit};
 use crate::theme::{ColorRole, Theme};
+
+/// The columns for a setting's value. `unlimited` fills them.
+const VALUE_WIDTH: usize = 9;
 
 /// The model that is loaded, or connected to.
 #[derive(Clone, Debug)]
@@ -62,9 +65,10 @@ pub(crate) fn load_report(sheet: &mut Sheet, theme: &Theme, model: &LoadedModel)
     }
 }
 
-/// Shows warnings and errors in full. Notes are shown in full if `unfolded`, and otherwise only counted.
-pub(crate) fn diagnostics(sheet: &mut Sheet, theme: &Theme, all: &[Diagnostic], indent: usize, unfolded: bool) {
-    let (shown, folded): (Vec<_>, Vec<_>) = all.iter().partition(|one| unfolded || one.severity != Severity::Note);
+/// Shows warnings and errors in full. Notes are only counted if there is a `fold_key` that would unfold them.
+pub(crate) fn diagnostics(sheet: &mut Sheet, theme: &Theme, all: &[Diagnostic], indent: usize, fold_key: Option<&str>) {
+    let is_shown = |one: &&Diagnostic| fold_key.is_none() || one.severity != Severity::Note;
+    let (shown, folded): (Vec<_>, Vec<_>) = all.iter().partition(is_shown);
     for one in shown {
         diagnostic(sheet, theme, one, indent);
     }
@@ -72,7 +76,7 @@ pub(crate) fn diagnostics(sheet: &mut Sheet, theme: &Theme, all: &[Diagnostic], 
         let codes: Vec<String> = folded.iter().map(|note| note.code.to_string()).collect();
         let summary = format!("▸ {} · {}", plural(folded.len(), "note"), codes.join(", "));
         let muted = theme.style(ColorRole::Muted);
-        sheet.label(&[Span::gap(indent), Span::new(summary, muted)], &[Span::new("Ctrl+O", muted)]);
+        sheet.label(&[Span::gap(indent), Span::new(summary, muted)], &[Span::new(fold_key.unwrap_or_default(), muted)]);
     }
 }
 
@@ -100,6 +104,21 @@ pub(crate) fn settings(sheet: &mut Sheet, theme: &Theme, settings: &[[String; 3]
     sheet.text(Span::new("○ ", muted), "/set KEY VALUE changes one, and /set KEY default undoes that.", muted);
     for [key, value, about] in settings {
         let key = Span::new(format!("  {key:<17} "), theme.style(ColorRole::Code));
-        sheet.label(&[key, Span::new(format!("{value:<10} "), Style::new()), Span::new(about, muted)], &[]);
+        let mut spans = vec![key];
+        if value.chars().count() > VALUE_WIDTH {
+            sheet.text(std::mem::replace(&mut spans[0], Span::gap(20)), value, Style::new().bold());
+            spans.extend(setting_value(theme, ""));
+        } else {
+            spans.extend(setting_value(theme, value));
+        }
+        spans.push(Span::new(about, muted));
+        sheet.label(&spans, &[]);
     }
+}
+
+/// A setting's value in its column, and the bar that parts it from the setting's help.
+pub(crate) fn setting_value(theme: &Theme, value: &str) -> Vec<Span> {
+    let mut row = fit(&[Span::new(value, Style::new().bold())], VALUE_WIDTH);
+    row.spans.extend([Span::gap(VALUE_WIDTH - row.width()), Span::new(" │ ", theme.style(ColorRole::Border))]);
+    row.spans
 }

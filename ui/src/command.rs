@@ -14,15 +14,26 @@ const fn spec(name: &'static str, arguments: &'static str, about: &'static str) 
     CommandSpec { name, arguments, about }
 }
 
-pub(crate) const COMMANDS: [CommandSpec; 21] = [
+pub(crate) const COMMANDS: [CommandSpec; 32] = [
     spec("model", "[MODEL]", "Choose a model; the conversation carries over"),
     spec("new", "", "Start a conversation; this one stays saved"),
     spec("resume", "[TEXT]", "Open a saved conversation"),
-    spec("retry", "", "Answer again, and keep the old reply"),
+    spec("retry", "[MODEL]", "Answer again, and keep the old reply"),
     spec("edit", "", "Rewrite the last message"),
     spec("continue", "", "Extend a reply that was cut"),
     spec("copy", "[code [N]|reasoning|all]", "Copy the last answer, or part of it"),
-    spec("attach", "PATH", "Add a text file to the next message"),
+    spec("code", "", "Copy or save any code block"),
+    spec("save", "[N] FILE", "Save a code block of the last answer"),
+    spec("attach", "PATHS", "Add files, folders or globs to the message"),
+    spec("attachments", "", "See attachments as the model does"),
+    spec("undo", "", "Take back the last message and its reply"),
+    spec("redo", "", "Bring back what was undone"),
+    spec("fork", "[NAME]", "Go on in a copy of this conversation"),
+    spec("compare", "", "Show two versions side by side"),
+    spec("compact", "[show|edit|undo]", "Summarize the older turns to make room"),
+    spec("pin", "", "Keep the last exchange in the model's view"),
+    spec("unpin", "", "Release the last exchange that is pinned"),
+    spec("persona", "[NAME|off]", "List or choose personas"),
     spec("think", "[on|off|LEVEL|N]", "Reasoning: low, medium, high, or N tokens"),
     spec("system", "[TEXT|off]", "Show, set or remove the system prompt"),
     spec("set", "[KEY VALUE|save]", "List, change or keep settings"),
@@ -40,12 +51,14 @@ pub(crate) const COMMANDS: [CommandSpec; 21] = [
 
 pub(crate) const MOUSE: &str = "mouse";
 pub(crate) const READ_AHEAD: &str = "read-ahead";
+pub(crate) const AUTO_COMPACT: &str = "auto-compact";
 /// The keys of `/set` that are the chat's own, and not settings of a model.
-pub(crate) const CHAT_KEYS: [&str; 2] = [READ_AHEAD, MOUSE];
+pub(crate) const CHAT_KEYS: [&str; 3] = [AUTO_COMPACT, READ_AHEAD, MOUSE];
 
 /// The keys of `/set`, each with its description.
 pub(crate) fn set_keys() -> impl Iterator<Item = (&'static str, &'static str)> {
     settings::listed().chain([
+        (AUTO_COMPACT, "off drops old turns without a summary"),
         (READ_AHEAD, "off reads nothing until you press Enter"),
         (MOUSE, "off leaves selection to the terminal"),
     ])
@@ -56,15 +69,31 @@ const ALIASES: [(&str, &str); 4] = [("clear", "new"), ("regen", "retry"), ("quit
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Command {
     Send(String),
+    /// Runs a command in the user's shell, and attaches its output.
+    Shell(String),
     Picker,
     Model(String),
     New,
     Resume(String),
     Retry,
+    RetryWith(String),
     Edit,
     Continue,
+    Undo,
+    Redo,
+    Fork(String),
+    Compare,
+    Compact(CompactAction),
+    Pin,
+    Unpin,
+    /// Chooses a persona, or lists them if the name is empty.
+    Persona(String),
     Copy(CopyTarget),
+    Code,
+    /// Saves a code block of the last answer. It is the last one if the number is unset.
+    SaveCode(Option<usize>, String),
     Attach(String),
+    Attachments,
     ShowThink,
     Think {
         on: bool,
@@ -81,6 +110,7 @@ pub(crate) enum Command {
     },
     Mouse(bool),
     ReadAhead(bool),
+    AutoCompact(bool),
     SaveSettings,
     Find(String),
     Why,
@@ -104,6 +134,19 @@ pub(crate) enum CopyTarget {
     All,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum CompactAction {
+    Summarize,
+    Show,
+    /// Puts the summary in the composer.
+    Edit,
+    Replace(String),
+    Undo,
+}
+
+/// The signs that start a command. Doubled, each starts a message.
+pub(crate) const SIGILS: [char; 2] = ['/', '!'];
+
 pub(crate) fn find(name: &str) -> Option<&'static CommandSpec> {
     let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, name)| name);
     COMMANDS.iter().find(|spec| spec.name == name)
@@ -111,15 +154,27 @@ pub(crate) fn find(name: &str) -> Option<&'static CommandSpec> {
 
 /// Returns what the user would type to send `message` as it is.
 pub(crate) fn escape(message: &str) -> String {
-    format!("{}{message}", if message.starts_with('/') { "/" } else { "" })
+    format!("{}{message}", if message.starts_with(SIGILS) { &message[..1] } else { "" })
+}
+
+/// The message that a line would send, unless it is a command.
+pub(crate) fn message_in(typed: &str) -> Option<&str> {
+    let is_doubled = typed.starts_with("//") || typed.starts_with("!!");
+    (is_doubled || !typed.starts_with(SIGILS)).then(|| typed[usize::from(is_doubled)..].trim_end())
 }
 
 impl Command {
     /// Parses a line. The error is the reason, in words for the user.
     pub fn parse(typed: &str) -> Result<Self, String> {
-        let Some(line) = typed.strip_prefix('/') else { return Ok(Self::Send(typed.trim_end().to_owned())) };
-        if line.starts_with('/') {
-            return Ok(Self::Send(line.trim_end().to_owned()));
+        if let Some(message) = message_in(typed) {
+            return Ok(Self::Send(message.to_owned()));
+        }
+        let line = &typed[1..];
+        if typed.starts_with('!') {
+            return match line.trim() {
+                "" => Err("Usage: !COMMAND attaches its output. Start with !! to send a !.".to_owned()),
+                command => Ok(Self::Shell(command.to_owned())),
+            };
         }
         let (name, rest) = line.split_once(char::is_whitespace).map_or((line, ""), |(name, rest)| (name, rest.trim()));
         let Some(spec) = find(&name.to_lowercase()) else {
@@ -135,7 +190,29 @@ impl Command {
             ("new", []) => Self::New,
             ("resume", _) => Self::Resume(rest.to_owned()),
             ("retry", []) => Self::Retry,
+            ("retry", _) => Self::RetryWith(unquoted(rest)),
             ("edit", []) => Self::Edit,
+            ("undo", []) => Self::Undo,
+            ("redo", []) => Self::Redo,
+            ("fork", _) => Self::Fork(words.join(" ")),
+            ("compare", []) => Self::Compare,
+            ("compact", []) => Self::Compact(CompactAction::Summarize),
+            ("compact", ["show"]) => Self::Compact(CompactAction::Show),
+            ("compact", ["undo"]) => Self::Compact(CompactAction::Undo),
+            ("compact", ["edit"]) => Self::Compact(CompactAction::Edit),
+            ("compact", [word @ "edit", ..]) => {
+                Self::Compact(CompactAction::Replace(rest[word.len()..].trim_start().to_owned()))
+            }
+            ("pin", []) => Self::Pin,
+            ("unpin", []) => Self::Unpin,
+            ("persona", _) => Self::Persona(unquoted(rest)),
+            ("code", []) => Self::Code,
+            ("save", [index]) if number(index).is_ok() => return Err(usage()),
+            ("save", [index, _, ..]) if index.bytes().all(|byte| byte.is_ascii_digit()) => {
+                Self::SaveCode(Some(number(index)?), unquoted(rest[index.len()..].trim_start()))
+            }
+            ("save", [_, ..]) => Self::SaveCode(None, unquoted(rest)),
+            ("attachments", []) => Self::Attachments,
             ("continue", []) => Self::Continue,
             ("copy", []) => Self::Copy(CopyTarget::Answer),
             ("copy", ["code"]) => Self::Copy(CopyTarget::Code(None)),
@@ -181,7 +258,8 @@ impl Command {
         match (key.as_str(), value) {
             (MOUSE, "on" | "off") => Ok(Self::Mouse(value == "on")),
             (READ_AHEAD, "on" | "off") => Ok(Self::ReadAhead(value == "on")),
-            (MOUSE | READ_AHEAD, _) => Err(format!("{key} must be on or off, not {value}")),
+            (AUTO_COMPACT, "on" | "off") => Ok(Self::AutoCompact(value == "on")),
+            (MOUSE | READ_AHEAD | AUTO_COMPACT, _) => Err(format!("{key} must be on or off, not {value}")),
             _ => Settings::default().with(&key, value, &CHAT_KEYS).map(|_| Self::Set { key, value: value.to_owned() }),
         }
     }
@@ -195,7 +273,18 @@ impl Command {
                 | Self::Model(_)
                 | Self::New
                 | Self::Resume(_)
+                | Self::Shell(_)
                 | Self::Retry
+                | Self::RetryWith(_)
+                | Self::Undo
+                | Self::Redo
+                | Self::Fork(_)
+                | Self::Compare
+                | Self::Compact(_)
+                | Self::Pin
+                | Self::Unpin
+                | Self::Persona(_)
+                | Self::SaveCode(..)
                 | Self::Edit
                 | Self::Continue
                 | Self::Attach(_)

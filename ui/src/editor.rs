@@ -6,6 +6,7 @@ use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::style::Style;
 use unicode_segmentation::UnicodeSegmentation;
 
+use crate::command::{SIGILS, escape, message_in};
 use crate::format;
 use crate::text::{Row, Span, wrap};
 
@@ -27,7 +28,7 @@ struct Draft {
     cursor: usize,
     /// The chips, in order. A chip is moved over and deleted as one character.
     chips: Vec<Chip>,
-    /// Whether the leading slash was pasted, and so starts no command.
+    /// Whether the leading `/` or `!` came from elsewhere than the keyboard, and so starts no command.
     literal: bool,
 }
 
@@ -62,18 +63,43 @@ impl Editor {
         self.draft.text.is_empty()
     }
 
-    /// The text as one would have to type it: a pasted leading slash is doubled.
+    /// The text as one would have to type it: a pasted leading `/` or `!` is doubled.
     pub fn typed(&self) -> String {
-        format!("{}{}", if self.draft.literal { "/" } else { "" }, self.draft.text)
+        if self.draft.literal { escape(&self.draft.text) } else { self.draft.text.clone() }
+    }
+
+    /// The message that the text would send, unless it is a command.
+    pub fn message(&self) -> Option<&str> {
+        if self.draft.literal { Some(self.draft.text.trim_end()) } else { message_in(&self.draft.text) }
+    }
+
+    pub fn is_shell_command(&self) -> bool {
+        self.message().is_none() && self.draft.text.starts_with('!')
+    }
+
+    /// Makes a shell command a message, because not all of it was typed as one.
+    pub fn disarm(&mut self) {
+        self.draft.literal |= self.is_shell_command();
+    }
+
+    /// The word that ends at the cursor and where it starts, unless it has over `longest` bytes or lies in a chip.
+    pub fn word_at_cursor(&self, longest: usize) -> Option<(usize, &str)> {
+        let Draft { text, cursor, chips, .. } = &self.draft;
+        let from = text.ceil_char_boundary(cursor.saturating_sub(longest));
+        let word = text[from..*cursor].rsplit(char::is_whitespace).next()?;
+        let start = cursor - word.len();
+        let is_whole = (start > from || from == 0) && text[*cursor..].chars().next().is_none_or(char::is_whitespace);
+        let is_in_chip = chips.iter().any(|chip| chip.bytes.end > start && chip.bytes.start < *cursor);
+        (is_whole && !is_in_chip).then_some((start, word))
+    }
+
+    pub fn replace_to_cursor(&mut self, start: usize, text: &str) {
+        self.replace(start..self.draft.cursor, text);
     }
 
     /// The text after the last long paste, or all of it if there is none.
     pub fn after_last_chip(&self) -> &str {
         &self.draft.text[self.draft.chips.last().map_or(0, |chip| chip.bytes.end)..]
-    }
-
-    pub fn is_literal(&self) -> bool {
-        self.draft.literal
     }
 
     /// Replaces the whole text, as one step that can be undone.
@@ -85,11 +111,15 @@ impl Editor {
         }
     }
 
-    /// Replaces the text by another form of the same draft, in which a pasted leading slash still starts no command.
+    /// Replaces the text by another form of the same draft, which does not make a message a shell command, nor a paste a
+    /// command of any kind.
     pub fn revise(&mut self, text: &str) {
-        let literal = self.draft.literal;
+        let (was_literal, was_shell_command) = (self.draft.literal, self.is_shell_command());
         self.set(text);
-        self.draft.literal = literal && text.starts_with('/');
+        self.draft.literal = was_literal && text.starts_with(SIGILS);
+        if !was_shell_command {
+            self.disarm();
+        }
     }
 
     pub fn insert(&mut self, text: &str) {
@@ -160,6 +190,7 @@ impl Editor {
         } else {
             self.insert(c.encode_utf8(&mut [0; 4]));
         }
+        self.draft.literal &= c != '!' || self.draft.cursor > 1;
         self.in_word = !c.is_whitespace();
     }
 
@@ -200,10 +231,13 @@ impl Editor {
             chip.bytes = start..start + chip.bytes.len();
         }
         draft.cursor = range.start + text.len();
-        draft.literal &= range.start > 0;
         // Unlike `replace_range`, `drain` and `insert_str` never go byte by byte.
         draft.text.drain(range.clone());
         draft.text.insert_str(range.start, text);
+        // Only typing it there makes a leading `!` run a command.
+        if range.start == 0 {
+            draft.literal = draft.text.starts_with('!');
+        }
     }
 
     /// The start of the grapheme or chip that ends at `at`.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sconce_protocol::Usage;
+use sconce_protocol::{FinishReason, Usage};
 pub(crate) use sconce_session::format::{bytes, count, device, division, dotted, on_cpu, plural, sampling};
 
 pub(crate) fn duration(duration: Duration) -> String {
@@ -32,6 +32,17 @@ pub(crate) fn rate(tokens: usize, time: Duration) -> Option<String> {
 /// Spells the rate of generation. The first token comes with the prompt, so it does not count.
 pub(crate) fn generation_rate(usage: &Usage) -> Option<String> {
     rate(usage.completion_tokens.saturating_sub(1), usage.generation_time)
+}
+
+/// The mark of a reply that did not finish. It is empty for one that did.
+pub(crate) fn ending(finish_reason: Option<FinishReason>) -> &'static str {
+    match finish_reason {
+        Some(FinishReason::Stop) => "",
+        Some(FinishReason::Length) => "length",
+        Some(FinishReason::Cancelled) => "stopped",
+        Some(FinishReason::Error) => "failed",
+        None => "interrupted",
+    }
 }
 
 /// The filled and the empty part of a progress bar.

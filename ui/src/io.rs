@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use sconce_protocol::{Diagnostic, Event, Request, UnsentMessage};
 use sconce_session::{
-    Attachment, Export, Header, HistoryEvent, Id, ModelEntry, ModelInfo, SavedConversation, Settings, Turn,
+    Attachment, Export, Gathered, Header, HistoryEvent, Id, ModelEntry, ModelInfo, Persona, SavedConversation,
+    Settings, Turn,
 };
 
-use crate::{ColorDepth, HighlightResult, Themes};
+use crate::{ColorDepth, HighlightResult, Keymap, Themes};
 
 /// A point in time, as the time since 1970.
 pub type Time = Duration;
@@ -25,6 +26,13 @@ pub struct Startup {
     pub mouse: bool,
     /// Whether the model reads the next prompt while it is being written.
     pub read_ahead: bool,
+    /// Whether old turns are summarized before they would be dropped.
+    pub auto_compact: bool,
+    pub keymap: Keymap,
+    /// The persona of new conversations.
+    pub persona: Option<Persona>,
+    /// Whether `persona` also takes the place of the opening conversation's own.
+    pub replaces_persona: bool,
     /// Earlier prompts, oldest first, each with its conversation.
     pub prompts: Vec<(Id, String)>,
     /// The draft that was left unsent last time.
@@ -89,9 +97,25 @@ pub enum Input {
     Paths(Vec<String>),
     /// An answer to `Search`, `Open`, `Delete` or `Export`, or other news from the history.
     History(HistoryEvent),
-    Attached(Result<Attachment, String>),
-    /// Each path of `Reread`, with its text or the reason why there is none.
-    Reread(Vec<(String, Result<String, String>)>),
+    /// The answer to `Attach` or `RunCommand`.
+    Attached(Result<Gathered, String>),
+    /// Each path of `AttachMentions` with what it names, which is `None` if there is no such file.
+    Mentioned(Vec<(String, Option<Result<Gathered, String>>)>),
+    /// The answer to `FindFiles`, best match first.
+    FilesFound {
+        typed: String,
+        paths: Vec<String>,
+    },
+    /// Each attachment of `Reread` as it was, and as it is now or the reason why it is gone.
+    Reread(Vec<(Attachment, Result<Attachment, String>)>),
+    /// The answer to `ListPersonas`: each name with a line about it. It comes at once, as do the next two.
+    Personas {
+        personas: Vec<(String, String)>,
+        folder: String,
+    },
+    /// The answer to `LoadPersona`, with the mistakes in its file.
+    Persona(Result<(Box<Persona>, Vec<Diagnostic>), Diagnostic>),
+    CodeSaved(CodeFile, Written),
     /// The answer to `CheckPath`, which comes at once.
     PathChecked {
         typed: String,
@@ -168,15 +192,24 @@ pub enum Effect {
     },
     Delete(Id),
     Export(Box<Export>),
-    /// Reads a file to attach, by its path as it was typed or dropped.
+    SaveCode(CodeFile),
+    /// Reads the files, folders and globs on this line, as it was typed or dropped.
     Attach(String),
-    Reread(Vec<String>),
+    AttachMentions(Vec<String>),
+    /// Runs a command in the user's shell, to attach its output.
+    RunCommand(String),
+    /// Finds the files that fuzzily match this text. An empty text also has the working folder listed afresh.
+    FindFiles(String),
+    Reread(Vec<Attachment>),
+    ListPersonas,
+    LoadPersona(String),
     /// Checks whether this line is the path of a file.
     CheckPath(String),
     Copy(String),
     EditDraft(String),
     SetMouse(bool),
     SaveReadAhead(bool),
+    SaveAutoCompact(bool),
     SaveTheme(String),
     SaveSettings {
         model: String,
@@ -186,4 +219,20 @@ pub enum Effect {
     Suspend,
     /// Ends the program with this exit status.
     Exit(u8),
+}
+
+/// A code block that is to be written to a file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CodeFile {
+    pub path: String,
+    pub text: String,
+    pub overwrite: bool,
+}
+
+#[derive(Debug)]
+pub enum Written {
+    Done,
+    /// Nothing was written, because the file exists.
+    Exists,
+    Failed(Diagnostic),
 }

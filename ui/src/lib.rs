@@ -9,6 +9,7 @@ mod command;
 mod editor;
 mod format;
 mod io;
+mod keymap;
 mod markdown;
 mod pages;
 mod prompt_history;
@@ -18,7 +19,8 @@ mod transcript;
 
 pub use chat::Chat;
 pub use command::unquoted;
-pub use io::{Effect, Input, Opening, Startup, Time};
+pub use io::{CodeFile, Effect, Input, Opening, Startup, Time, Written};
+pub use keymap::Keymap;
 #[cfg(fuzzing)]
 pub use markdown::properties::check as check_markdown;
 pub use text::{HighlightJob, HighlightResult};

@@ -90,7 +90,7 @@ impl Conversation {
 
     /// The newest version that follows `parent`, unless it has been undone.
     fn newest_after(&self, parent: Option<Id>) -> Option<Id> {
-        let newest = self.get(*self.children.get(&parent)?.last()?)?;
+        let newest = self.get(*self.versions_after(parent).last()?)?;
         (!newest.undone).then_some(newest.id)
     }
 
@@ -117,7 +117,12 @@ impl Conversation {
 
     /// The turn and its siblings, oldest first.
     pub fn versions(&self, turn: &Turn) -> &[Id] {
-        self.children.get(&turn.parent).map_or(&[], Vec::as_slice)
+        self.versions_after(turn.parent)
+    }
+
+    /// The turns that follow `parent`, oldest first.
+    pub fn versions_after(&self, parent: Option<Id>) -> &[Id] {
+        self.children.get(&parent).map_or(&[], Vec::as_slice)
     }
 
     /// The turns of the selected versions, newest first.

@@ -5,6 +5,7 @@
 #![doc(hidden)]
 
 mod attachment;
+mod compaction;
 mod conversation;
 pub mod format;
 mod history;
@@ -17,6 +18,7 @@ pub mod toml_file;
 mod view;
 
 pub use attachment::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range};
+pub use compaction::Compaction;
 pub use conversation::Conversation;
 pub use history::{Export, HistoryEvent, Summary};
 pub use models::{ModelEntry, ModelInfo, Place, Speed, SpeedBasis, Verdict};

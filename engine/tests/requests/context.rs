@@ -1,7 +1,7 @@
 //! Fitting conversations into the context. With the scripted tokenizer, a message takes a token for each byte and for
 //! each of its two markers.
 
-use sconce_engine::protocol::{Code, FinishReason, Message, ReplyOptions};
+use sconce_engine::protocol::{Code, FinishReason, Message, Outcome, ReplyOptions};
 
 use crate::scripted::{TEMPLATE, saying};
 use crate::support::{assistant, at_most, system, user};
@@ -27,6 +27,28 @@ fn only_whole_old_exchanges_go_and_they_are_named() {
 
     let run = session.reply(&conversation(7), at_most(5));
     assert!(run.only(Code::ContextTrimmed).message.contains(r#"turn 1 ("Q 001")"#));
+}
+
+#[test]
+fn a_pinned_exchange_stays_in_the_place_of_a_later_one() {
+    let mut session = saying(TEMPLATE, &[":~a"]).load_with_context(256);
+    let mut options = at_most(4);
+    assert_eq!(session.reply(&conversation(40), options.clone()).usage().first_seen, Some(1 + 2 * 33));
+    options.pinned = vec![3];
+    let run = session.reply(&conversation(40), options.clone());
+    assert_eq!((run.usage().prompt_tokens, run.usage().first_seen), (252, Some(1 + 2 * 34)));
+    options.pinned = (1..17).collect();
+    assert!(session.reply(&conversation(40), options).refused(Code::ContextExceeded).hint.contains("unpin"));
+}
+
+#[test]
+fn a_reply_that_must_keep_all_is_not_begun_if_an_exchange_would_go() {
+    let mut session = saying(TEMPLATE, &[":~a"]).load_with_context(256);
+    let mut options = at_most(4);
+    options.keep_all = true;
+    assert_eq!(session.reply(&conversation(7), options.clone()).answer(), "a");
+    let run = session.reply(&conversation(8), options);
+    assert_eq!((run.codes(), &run.outcome), (vec![], &Outcome::Overflowed));
 }
 
 #[test]

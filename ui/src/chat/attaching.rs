@@ -1,66 +1,190 @@
 //! The files that go with the next message.
 
-use sconce_protocol::Request;
-use sconce_session::{Attachment, MESSAGE_LIMIT};
+use std::collections::{HashMap, HashSet};
+
+use sconce_protocol::{Outcome, Request};
+use sconce_session::{Attachment, Gathered, Id, MESSAGE_LIMIT};
 
 use super::focus::{Focus, Question};
-use super::{Chat, Job};
+use super::{Chat, Flash, Job};
+use crate::Effect;
 use crate::command::unquoted;
-use crate::{Effect, format};
+use crate::format::{self, count, plural};
+use crate::pages::AttachmentList;
+use crate::transcript::{AttachedCard, Content};
 
 const LONGEST_PATH: usize = 4096;
+/// The usual size of a token, for text that no tokenizer here has counted.
+const BYTES_PER_TOKEN: usize = 4;
+/// How many of the files that have changed get a note each.
+const MOST_NOTES: usize = 5;
+
+/// What is being attached.
+pub(super) enum Attaching {
+    /// An `/attach` command, as it was typed.
+    Typed(String),
+    Command(String),
+    Mentions,
+}
+
+/// Attachments whose tokens are being counted.
+pub(super) struct Counting {
+    /// The label and size of each. The user may remove some meanwhile.
+    files: Vec<(String, usize)>,
+    /// What was gathered besides the files.
+    rest: Gathered,
+}
+
+fn identity(file: &Attachment) -> (String, usize) {
+    (file.label(), file.text.len())
+}
+
+fn require_bytes(total: usize) -> Result<(), String> {
+    if total <= MESSAGE_LIMIT {
+        return Ok(());
+    }
+    Err(format!("That would take the message over its limit of {}.", format::bytes(MESSAGE_LIMIT as u64)))
+}
 
 impl Chat {
     /// Fails if the attachments and `more_bytes` together would not go into one message.
     pub(super) fn require_room(&self, more_bytes: usize) -> Result<(), String> {
-        let total = self.attachments.iter().map(|file| file.text.len()).sum::<usize>() + more_bytes;
-        if total <= MESSAGE_LIMIT {
-            return Ok(());
-        }
-        Err(format!("That would take the message over its limit of {}.", format::bytes(MESSAGE_LIMIT as u64)))
+        require_bytes(self.attachments.iter().map(|file| file.text.len()).sum::<usize>() + more_bytes)
     }
 
-    pub(super) fn attached(&mut self, file: Result<Attachment, String>) {
-        let Some(Job::Attach(typed)) = self.job.take_if(|job| matches!(job, Job::Attach(_))) else { return };
-        match file.and_then(|file| self.require_room(file.text.len()).map(|()| file)) {
-            Ok(file) => {
-                self.effects.push(Effect::Request(Request::Count { text: file.text.clone() }));
-                self.attachments.push(file);
-                self.job = Some(Job::Count);
-            }
-            Err(reason) => self.refuse(&typed, reason),
+    pub(super) fn attached(&mut self, gathered: Result<Gathered, String>) {
+        let Some(Job::Attach(attaching)) = self.job.take_if(|job| matches!(job, Job::Attach(_))) else { return };
+        let typed = match attaching {
+            Attaching::Typed(typed) if self.is_stopping => return self.return_to_composer(Some(&typed)),
+            Attaching::Typed(typed) => Some(typed),
+            Attaching::Command(_) | Attaching::Mentions => None,
+        };
+        if let Err(reason) = gathered.and_then(|gathered| self.add_attachments(gathered)) {
+            self.return_to_composer(typed.as_deref());
+            self.flash = Some(Flash::Error(reason));
+        }
+    }
+
+    /// Adds the files, in place of older readings of the same ones, and has their tokens counted.
+    pub(super) fn add_attachments(&mut self, mut gathered: Gathered) -> Result<(), String> {
+        let files = std::mem::take(&mut gathered.files);
+        let new: HashSet<_> = files.iter().filter_map(|file| Some((file.path.as_ref()?, file.range))).collect();
+        let stays = |old: &Attachment| old.path.as_ref().is_none_or(|path| !new.contains(&(path, old.range)));
+        require_bytes(self.attachments.iter().filter(|old| stays(old)).chain(&files).map(|it| it.text.len()).sum())?;
+        self.attachments.retain(stays);
+
+        let texts = files.iter().map(Attachment::for_model).collect();
+        self.effects.push(Effect::Request(Request::CountEach { texts }));
+        self.job = Some(Job::Count(Box::new(Counting { files: files.iter().map(identity).collect(), rest: gathered })));
+        self.attachments.extend(files);
+        Ok(())
+    }
+
+    /// Shows what was attached. If the model cannot count tokens, the attachments go on showing their lines.
+    pub(super) fn counted(&mut self, Counting { files, mut rest }: Counting, outcome: Outcome) {
+        let tokens = if let Outcome::CountedEach { tokens } = outcome { tokens } else { Vec::new() };
+        let counts: HashMap<_, _> =
+            files.into_iter().zip(tokens.into_iter().map(Some).chain(std::iter::repeat(None))).collect();
+        for file in &mut self.attachments {
+            file.tokens = counts.get(&identity(file)).copied().unwrap_or(file.tokens);
+        }
+        if let Some(warning) = self.crowding() {
+            rest.warnings.push(warning);
+            self.return_to_composer(None);
+        }
+        let files: Vec<_> = self.attachments.iter().filter(|file| counts.contains_key(&identity(file))).collect();
+        if let Some(card) = AttachedCard::new(&files, rest) {
+            self.transcript.push(Content::Attached(card));
+        }
+    }
+
+    /// A warning, if the attachments leave the context little room or none.
+    fn crowding(&self) -> Option<String> {
+        let model = self.model.as_ref()?;
+        let (context, limit) = (model.report.context, model.report.context_limit);
+        let size = |file: &Attachment| file.tokens.unwrap_or(file.text.len() / BYTES_PER_TOKEN);
+        let tokens: usize = self.attachments.iter().map(size).sum();
+        let about = if self.attachments.iter().all(|file| file.tokens.is_some()) { "" } else { "about " };
+        let verdict = match context.checked_sub(tokens) {
+            _ if context == 0 => return None,
+            None | Some(0) => "This does not fit",
+            Some(left) if left < (context / 8).min(1024) => "This leaves little room for a question and its reply",
+            Some(_) => return None,
+        };
+        let needed = (tokens + tokens / 4).next_multiple_of(1024).min(limit);
+        let larger = if needed > tokens.max(context) { format!(", or /set context {needed}") } else { String::new() };
+        Some(format!(
+            "{verdict}: the attachments take {about}{}, and the context holds {}. Remove some in /attachments, or \
+             attach a range such as FILE:1-20{larger}.",
+            plural(tokens, "token"),
+            count(context),
+        ))
+    }
+
+    /// Removes the attachments of the last chip.
+    pub(super) fn remove_last_chip(&mut self) {
+        let chip = self.attachments.chunk_by(Attachment::is_grouped_with).next_back().map_or(0, <[_]>::len);
+        self.attachments.truncate(self.attachments.len() - chip);
+    }
+
+    /// Lists the attachments of the message `turn`. Without one, they are those of the draft, or else the last ones sent.
+    pub(super) fn list_attachments(&mut self, turn: Option<Id>) -> Result<(), String> {
+        let last_sent = self.transcript.conversation().backwards().find(|turn| !turn.attachments.is_empty());
+        let turn = turn.or(last_sent.filter(|_| self.attachments.is_empty()).map(|turn| turn.id));
+        let mut list = AttachmentList { turn, ..AttachmentList::default() };
+        match self.attachments_of(turn) {
+            [] => return Err("Nothing is attached. /attach, @path and !command do that.".to_owned()),
+            // One that was sent cannot be removed, so its list would offer nothing else.
+            files @ [_] if turn.is_some() => list.open(files),
+            _ => {}
+        }
+        self.focus = Focus::Attachments(Box::new(list));
+        Ok(())
+    }
+
+    /// The attachments of a message, or of the draft.
+    pub(super) fn attachments_of(&self, turn: Option<Id>) -> &[Attachment] {
+        match turn {
+            Some(id) => self.transcript.conversation().get(id).map_or(&[], |turn| &turn.attachments),
+            None => &self.attachments,
         }
     }
 
     /// Starts to read again the attachments that come from an earlier message or run, and returns whether there are
-    /// any.
+    /// any. A command is never run again.
     pub(super) fn reread_attachments(&mut self) -> bool {
-        let old = self.attachments.iter().filter(|file| !file.is_fresh);
-        let paths: Vec<String> = old.filter_map(|file| file.path.clone()).collect();
-        if paths.is_empty() {
+        let old: Vec<_> = self.attachments.iter().filter(|it| !it.is_fresh && it.path.is_some()).cloned().collect();
+        if old.is_empty() {
             return false;
         }
-        self.effects.push(Effect::Reread(paths));
+        self.effects.push(Effect::Reread(old));
         self.job = Some(Job::Reread);
         true
     }
 
-    pub(super) fn reread(&mut self, texts: Vec<(String, Result<String, String>)>) {
-        self.job.take_if(|job| matches!(job, Job::Reread));
-        for (path, text) in texts {
-            let is_wanted = |file: &&mut Attachment| !file.is_fresh && file.path.as_ref() == Some(&path);
-            let Some(file) = self.attachments.iter_mut().find(is_wanted) else { continue };
-            file.is_fresh = true;
-            let note = match text {
-                Ok(text) if text == file.text => continue,
-                Ok(text) => {
-                    (file.text, file.tokens) = (text, None);
-                    format!("{} has changed since it was attached. The new text is sent.", file.name)
-                }
-                Err(reason) => format!("{} cannot be read again: {reason}. The old text is sent.", file.name),
-            };
-            self.note(note);
+    pub(super) fn reread(&mut self, files: Vec<(Attachment, Result<Attachment, String>)>) {
+        if self.job.take_if(|job| matches!(job, Job::Reread)).is_none() || self.is_stopping {
+            return;
         }
+        let readings: HashMap<_, _> = files.into_iter().map(|(old, new)| ((old.path, old.range), new)).collect();
+        let mut notes = Vec::new();
+        for file in self.attachments.iter_mut().filter(|file| !file.is_fresh) {
+            let Some(reading) = readings.get(&(file.path.clone(), file.range)) else { continue };
+            file.is_fresh = true;
+            match reading {
+                Ok(new) if new.text == file.text => {}
+                Ok(new) => {
+                    (file.text, file.document, file.tokens) = (new.text.clone(), new.document.clone(), None);
+                    notes.push(format!("{} has changed since it was attached. The new text is sent.", file.label()));
+                }
+                Err(reason) => {
+                    notes.push(format!("{} cannot be read again: {reason}. The old text is sent.", file.label()))
+                }
+            }
+        }
+        let more = notes.split_off(notes.len().min(MOST_NOTES)).len();
+        notes.extend((more > 0).then(|| format!("{} more have changed or are gone.", count(more))));
+        notes.into_iter().for_each(|note| self.note(note));
     }
 
     /// Whether the line could be a path that was pasted or dropped, and that the user has not declined to attach.

@@ -1,21 +1,23 @@
 //! Executes the messages and commands that the user enters.
 
 use sconce_protocol::ReasoningEffort;
+use sconce_session::Settings;
 use sconce_session::settings::NO_DRAFT;
-use sconce_session::{Export, Settings};
 
+use super::attaching::Attaching;
 use super::deleting::Deletion;
 use super::focus::{Focus, Question};
 use super::loading::Load;
 use super::{Chat, Flash, Job};
 use crate::Effect;
 use crate::cards::LoadedModel;
-use crate::command::{CHAT_KEYS, Command, CopyTarget, MOUSE, READ_AHEAD, set_keys};
-use crate::format::{count, plural};
-use crate::markdown::code_blocks;
-use crate::pages::{Pager, Picker, Topic};
+use crate::command::{AUTO_COMPACT, CHAT_KEYS, Command, MOUSE, READ_AHEAD, message_in, set_keys};
+use crate::format::count;
+use crate::pages::{Pager, Picker, TokenCursor, Topic};
 use crate::prompt_history::State;
 use crate::transcript::Content;
+
+pub(super) const MUST_WAIT: &str = "That has to wait until the model is done.";
 
 impl Chat {
     /// Handles Enter in the composer.
@@ -40,7 +42,7 @@ impl Chat {
             return;
         }
         // Only a command can be wrong, and parsing a message would copy it.
-        if typed.starts_with('/')
+        if message_in(typed).is_none()
             && let Err(reason) = Command::parse(typed)
         {
             self.completion.dismissed = true;
@@ -67,18 +69,51 @@ impl Chat {
         }
     }
 
+    /// Runs the command of a key, which leaves the draft alone even if it is refused.
+    pub(super) fn run_for_key(&mut self, line: &str) {
+        let result = Command::parse(line).and_then(|command| match command.must_be_queued() && self.is_busy() {
+            true => Err(MUST_WAIT.to_owned()),
+            false => self.execute(command, line),
+        });
+        self.flash_error(result);
+    }
+
     fn execute(&mut self, command: Command, typed: &str) -> Result<(), String> {
-        let chosen = self.transcript.header().settings.clone();
+        let (chosen, head) = (self.transcript.header().settings.clone(), self.transcript.header().head);
         match command {
-            Command::Send(_) if self.reread_attachments() => self.queue.push_front(typed.to_owned()),
+            Command::Send(text) if self.attach_mentions(&text) || self.reread_attachments() => {
+                self.queue.push_front(typed.to_owned());
+            }
             Command::Send(text) => self.send(text)?,
             Command::Retry => self.retry()?,
+            Command::RetryWith(name) => {
+                self.last_message().ok_or("There is nothing to answer again yet.")?;
+                self.load(Load::new(name, chosen).then_retrying());
+            }
             Command::Continue => self.continue_reply()?,
             Command::Edit => self.edit(self.last_message())?,
             Command::Attach(path) => {
                 self.effects.push(Effect::Attach(path));
-                self.job = Some(Job::Attach(typed.to_owned()));
+                self.job = Some(Job::Attach(Attaching::Typed(typed.to_owned())));
             }
+            Command::Shell(command) => {
+                self.effects.push(Effect::RunCommand(command.clone()));
+                self.job = Some(Job::Attach(Attaching::Command(command)));
+            }
+            Command::Attachments => self.list_attachments(None)?,
+
+            Command::Undo => self.undo_exchange()?,
+            Command::Redo => self.redo_exchange()?,
+            Command::Fork(title) => self.fork(head, title)?,
+            Command::Compare => self.compare(head)?,
+            Command::Compact(action) => self.compact(action)?,
+            Command::Pin => self.pin(head, true).map(|done| self.note(done))?,
+            Command::Unpin => {
+                let pinned = self.transcript.conversation().backwards().find(|turn| turn.pinned);
+                let id = pinned.ok_or("Nothing is pinned.")?.id;
+                self.pin(Some(id), false).map(|done| self.note(done))?;
+            }
+            Command::Persona(name) => self.ask_for_persona(name),
 
             Command::Picker => self.open_picker(Picker::default()),
             Command::Model(name) => self.load(Load::new(name, chosen)),
@@ -105,9 +140,11 @@ impl Chat {
             }
             Command::Export(path) => {
                 self.require_turns()?;
-                self.export(if path.is_empty() { self.export_name() } else { path }, false);
+                self.export(path, false);
             }
-            Command::Copy(part) => self.effects.push(Effect::Copy(self.part(part)?)),
+            Command::Copy(part) => self.copy(part)?,
+            Command::Code => self.list_code(None)?,
+            Command::SaveCode(number, path) => self.save_code(self.last_code(number)?, path),
             Command::Find(query) => {
                 let matches = self.transcript.find(&query).ok_or("That is nowhere in this transcript.")?;
                 self.focus = Focus::Find(matches);
@@ -152,6 +189,12 @@ impl Chat {
                 self.effects.push(Effect::SaveReadAhead(on));
                 self.note(format!("{READ_AHEAD} is {}.", self.value_of(READ_AHEAD)));
             }
+            Command::AutoCompact(on) => {
+                self.auto_compact = on;
+                self.stop_reading_ahead();
+                self.effects.push(Effect::SaveAutoCompact(on));
+                self.note(format!("{AUTO_COMPACT} is {}.", self.value_of(AUTO_COMPACT)));
+            }
             Command::Themes => {
                 self.focus = Focus::Themes(self.themes.names().position(|name| name == self.theme).unwrap_or(0));
             }
@@ -167,7 +210,7 @@ impl Chat {
                 Some(last) if last.tokens.is_empty() => {
                     return Err("The last reply came without probabilities.".to_owned());
                 }
-                Some(_) => self.focus = Focus::Tokens(0),
+                Some(_) => self.focus = Focus::Tokens(TokenCursor::default()),
             },
             Command::Exit => self.exit(0),
         }
@@ -180,44 +223,6 @@ impl Chat {
         } else {
             Ok(())
         }
-    }
-
-    pub(super) fn export(&mut self, path: String, overwrite: bool) {
-        let conversation = self.transcript.conversation();
-        let title = conversation.header.title.clone();
-        let system = self.settings().system.filter(|text| !text.is_empty());
-        let turns = conversation.path().into_iter().cloned().collect();
-        let persona = conversation.header.persona.as_ref().map(|persona| persona.name.clone());
-        self.effects.push(Effect::Export(Box::new(Export { path, title, persona, system, turns, overwrite })));
-        self.job = Some(Job::Export);
-    }
-
-    fn export_name(&self) -> String {
-        let title = self.transcript.header().title.to_lowercase();
-        let words: Vec<&str> =
-            title.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).take(6).collect();
-        format!("{}.md", if words.is_empty() { "conversation".to_owned() } else { words.join("-") })
-    }
-
-    fn part(&self, part: CopyTarget) -> Result<String, String> {
-        let conversation = self.transcript.conversation();
-        let reply = &conversation.last_reply().ok_or("There is no reply to copy yet.")?.message;
-        let text = match part {
-            CopyTarget::Answer => reply.content.clone(),
-            CopyTarget::Reasoning => reply.reasoning_content.trim().to_owned(),
-            CopyTarget::Code(number) => {
-                let blocks = code_blocks(&reply.content);
-                let block = number.map_or(blocks.last(), |number| blocks.get(number - 1));
-                let missing = || format!("The last answer has {}.", plural(blocks.len(), "code block"));
-                block.ok_or_else(missing)?.text.trim_end_matches(['\r', '\n']).to_owned()
-            }
-            CopyTarget::All => {
-                let turns = conversation.path().into_iter();
-                let sections = turns.map(|turn| format!("## {}\n\n{}", turn.heading(), turn.to_message().content));
-                sections.collect::<Vec<_>>().join("\n\n")
-            }
-        };
-        if text.is_empty() { Err("That part of the last reply is empty.".to_owned()) } else { Ok(text) }
     }
 
     pub(super) fn choose_theme(&mut self, name: String) {
@@ -273,7 +278,8 @@ impl Chat {
         let unset = match key {
             MOUSE if self.mouse => "on",
             READ_AHEAD if self.read_ahead.is_on => "on",
-            MOUSE | READ_AHEAD => "off",
+            AUTO_COMPACT if self.auto_compact => "on",
+            MOUSE | READ_AHEAD | AUTO_COMPACT => "off",
             "seed" => "random",
             "stop" | "draft" => "off",
             "max-tokens" => "unlimited",

@@ -44,7 +44,8 @@ impl Chat {
     pub(super) fn begin_conversation(&mut self, settings: Settings) {
         let (id, started_at) = (self.new_id(), self.now.as_secs() as i64);
         let model = self.model.as_ref().map(|model| model.info.name.clone());
-        self.show_conversation(Conversation::new(Header { id, started_at, model, settings, ..Header::default() }));
+        let header = Header { id, started_at, model, settings, persona: self.persona.clone(), ..Header::default() };
+        self.show_conversation(Conversation::new(header));
         self.saved_header = Header::default();
     }
 
@@ -89,10 +90,7 @@ impl Chat {
         self.show_conversation(conversation);
         self.saved_header = stored;
         if is_other_version {
-            self.note(format!(
-                "This is the version that holds “{}”. Tab, then ← and →, show the others.",
-                words.trim()
-            ));
+            self.note(format!("This is the version that holds “{}”. Its marker leads to the others.", words.trim()));
         }
         match wanted {
             Some(_) if is_loaded => {
@@ -104,7 +102,7 @@ impl Chat {
         }
     }
 
-    fn show_conversation(&mut self, conversation: Conversation) {
+    pub(super) fn show_conversation(&mut self, conversation: Conversation) {
         self.save_cache();
         self.transcript.open(conversation);
         self.editing = None;
@@ -123,7 +121,9 @@ impl Chat {
         let header = self.transcript.header_mut();
         if is_other_model || header.model_system.is_none() {
             let old = header.model_system.replace(new.clone()).unwrap_or_default();
-            if old != new && header.settings.system.is_none() {
+            let has_own =
+                header.persona.iter().map(|it| &it.settings).chain([&header.settings]).any(|it| it.system.is_some());
+            if old != new && !has_own {
                 self.note(format!("This conversation now follows the entry of {label}. {}", self.describe_system()));
             }
         }

@@ -55,7 +55,7 @@ impl Chat {
     /// knew.
     pub(super) fn deleted_elsewhere(&mut self, id: Id, unsaved: Vec<Turn>) {
         let is_open = id == self.transcript.header().id;
-        if is_open && self.job.take_if(|job| matches!(job, Job::Reply(_))).is_some() {
+        if is_open && self.job.take_if(|job| matches!(job, Job::Reply(_) | Job::Compact(_))).is_some() {
             self.stop();
             self.transcript.set_live(None);
             self.job = Some(Job::Stop);
@@ -82,8 +82,7 @@ impl Chat {
             }
             self.cache_changed = false;
             self.begin_conversation(self.transcript.header().settings.clone());
-            // These kinds of focus point into the old transcript.
-            if matches!(self.focus, Focus::Browse(_) | Focus::Find(_) | Focus::Tokens(_) | Focus::Pager(_)) {
+            if self.focus.shows_conversation() {
                 self.focus = Focus::Composer;
             }
         }

@@ -6,7 +6,9 @@ use ratatui::style::Style;
 
 use super::focus::{Focus, Question};
 use super::{Chat, Flash};
+use crate::cards;
 use crate::format::{bytes, count, dotted, plural};
+use crate::keymap::Action;
 use crate::pages::{self, Page, Topic, field_row, list_row, rule, verdict_span};
 use crate::text::{Row, Sheet, Span, fit};
 use crate::theme::ColorRole;
@@ -34,7 +36,10 @@ impl Chat {
             sheet.text(Span::default(), &request, Style::new());
             return pages::paint(frame, area, &sheet, None);
         }
-        if let Some(page) = self.page(width, height) {
+        if let Some(mut page) = self.page(width, height) {
+            if let Some(Flash::Error(problem)) = &self.flash {
+                page.problem = Some(problem.clone());
+            }
             return page.draw(frame, self.transcript.theme());
         }
 
@@ -64,12 +69,21 @@ impl Chat {
             Focus::Themes(index) => {
                 pages::themes(&theme.clone(), &mut self.transcript.highlighter, width, &self.themes, *index)
             }
-            Focus::Tokens(index) => self.last_reply.as_ref()?.tokens_page(theme, width, *index),
+            Focus::Tokens(cursor) => self.last_reply.as_ref()?.tokens_page(theme, width, *cursor),
+            Focus::Compare(comparison) => {
+                let (theme, highlighter, conversation) = self.transcript.parts();
+                comparison.page(theme, highlighter, conversation, (width, height))
+            }
+            Focus::Code(list) => list.page(theme, width),
+            Focus::Attachments(list) => {
+                let sent = list.turn.and_then(|id| self.transcript.conversation().get(id));
+                list.page(theme, width, height, sent.map_or(&self.attachments, |turn| &turn.attachments))
+            }
             Focus::Pager(pager) => {
                 let body = match pager.topic {
-                    Topic::Help => pages::help(theme, width, self.shift_enter),
+                    Topic::Help => pages::help(theme, width, &self.transcript.keymap, self.shift_enter),
                     Topic::Diagnostics => pages::diagnostics(theme, width, model, &self.diagnostics),
-                    Topic::Why => self.last_reply.as_ref()?.why(theme, width),
+                    Topic::Why => self.last_reply.as_ref()?.why(theme, width, &self.transcript.keymap),
                 };
                 pager.page(body, height)
             }
@@ -93,10 +107,14 @@ impl Chat {
     fn top_rule(&mut self, width: usize) -> Row {
         let right = match self.transcript.unseen_rows() {
             None => String::new(),
-            Some(0) => " ↓ Ctrl+End ".to_owned(),
+            Some(0) => format!(" ↓ {} ", self.keymap().label(Action::Bottom, false)),
             Some(rows) => format!(" ↓ {} ", plural(rows, "new line")),
         };
-        let left = if self.editing.is_some() { " editing · Esc cancels " } else { "" };
+        let left = match self.editing {
+            _ if self.composer.is_shell_command() => " runs in your shell, and attaches the output ",
+            Some(_) => " editing · Esc cancels ",
+            None => "",
+        };
         let theme = self.transcript.theme();
         let (border, accent) = (theme.style(ColorRole::Border), theme.style(ColorRole::Accent));
         let (left, right) = (Span::new(left, accent), Span::new(right, accent));
@@ -109,7 +127,11 @@ impl Chat {
         let (sheet, muted) = (&mut panel.sheet, theme.style(ColorRole::Muted));
         match &self.focus {
             Focus::Ask(question) => self.question(sheet, question),
-            Focus::Browse(_) => sheet.label(&[Span::new("› Browsing the transcript", muted)], &[]),
+            Focus::Browse(_) => {
+                let mut row = pages::keys_row(theme, "↑↓ move · Enter fold · ←→ versions · Esc back", sheet.width);
+                row.spans.insert(0, Span::new("› Browsing the transcript  ", muted));
+                sheet.label(&row.spans, &[]);
+            }
             Focus::Find(matches) => {
                 let place = format!("{} of {}", count(matches.current + 1), count(matches.places.len()));
                 sheet.label(
@@ -136,15 +158,18 @@ impl Chat {
         let (sheet, chip, muted) = (&mut panel.sheet, theme.style(ColorRole::Code), theme.style(ColorRole::Muted));
         if !self.attachments.is_empty() {
             let chips = sconce_session::Attachment::chips(&self.attachments);
-            let hint = if self.composer.is_empty() { "Backspace removes" } else { "" };
+            let removes = if self.composer.is_empty() { "Backspace removes" } else { "" };
+            let hint = dotted([self.keymap().hint(Action::Run("/attachments"), "opens"), removes.to_owned()]);
             sheet.label(&[Span::gap(2), Span::new(chips.join(" "), chip)], &[Span::new(hint, muted)]);
         }
         let mut layout = self.composer.lay_out(self.composer_width, chip);
         if self.composer.is_empty() {
             let placeholder = match (&self.job, &self.model) {
-                (Some(_), _) => "Type the next message; Enter queues it",
+                (Some(_), _) => {
+                    &format!("Type the next message; {} queues it", self.keymap().label(Action::Send, false))
+                }
                 (None, None) => "Choose a model with /model",
-                (None, Some(_)) => "Send a message, or / for commands",
+                (None, Some(_)) => "Send a message, or / for commands, @ for files, ! for the shell",
             };
             layout.rows = vec![Row::new(vec![Span::new(placeholder, muted)])];
         }
@@ -167,7 +192,9 @@ impl Chat {
         let theme = self.transcript.theme();
         let text = match question {
             Question::Download(entry, _) => format!("Download {}?", entry.name),
-            Question::Overwrite(path) => format!("{path} exists. Overwrite it?"),
+            Question::Overwrite(path) | Question::OverwriteCode(crate::CodeFile { path, .. }) => {
+                format!("{path} exists. Overwrite it?")
+            }
             Question::Delete(deletion) => format!("Delete “{}” for good?", deletion.title),
             Question::Attach(typed) => format!("{} is a file. Attach it?", typed.trim()),
         };
@@ -196,12 +223,14 @@ impl Chat {
         }
         let keys = match &self.focus {
             Focus::Ask(Question::Download(..)) => "Enter download · Esc cancel",
-            Focus::Ask(Question::Overwrite(_)) => "Enter overwrite · Esc cancel",
+            Focus::Ask(Question::Overwrite(_) | Question::OverwriteCode(_)) => "Enter overwrite · Esc cancel",
             Focus::Ask(Question::Delete(_)) => "Enter delete · Esc cancel",
             Focus::Ask(Question::Attach(_)) => "Enter attach · Esc keep as text",
-            Focus::Browse(_) => "↑↓ move · Enter fold · y copy · e edit · ←→ versions · Esc back",
+            Focus::Browse(_) => "y copy · c code · e edit · p pin · f fork · v compare · o attachments",
             Focus::Find(_) => "↑ earlier · ↓ later · Esc close",
-            Focus::PromptSearch { .. } => "Ctrl+R earlier · Enter take · Esc close",
+            Focus::PromptSearch { .. } => {
+                &dotted([self.keymap().hint(Action::SearchPrompts, "earlier"), "Enter take · Esc close".to_owned()])
+            }
             Focus::Composer if self.flash.is_none() && !self.candidates().is_empty() => {
                 "↑↓ choose · Tab complete · Esc close"
             }
@@ -215,10 +244,13 @@ impl Chat {
         let (candidates, chosen) = (self.candidates(), self.candidate_for_enter());
         let first = (chosen.unwrap_or(0) + 1).saturating_sub(most);
         let widest = candidates.iter().map(|candidate| candidate.label.chars().count()).max().unwrap_or(0);
+        let has_values = candidates.iter().any(|candidate| !candidate.value.is_empty());
         for (index, candidate) in candidates.iter().enumerate().skip(first).take(most) {
             let label = Span::new(format!("{:<widest$}  ", candidate.label), Style::new());
             let about = Span::new(&candidate.about, theme.style(ColorRole::Muted));
-            sheet.push(list_row(theme, vec![label, about], chosen == Some(index), sheet.width));
+            let value = if has_values { cards::setting_value(theme, &candidate.value) } else { Vec::new() };
+            let spans = [vec![label], value, vec![about]].concat();
+            sheet.push(list_row(theme, spans, chosen == Some(index), sheet.width));
         }
     }
 }

@@ -1,19 +1,21 @@
 //! The keyboard focus, and the keys of everything but the composer.
 
 use crossterm::event::{KeyCode, KeyEvent};
-use sconce_protocol::Role;
 use sconce_session::ModelEntry;
 
+use super::Chat;
 use super::deleting::Deletion;
 use super::keys::chord;
 use super::loading::Load;
-use super::{Chat, Flash};
-use crate::Effect;
 use crate::command::Command;
 use crate::editor::{Editor, typed_char};
-use crate::pages::{Choice, Pager, Picker, Resume, list_step, moved};
+use crate::keymap::Action;
+use crate::pages::{
+    AttachmentList, Choice, CodeList, Comparison, Pager, Picker, Resume, TokenCursor, list_step, moved,
+};
 use crate::prompt_history::State;
 use crate::transcript::Matches;
+use crate::{CodeFile, Effect};
 
 #[derive(Default)]
 pub(super) enum Focus {
@@ -33,12 +35,16 @@ pub(super) enum Focus {
     Resume(Box<Resume>),
     Pager(Pager),
     Themes(usize),
-    Tokens(usize),
+    Tokens(TokenCursor),
+    Compare(Comparison),
+    Code(Box<CodeList>),
+    Attachments(Box<AttachmentList>),
 }
 
 pub(super) enum Question {
     Download(Box<ModelEntry>, Box<Load>),
     Overwrite(String),
+    OverwriteCode(CodeFile),
     Delete(Deletion),
     /// Whether to attach a path that was entered as a message.
     Attach(String),
@@ -46,7 +52,17 @@ pub(super) enum Question {
 
 impl Focus {
     pub fn is_page(&self) -> bool {
-        matches!(self, Self::Picker(_) | Self::Resume(_) | Self::Pager(_) | Self::Themes(_) | Self::Tokens(_))
+        !matches!(self, Self::Composer | Self::Ask(_) | Self::Browse(_) | Self::Find(_) | Self::PromptSearch { .. })
+    }
+
+    /// Whether the focus points into the open conversation, and so must end with it.
+    pub fn shows_conversation(&self) -> bool {
+        match self {
+            Self::Browse(_) | Self::Find(_) | Self::Pager(_) | Self::Tokens(_) => true,
+            Self::Compare(_) | Self::Code(_) | Self::Attachments(_) => true,
+            Self::Composer | Self::Ask(_) | Self::PromptSearch { .. } => false,
+            Self::Picker(_) | Self::Resume(_) | Self::Themes(_) => false,
+        }
     }
 
     /// The one-line field of this focus, if it has one.
@@ -55,6 +71,7 @@ impl Focus {
             Self::Picker(picker) => Some(&mut picker.filter),
             Self::Resume(resume) => Some(&mut resume.query),
             Self::PromptSearch { query, .. } => Some(query),
+            Self::Code(list) => list.file_name.as_mut(),
             _ => None,
         }
     }
@@ -67,7 +84,11 @@ impl Chat {
         match (std::mem::take(&mut self.focus), key.code) {
             (Focus::Ask(question), _) => self.question_key(question, key),
             (Focus::Picker(picker), _) => self.picker_key(picker, key),
+            (Focus::Code(list), _) => self.code_key(list, key),
+            (Focus::Attachments(list), _) => self.attachments_key(list, key),
             (Focus::Composer, _) | (_, KeyCode::Esc) => {}
+            (Focus::Compare(comparison), _) => self.comparison_key(comparison, key),
+            (Focus::Tokens(cursor), KeyCode::Enter) if cursor.alternative.is_some() => self.take_alternative(cursor),
             (Focus::Browse(block), _) => self.browse_key(block, key),
             (Focus::Resume(resume), KeyCode::Enter) => self.open_chosen(resume),
             (Focus::Resume(resume), _) if chord(key) == Some('d') => {
@@ -99,8 +120,8 @@ impl Chat {
                 self.composer_key(key, None);
             }
             (Focus::Pager(pager), _) => self.focus = Focus::Pager(pager.scrolled(key)),
-            (Focus::Tokens(index), _) => {
-                let next = self.last_reply.as_ref().map_or(0, |last| last.token_after(index, key));
+            (Focus::Tokens(cursor), _) => {
+                let next = self.last_reply.as_ref().map_or(cursor, |last| last.moved(cursor, key));
                 self.focus = Focus::Tokens(next);
             }
             (Focus::Find(mut matches), code) => {
@@ -143,7 +164,10 @@ impl Chat {
         match question {
             Question::Download(_, load) => self.answer_offer(*load, yes),
             Question::Overwrite(path) if yes => self.export(path, true),
-            Question::Overwrite(_) => self.return_to_composer(None),
+            Question::OverwriteCode(file) if yes => {
+                self.effects.push(Effect::SaveCode(CodeFile { overwrite: true, ..file }))
+            }
+            Question::Overwrite(_) | Question::OverwriteCode(_) => self.return_to_composer(None),
             Question::Delete(deletion) => self.answer_delete(deletion, yes),
             Question::Attach(typed) => self.answer_attach(typed, yes),
         }
@@ -181,51 +205,9 @@ impl Chat {
             }
             return;
         }
-        let step = if chord(key) == Some('r') { Some(-1) } else { list_step(key) };
+        let step = if self.keymap().action(key) == Some(Action::SearchPrompts) { Some(-1) } else { list_step(key) };
         let skipped = skipped.saturating_add_signed(-step.unwrap_or(0)).min(found.len().saturating_sub(1));
         self.focus = Focus::PromptSearch { query, skipped };
         self.field_key(key);
-    }
-
-    pub(super) fn browse(&mut self, block: Option<usize>) {
-        if let Some(block) = block.min(self.transcript.last_block()) {
-            self.transcript.reveal_block(block);
-            self.focus = Focus::Browse(block);
-        }
-    }
-
-    fn browse_key(&mut self, block: usize, key: KeyEvent) {
-        let Some(last) = self.transcript.last_block() else { return };
-        let mut block = block.min(last);
-        match key.code {
-            KeyCode::Tab => return,
-            KeyCode::Enter => self.transcript.toggle_fold(block),
-            KeyCode::Char('y') => self.effects.push(Effect::Copy(self.transcript.text_of(block))),
-            KeyCode::Char('e') | KeyCode::Left | KeyCode::Right if self.job.is_some() => {
-                self.flash = Some(Flash::Error("That has to wait until the model is done.".to_owned()));
-            }
-            KeyCode::Char('e') => {
-                let message = self.transcript.turn_at(block).and_then(|turn| match turn.message.role {
-                    Role::User => Some(turn.id),
-                    Role::Assistant => turn.parent,
-                    Role::System => None,
-                });
-                match self.edit(message) {
-                    Ok(()) => return,
-                    Err(_) => self.flash = Some(Flash::Error("Only a message can be edited.".to_owned())),
-                }
-            }
-            KeyCode::Left | KeyCode::Right => {
-                if let Some(switched) =
-                    self.transcript.switch_version(block, if key.code == KeyCode::Left { -1 } else { 1 })
-                {
-                    block = switched;
-                    self.save(None);
-                }
-            }
-            _ if typed_char(key).is_some() => return self.composer_key(key, None),
-            _ => block = moved(block, key, last + 1),
-        }
-        self.browse(Some(block));
     }
 }

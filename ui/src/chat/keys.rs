@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
 
+use super::commands::MUST_WAIT;
 use super::focus::{Focus, Question};
 use super::{Chat, DoublePress, Flash, Job};
 use crate::Effect;
 use crate::command::Command;
-use crate::editor::Editor;
+use crate::editor::{Editor, typed_char};
+use crate::keymap::Action;
 use crate::pages::list_step;
 use crate::prompt_history::State;
 
@@ -24,20 +26,20 @@ impl Chat {
         self.flash = None;
         self.transcript.deselect();
         let armed = self.armed.take().map(|(key, _)| key);
-        let control = key.modifiers.contains(KeyModifiers::CONTROL);
+        self.completion.awaits_files = false;
         let sees_transcript = !self.focus.is_page();
-        match (key.code, chord(key)) {
-            (_, Some('l')) => self.effects.push(Effect::Redraw),
-            (_, Some('z')) => {
+        match (self.keymap().action(key), chord(key)) {
+            (Some(Action::Redraw), _) => self.effects.push(Effect::Redraw),
+            (Some(Action::Suspend), _) => {
                 self.keep_unsent();
                 self.effects.push(Effect::Suspend);
             }
-            (_, Some('o')) if sees_transcript => self.transcript.toggle_folds(),
-            (_, Some('s')) if sees_transcript => self.toggle_raw(),
-            (KeyCode::PageUp, _) if sees_transcript => self.transcript.scroll_pages(-1),
-            (KeyCode::PageDown, _) if sees_transcript => self.transcript.scroll_pages(1),
-            (KeyCode::Home, _) if sees_transcript && control => self.transcript.scroll_to_top(),
-            (KeyCode::End, _) if sees_transcript && control => self.transcript.follow(),
+            (Some(Action::Fold), _) if sees_transcript => self.transcript.toggle_folds(),
+            (Some(Action::Raw), _) if sees_transcript => self.toggle_raw(),
+            (Some(Action::PageUp), _) if sees_transcript => self.transcript.scroll_pages(-1),
+            (Some(Action::PageDown), _) if sees_transcript => self.transcript.scroll_pages(1),
+            (Some(Action::Top), _) if sees_transcript => self.transcript.scroll_to_top(),
+            (Some(Action::Bottom), _) if sees_transcript => self.transcript.follow(),
             _ if matches!(self.focus, Focus::Composer) => self.composer_key(key, armed),
             (_, Some('c')) => {
                 self.focus_key(KeyCode::Esc.into());
@@ -50,7 +52,9 @@ impl Chat {
             (_, Some('d')) if matches!(self.focus, Focus::Resume(_) | Focus::Ask(Question::Delete(_))) => {
                 self.focus_key(key)
             }
-            (_, Some('d')) if self.composer.is_empty() && self.focus.field().is_none_or(|field| field.is_empty()) => {
+            (Some(Action::Leave), _)
+                if self.composer.is_empty() && self.focus.field().is_none_or(|field| field.is_empty()) =>
+            {
                 self.exit(0);
             }
             _ => self.focus_key(key),
@@ -62,30 +66,54 @@ impl Chat {
             return;
         }
         let is_empty = self.composer.is_empty();
-        match (key.code, chord(key)) {
-            (KeyCode::Enter, _) if key.modifiers.is_empty() => self.submit(),
-            (KeyCode::Enter, _) | (_, Some('j')) => self.composer.insert("\n"),
-            (KeyCode::Esc, _) => self.escape(armed),
-            (_, Some('c')) => self.interrupt(armed),
-            (_, Some('d')) if is_empty => self.exit(0),
-            (_, Some('g')) => {
+        // A key that also types or edits is an action only while there is no draft.
+        let is_free = is_empty || typed_char(key).is_none() && key.code != KeyCode::Tab;
+        let is_plain = key.modifiers.is_empty();
+        match (self.keymap().action(key), key.code) {
+            (_, KeyCode::Esc) => self.escape(armed),
+            _ if chord(key) == Some('c') => self.interrupt(armed),
+            (Some(Action::Send), _) => self.submit(),
+            (Some(Action::Newline), _) | (None, KeyCode::Enter) => self.composer.insert("\n"),
+            (Some(Action::Leave), _) if is_empty => self.exit(0),
+            (Some(Action::Editor), _) => {
                 self.keep_unsent();
                 self.effects.push(Effect::EditDraft(self.composer.text().to_owned()));
             }
-            (_, Some('r')) => self.focus = Focus::PromptSearch { query: Editor::default(), skipped: 0 },
-            (_, Some('t')) => self.toggle_thinking(),
-            (KeyCode::Up, _) | (_, Some('p')) => self.move_or_recall(-1),
-            (KeyCode::Down, _) | (_, Some('n')) => self.move_or_recall(1),
-            (KeyCode::Tab, _) if is_empty => self.browse(self.transcript.last_block()),
-            (KeyCode::Tab, _) if self.composer.text().starts_with('/') => self.draft_changed(),
-            (KeyCode::Tab, _) => self.composer.insert("\t"),
-            (KeyCode::Char('?'), _) if is_empty => self.run("/help"),
-            (KeyCode::Backspace, _) if is_empty => drop(self.attachments.pop()),
+            (Some(Action::SearchPrompts), _) => {
+                self.focus = Focus::PromptSearch { query: Editor::default(), skipped: 0 }
+            }
+            (Some(Action::Think), _) => self.toggle_thinking(),
+            (Some(Action::Older), _) => self.move_or_recall(-1),
+            (Some(Action::Newer), _) => self.move_or_recall(1),
+            (Some(Action::Browse), _) if is_free => self.browse(self.transcript.last_block()),
+            (Some(Action::Help), _) if is_free => self.run_for_key("/help"),
+            (Some(Action::Run(line)), _) => self.run_for_key(line),
+            (_, KeyCode::Up) => _ = self.composer.move_rows(-1, self.composer_width),
+            (_, KeyCode::Down) => _ = self.composer.move_rows(1, self.composer_width),
+            (_, KeyCode::Tab) if self.composer.text().starts_with('/') || self.mention_at_cursor().is_some() => {
+                self.draft_changed();
+            }
+            (_, KeyCode::Tab) => self.composer.insert("\t"),
+            (_, KeyCode::Backspace) if is_empty => self.remove_last_chip(),
+            (_, KeyCode::Left | KeyCode::Right)
+                if is_empty && is_plain && self.transcript.last_with_versions().is_some() =>
+            {
+                match self.job {
+                    Some(_) => self.flash = Some(Flash::Error(MUST_WAIT.to_owned())),
+                    None => self.switch_last_version(if key.code == KeyCode::Left { -1 } else { 1 }),
+                }
+            }
             _ => {
                 let length = self.composer.text().len();
                 self.composer.key(key);
+                if typed_char(key).is_some() {
+                    self.trust_mention();
+                }
                 if self.composer.text().len() != length {
                     self.draft_changed();
+                } else if self.is_finding_files() {
+                    // The cursor has moved to another mention than the list is for.
+                    self.completion.dismissed = true;
                 }
             }
         }
@@ -93,6 +121,11 @@ impl Chat {
 
     /// Offers a key to the list of completions, and returns whether the list took it.
     fn completion_key(&mut self, key: KeyEvent) -> bool {
+        if key.code == KeyCode::Tab && self.is_finding_files() {
+            self.draft_changed();
+            self.completion.awaits_files = true;
+            return true;
+        }
         let candidates = self.candidates();
         if candidates.is_empty() {
             return false;
@@ -104,10 +137,11 @@ impl Chat {
                 self.completion.chosen = Some((from + step).rem_euclid(candidates.len() as isize) as usize);
             }
             (KeyCode::Tab, ..) => self.complete(candidate(self.completion.chosen.unwrap_or(0))),
-            (KeyCode::Enter, _, Some(index)) if key.modifiers.is_empty() => {
+            (.., Some(index)) if key == KeyCode::Enter.into() || self.keymap().action(key) == Some(Action::Send) => {
                 let candidate = candidate(index);
                 self.complete(candidate);
-                if Command::parse(&candidate.draft).is_ok() && !candidate.draft.ends_with('/') {
+                if candidate.draft.as_ref().is_some_and(|draft| Command::parse(draft).is_ok() && !draft.ends_with('/'))
+                {
                     self.submit();
                 }
             }
@@ -167,7 +201,8 @@ impl Chat {
 
     fn toggle_raw(&mut self) {
         let how = if self.transcript.toggle_raw() { "as raw text" } else { "as Markdown" };
-        self.flash = Some(Flash::Info(format!("Replies show {how}. Ctrl+S changes that.")));
+        let hint = self.keymap().hint(Action::Raw, "changes that.");
+        self.flash = Some(Flash::Info(format!("Replies show {how}. {hint}")));
     }
 
     fn toggle_thinking(&mut self) {

@@ -22,6 +22,8 @@ pub(super) struct Load {
     has_own_draft: bool,
     download: bool,
     restore_cache: bool,
+    /// Whether the model answers the last message again once it is loaded.
+    then_retry: bool,
     /// The picker in which the model was chosen, to go back to if the model cannot be had.
     picker: Option<Picker>,
     diagnostics: Vec<Diagnostic>,
@@ -37,6 +39,10 @@ impl Load {
 
     pub fn restoring_cache(self) -> Self {
         Self { restore_cache: true, ..self }
+    }
+
+    pub fn then_retrying(self) -> Self {
+        Self { then_retry: true, ..self }
     }
 
     pub fn with_own_draft(self, has_own_draft: bool) -> Self {
@@ -145,6 +151,10 @@ impl Chat {
         self.completion.models = None;
         self.cache_changed = false;
         self.save(None);
+        if load.then_retry && !self.is_stopping {
+            let retried = self.retry();
+            self.flash_error(retried);
+        }
     }
 
     fn load_stopped(&mut self, load: &Load) {

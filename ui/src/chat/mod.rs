@@ -2,31 +2,40 @@
 
 mod attaching;
 mod commands;
+mod compacting;
 mod completion;
 mod conversations;
+mod copying;
 mod deleting;
 mod draw;
 mod focus;
 mod keys;
 mod loading;
+mod mentions;
+mod page_keys;
+mod personas;
 mod read_ahead;
 mod replying;
 mod status;
 #[cfg(test)]
 mod tests;
 mod unsent;
+mod versions;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use crossterm::event::{Event as TerminalEvent, KeyEventKind};
 use sconce_protocol::{Code, Diagnostic, Event, Outcome};
-use sconce_session::{Attachment, Header, Id, Settings};
+use sconce_session::{Attachment, Header, Id, Persona, Settings};
 
+use self::attaching::{Attaching, Counting};
+use self::compacting::Compacting;
 use self::completion::Completion;
 use self::deleting::Deletion;
 use self::focus::Focus;
 use self::loading::Load;
+use self::mentions::Mentions;
 use self::read_ahead::ReadAhead;
 use self::replying::Reply;
 use self::unsent::SavedDraft;
@@ -36,7 +45,7 @@ use crate::pages::{LastReply, Picker};
 use crate::prompt_history::{PromptHistory, State};
 use crate::theme::AUTO;
 use crate::transcript::{Content, Transcript};
-use crate::{ColorDepth, Effect, HighlightJob, Input, Opening, Startup, Themes, Time};
+use crate::{ColorDepth, Effect, HighlightJob, Input, Keymap, Opening, Startup, Themes, Time};
 
 /// How long the spinner shows each of its frames.
 const SPINNER_STEP: Duration = Duration::from_millis(120);
@@ -60,6 +69,7 @@ pub struct Chat {
     completion: Completion,
     prompts: PromptHistory,
     attachments: Vec<Attachment>,
+    mentions: Mentions,
     /// The message that the draft will be a new version of.
     editing: Option<Id>,
     /// The lines that were entered while the model was busy, as they were typed.
@@ -69,6 +79,8 @@ pub struct Chat {
     declined_path: Option<String>,
 
     job: Option<Job>,
+    /// Whether the user has asked the job to stop. Its result may already be on its way.
+    is_stopping: bool,
     model: Option<LoadedModel>,
     /// The settings from the command line. They also hold for a conversation that is reopened.
     flags: Settings,
@@ -82,6 +94,11 @@ pub struct Chat {
     /// Whether the KV cache holds more of this conversation than is saved.
     cache_changed: bool,
     read_ahead: ReadAhead,
+    /// The persona of new conversations.
+    persona: Option<Persona>,
+    auto_compact: bool,
+    /// The last turn when the summary last changed. Until another follows, the size of the context is unknown.
+    compacted_at: Option<Id>,
 
     themes: Themes,
     theme: String,
@@ -95,10 +112,10 @@ pub struct Chat {
 enum Job {
     Load(Box<Load>),
     Reply(Box<Reply>),
-    /// Reading a file to attach. The text is the command as it was typed.
-    Attach(String),
-    /// Counting the tokens of the last attachment.
-    Count,
+    Compact(Box<Compacting>),
+    Attach(Attaching),
+    Count(Box<Counting>),
+    Persona,
     Reread,
     Open,
     Export,
@@ -132,10 +149,13 @@ impl Chat {
         let (next_id, flags) = (startup.first_id, startup.settings);
         let mut chat =
             Self { now, next_id, flags, themes, theme, color_depth, light_terminal, mouse, ..Self::default() };
+        chat.transcript.keymap = startup.keymap;
+        (chat.persona, chat.auto_compact) = (startup.persona, startup.auto_compact);
         for (conversation, prompt) in &startup.prompts {
             chat.prompts.add(&crate::command::escape(prompt), *conversation, State::Sent);
         }
         chat.set_draft(&startup.draft);
+        chat.composer.disarm();
         chat.kept = SavedDraft::new(startup.draft, &startup.attachments);
         chat.attachments = startup.attachments;
         chat.read_ahead = ReadAhead::new(startup.read_ahead);
@@ -144,6 +164,9 @@ impl Chat {
             Opening::Picker => chat.open_picker(Picker::first_screen()),
             Opening::Model(name) => chat.load(Load::new(name, chat.flags.clone())),
             Opening::Conversation { saved, model } => chat.reopen(*saved, "", model),
+        }
+        if startup.replaces_persona && chat.transcript.header().persona != chat.persona {
+            chat.take_persona(chat.persona.clone());
         }
         chat.report(diagnostics);
         let effects = chat.finish_update();
@@ -179,10 +202,15 @@ impl Chat {
             Input::Examined(entry) => self.with_picker(|picker| picker.examined(*entry)),
             Input::Quantizations { of, found } => self.with_picker(|picker| picker.quantizations(&of, found)),
             Input::Highlighted(done) => self.transcript.highlighted(done),
-            Input::Paths(paths) => self.completion.paths = paths,
+            Input::Paths(paths) => self.paths_listed(paths),
             Input::History(event) => self.history_event(event),
             Input::Attached(file) => self.attached(file),
-            Input::Reread(texts) => self.reread(texts),
+            Input::Mentioned(found) => self.mentioned(found),
+            Input::FilesFound { typed, paths } => self.files_found(typed, paths),
+            Input::Reread(files) => self.reread(files),
+            Input::Personas { personas, folder } => self.personas_listed(personas, &folder),
+            Input::Persona(loaded) => self.persona_loaded(loaded),
+            Input::CodeSaved(file, written) => self.code_saved(file, written),
             Input::PathChecked { typed, is_file } => self.path_checked(typed, is_file),
             Input::Edited(text) => {
                 self.composer.revise(&text);
@@ -202,6 +230,13 @@ impl Chat {
         std::mem::take(&mut self.effects)
     }
 
+    /// The open conversation, if the history holds it.
+    pub fn saved_conversation(&self) -> Option<Id> {
+        let id = self.transcript.header().id;
+        let is_being_deleted = matches!(&self.job, Some(Job::Delete(deletion)) if deletion.id == id);
+        (!self.transcript.conversation().is_empty() && !is_being_deleted).then_some(id)
+    }
+
     /// Takes the highlighting that the last frame had no time for. Run it on another thread, and send `Highlighted`.
     pub fn take_highlighting(&mut self) -> Option<HighlightJob> {
         self.transcript.highlighter.take_job()
@@ -219,12 +254,14 @@ impl Chat {
 
     /// Does what follows from any change, such as running the queue, and returns the effects.
     fn finish_update(&mut self) -> Vec<Effect> {
+        self.is_stopping &= self.job.is_some();
         while !self.is_busy()
             && let Some(typed) = self.queue.pop_front()
         {
             self.prompts.reassign(&typed, self.transcript.header().id);
             self.run(&typed);
         }
+        self.drop_unmentioned(None);
         self.keep_unsent_if_due();
         self.read_ahead_if_due();
         if let Some(model) = &self.model {
@@ -239,19 +276,15 @@ impl Chat {
     }
 
     fn is_busy(&self) -> bool {
-        self.job.is_some() || matches!(self.focus, Focus::Ask(_) | Focus::Resume(_))
+        self.job.is_some() || matches!(self.focus, Focus::Ask(_) | Focus::Resume(_) | Focus::Compare(_))
     }
 
     fn work(&mut self, event: Event) {
         match (self.job.take(), event) {
             (Some(Job::Load(load)), event) => self.load_event(load, event),
             (Some(Job::Reply(reply)), event) => self.reply_event(reply, event),
-            // If the model cannot count tokens, the attachment's chip goes on showing its lines.
-            (Some(Job::Count), Event::Finished(outcome)) => {
-                if let (Outcome::Counted { tokens }, Some(file)) = (outcome, self.attachments.last_mut()) {
-                    file.tokens = Some(tokens);
-                }
-            }
+            (Some(Job::Compact(job)), event) => self.compaction_event(job, event),
+            (Some(Job::Count(counting)), Event::Finished(outcome)) => self.counted(*counting, outcome),
             (Some(Job::Stop), Event::Finished(_)) => {}
             (job, _) => self.job = job,
         }
@@ -259,6 +292,7 @@ impl Chat {
 
     fn stop(&mut self) {
         self.effects.push(Effect::Cancel);
+        self.is_stopping = true;
         self.return_to_composer(None);
     }
 
@@ -267,9 +301,13 @@ impl Chat {
             self.stop();
             match job {
                 Job::Reply(reply) => self.reply_event(reply, Event::Finished(Outcome::Cancelled)),
-                Job::Attach(typed) => self.return_to_composer(Some(&typed)),
+                Job::Compact(job) => self.stop_compacting(*job),
+                Job::Attach(Attaching::Typed(typed)) => self.return_to_composer(Some(&typed)),
                 // Saving the KV cache must not bring the deleted conversation back.
-                Job::Delete(deletion) if deletion.id == self.transcript.header().id => self.cache_changed = false,
+                Job::Delete(deletion) if deletion.id == self.transcript.header().id => {
+                    self.cache_changed = false;
+                    self.job = Some(Job::Delete(deletion));
+                }
                 _ => {}
             }
         }
@@ -287,6 +325,10 @@ impl Chat {
         if !parts.is_empty() {
             parts.extend((!self.composer.is_empty()).then(|| self.composer.text().to_owned()));
             self.set_draft(&parts.join("\n"));
+            // The lines after a shell command were never meant for the shell.
+            if parts.len() > 1 {
+                self.composer.disarm();
+            }
             self.kept.touch(self.now);
         }
     }
@@ -316,6 +358,16 @@ impl Chat {
     fn new_id(&mut self) -> Id {
         self.next_id += 1;
         self.next_id
+    }
+
+    fn keymap(&self) -> &Keymap {
+        &self.transcript.keymap
+    }
+
+    fn flash_error(&mut self, result: Result<(), String>) {
+        if let Err(reason) = result {
+            self.flash = Some(Flash::Error(reason));
+        }
     }
 
     /// The settings in force.

@@ -115,7 +115,7 @@ impl Chat {
     /// Starts, replaces or stops reading ahead, as the chat's state now calls for.
     pub(super) fn read_ahead_if_due(&mut self) {
         // Versions that are only looked at must not cost the KV cache of the one that the user comes back to.
-        if self.job.is_some() || matches!(self.focus, Focus::Browse(_)) || !self.has_local_model() {
+        if self.job.is_some() || matches!(self.focus, Focus::Browse(_) | Focus::Compare(_)) || !self.has_local_model() {
             return self.stop_reading_ahead();
         }
         let surroundings = self.surroundings();
@@ -199,7 +199,7 @@ impl Chat {
             Event::Finished(outcome) => {
                 state.is_running = false;
                 match (outcome, &mut state.told) {
-                    (Outcome::Failed, _) => state.unread = None,
+                    (Outcome::Failed | Outcome::Overflowed, _) => state.unread = None,
                     (Outcome::CacheSpared, Some(told)) => told.was_spared = true,
                     // Only a whole history may replace the saved cache. A few tokens are read again faster than the
                     // cache is written.
@@ -226,12 +226,7 @@ impl Chat {
 
     /// The text that Enter would send. It is empty while the composer holds a command.
     fn draft(&self) -> &str {
-        let text = self.composer.text().trim_end();
-        match text.strip_prefix('/').filter(|_| !self.composer.is_literal()) {
-            Some(escaped) if escaped.starts_with('/') => escaped,
-            Some(_) => "",
-            None => text,
-        }
+        self.composer.message().unwrap_or_default()
     }
 
     fn unsent_message(&self) -> Option<UnsentMessage> {
@@ -251,6 +246,7 @@ impl Chat {
         };
         let mut unsent = UnsentMessage::default();
         (unsent.messages, unsent.options) = (request.messages, request.options);
+        unsent.options.keep_all = self.auto_compact && self.editing.is_none() && self.plan_compaction(false).is_some();
         unsent.typed_bytes = self.composer.after_last_chip().trim_end().len().min(draft.len());
         unsent.only_count = !self.read_ahead.is_on;
         Some(unsent)

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use sconce_protocol::{Event, FinishReason, Message, Outcome, Progress, Role, Usage};
+use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, Progress, Role, Usage};
 use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Turn};
 
 use super::{Chat, Job};
 use crate::command::escape;
-use crate::pages::LastReply;
+use crate::pages::{LastReply, TokenCursor};
 use crate::transcript::Content;
 use crate::{Effect, Time};
 
@@ -24,6 +24,8 @@ pub(super) struct Reply {
     saved_at: Time,
     saved_pieces: usize,
     record: LastReply,
+    /// The turn behind each message of the request.
+    turns: Vec<Option<Id>>,
 }
 
 impl Reply {
@@ -56,6 +58,7 @@ impl Chat {
         }
         let question = self.new_id();
         let attachments = self.attachments.drain(..).map(|file| Attachment { is_fresh: false, ..file }).collect();
+        self.mentions_sent();
         let message = Message::new(Role::User, text);
         self.transcript.add_turn(Turn { attachments, ..Turn::new(question, parent, message) });
         self.save(Some(question));
@@ -91,6 +94,32 @@ impl Chat {
         let last = self.unfinished_reply()?;
         let (id, before) = (last.id, last.reply.clone().unwrap_or_default());
         self.require_model()?;
+        // A summary that covers the reply would hide what is added to it.
+        self.transcript.change_turn(id, |turn| turn.summary = None);
+        self.extend_reply(id, Origin::Continue(Box::new(before)));
+        Ok(())
+    }
+
+    /// Starts a new version of the last reply, which takes another token at the cursor and goes on from there.
+    pub(super) fn branch(&mut self, cursor: TokenCursor) -> Result<(), String> {
+        self.require_model()?;
+        let last = self.last_reply.as_ref().ok_or("There is no reply to go on from.")?;
+        let old = self.transcript.conversation().get(last.id).ok_or("That reply is gone.")?;
+        let (message, tokens) = last.branch(&old.message, cursor)?;
+        let old_metadata = old.reply.clone().unwrap_or_default();
+        let (model, continued_by, parent) = (old_metadata.model, old_metadata.continued_by, old.parent);
+        let reply = Some(ReplyMetadata { model, continued_by, ..ReplyMetadata::default() });
+        let (id, head) = (self.new_id(), self.transcript.header().head);
+        self.transcript.add_turn(Turn { reply, ..Turn::new(id, parent, message) });
+        self.extend_reply(id, Origin::Retry { head });
+        if let Some(Job::Reply(reply)) = &mut self.job {
+            reply.record.tokens = tokens;
+        }
+        self.save(Some(id));
+        Ok(())
+    }
+
+    fn extend_reply(&mut self, id: Id, origin: Origin) {
         let model = self.model.as_ref().map(|model| model.info.name.clone()).unwrap_or_default();
         self.change_metadata(id, |metadata| {
             (metadata.finish_reason, metadata.diagnostics) = (None, Vec::new());
@@ -98,8 +127,7 @@ impl Chat {
                 metadata.continued_by.push(model);
             }
         });
-        self.request_reply(id, Origin::Continue(Box::new(before)));
-        Ok(())
+        self.request_reply(id, origin);
     }
 
     /// Puts a message in the composer, to be sent as its next version.
@@ -120,7 +148,7 @@ impl Chat {
         self.model.as_ref().is_some_and(|model| model.info.server.is_none())
     }
 
-    fn require_model(&self) -> Result<(), String> {
+    pub(super) fn require_model(&self) -> Result<(), String> {
         self.model
             .as_ref()
             .map(drop)
@@ -137,13 +165,9 @@ impl Chat {
     }
 
     fn request_reply(&mut self, id: Id, origin: Origin) {
-        let mut request = ReplyRequest::for_last_turn(self.transcript.conversation(), &self.model_defaults());
-        request.options.token_probabilities = true;
-
-        let earlier = self.last_reply.as_ref().filter(|last| request.options.continue_last && last.id == id);
+        let earlier = self.last_reply.as_ref().filter(|last| last.id == id);
         let tokens = earlier.map(|last| last.tokens.clone()).unwrap_or_default();
         let record = LastReply { id, tokens, model: self.model.clone(), ..LastReply::default() };
-        self.effects.push(Effect::Request(request.into()));
         self.transcript.set_live(Some(id));
         self.transcript.follow();
         let reply = Reply {
@@ -156,8 +180,22 @@ impl Chat {
             saved_at: self.now,
             saved_pieces: 0,
             record,
+            turns: Vec::new(),
         };
-        self.job = Some(Job::Reply(Box::new(reply)));
+        self.send_request(Box::new(reply), true);
+    }
+
+    /// Asks the model for the reply. If `may_compact`, old turns are summarized first if they would be dropped.
+    pub(super) fn send_request(&mut self, mut reply: Box<Reply>, may_compact: bool) {
+        let mut request = ReplyRequest::for_last_turn(self.transcript.conversation(), &self.model_defaults());
+        request.options.token_probabilities = true;
+        request.options.keep_all = may_compact && self.auto_compact && self.plan_compaction(true).is_some();
+        if !request.options.continue_last {
+            reply.record.tokens.clear();
+        }
+        reply.turns = std::mem::take(&mut request.turns);
+        self.effects.push(Effect::Request(request.into()));
+        self.job = Some(Job::Reply(reply));
     }
 
     pub(super) fn page_faults(&mut self, faults: u64) {
@@ -173,9 +211,13 @@ impl Chat {
             Event::Token(token) => reply.record.tokens.push(token),
             Event::Reasoning(text) => self.append(&mut reply, &text, true),
             Event::Text(text) => self.append(&mut reply, &text, false),
-            Event::Diagnostic(diagnostic) => {
-                self.diagnostics.push(diagnostic.clone());
-                self.change_metadata(reply.id, |metadata| metadata.diagnostics.push(diagnostic));
+            Event::Diagnostic(diagnostic) => self.reply_diagnostic(reply.id, diagnostic),
+            Event::Finished(Outcome::Overflowed) => {
+                return match self.plan_compaction(true) {
+                    _ if self.is_stopping => self.finish(*reply, FinishReason::Cancelled, None),
+                    Some(compaction) => self.start_compacting(compaction, Some(reply)),
+                    None => self.send_request(reply, false),
+                };
             }
             Event::Finished(Outcome::Replied { finish_reason, usage }) => {
                 return self.finish(*reply, finish_reason, Some(usage));
@@ -186,6 +228,22 @@ impl Chat {
             Event::Finished(_) => return self.undo(*reply),
         }
         self.job = Some(Job::Reply(reply));
+    }
+
+    fn reply_diagnostic(&mut self, id: Id, mut diagnostic: Diagnostic) {
+        let is_trim = |it: &Diagnostic| it.code == Code::ContextTrimmed;
+        // After the first time, the rule in the transcript says that turns are dropped.
+        let is_marked = is_trim(&diagnostic) && self.has_local_model() && self.transcript.last_dropping().is_some();
+        if is_trim(&diagnostic) {
+            self.diagnostics.retain(|earlier| !is_trim(earlier));
+            if !self.auto_compact {
+                diagnostic.hint.insert_str(0, "/compact summarizes them, and /pin keeps an exchange. ");
+            }
+        }
+        self.diagnostics.push(diagnostic.clone());
+        if !is_marked {
+            self.change_metadata(id, |metadata| metadata.diagnostics.push(diagnostic));
+        }
     }
 
     fn append(&mut self, reply: &mut Reply, text: &str, is_reasoning: bool) {
@@ -225,6 +283,8 @@ impl Chat {
             metadata.finish_reason = Some(reason);
             let Some(usage) = &usage else { return };
             metadata.usage = usage.clone();
+            let seen = usage.first_seen.and_then(|first| reply.turns.get(first..));
+            metadata.first_seen = seen.and_then(|turns| turns.iter().flatten().next().copied());
             if let Origin::Continue(before) = &reply.origin {
                 metadata.usage.reasoning_tokens += before.usage.reasoning_tokens;
                 metadata.usage.reasoning_time += before.usage.reasoning_time;
@@ -232,6 +292,8 @@ impl Chat {
             }
         });
         self.save(Some(reply.id));
+        self.transcript.mark_view();
+        self.compacted_at.take_if(|_| usage.is_some());
         // Until the model has read some of this conversation, its cache holds another, which may have been deleted.
         let has_read = reply.tokens() > 0 || reply.progress.is_some_and(|progress| progress.done > 0);
         self.cache_changed |= has_read && self.has_local_model();
@@ -279,7 +341,7 @@ impl Chat {
         self.save(None);
     }
 
-    fn change_metadata(&mut self, id: Id, change: impl FnOnce(&mut ReplyMetadata)) {
+    pub(super) fn change_metadata(&mut self, id: Id, change: impl FnOnce(&mut ReplyMetadata)) {
         self.transcript.change_turn(id, |turn| change(turn.reply.get_or_insert_default()));
     }
 }

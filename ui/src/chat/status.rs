@@ -5,10 +5,12 @@ use std::time::Duration;
 use ratatui::style::Style;
 use sconce_protocol::{Progress, Severity, Stage};
 
+use super::attaching::Attaching;
 use super::loading::Load;
 use super::replying::Reply;
 use super::{Chat, DoublePress, Job, SPINNER_STEP};
 use crate::format::{self, bytes, count, dotted, plural};
+use crate::keymap::Action;
 use crate::text::{Row, Span, fit, spread};
 use crate::theme::ColorRole;
 
@@ -31,8 +33,12 @@ impl Chat {
         let Activity(doing, progress, figures) = match self.job.as_ref()? {
             Job::Load(load) => self.loading(load),
             Job::Reply(reply) => self.replying(reply),
-            Job::Attach(_) | Job::Reread => Activity::plain("reading the file"),
-            Job::Count => Activity::plain("counting tokens"),
+            Job::Compact(job) => Activity("summarizing".to_owned(), job.progress, String::new()),
+            Job::Attach(Attaching::Command(command)) => {
+                Activity("running".to_owned(), None, command.chars().take(width / 2).collect())
+            }
+            Job::Attach(_) | Job::Reread | Job::Persona => Activity::plain("reading"),
+            Job::Count(_) => Activity::plain("counting tokens"),
             Job::Open => Activity::plain("opening"),
             Job::Export => Activity::plain("exporting"),
             Job::Delete(_) => Activity::plain("deleting"),
@@ -41,7 +47,7 @@ impl Chat {
         let theme = self.transcript.theme();
         let (accent, muted) = (theme.style(ColorRole::Accent), theme.style(ColorRole::Muted));
         let frame = (self.now.as_millis() / SPINNER_STEP.as_millis()) as usize % SPINNER.len();
-        let can_stop = matches!(self.job, Some(Job::Load(_) | Job::Reply(_) | Job::Count));
+        let can_stop = !matches!(self.job, Some(Job::Persona | Job::Open | Job::Export | Job::Delete(_) | Job::Stop));
         let hint = Span::new(if can_stop { "Esc stop" } else { "" }, muted);
         let mut spans =
             vec![Span::new(SPINNER[frame], accent), Span::new(doing + " ", Style::new()), Span::new(figures, muted)];
@@ -89,7 +95,8 @@ impl Chat {
         }
     }
 
-    /// The status line. When it is short of room it drops the hint first, and the count of warnings last.
+    /// The status line. When it is short of room it drops the hint first, and never the persona or the count of
+    /// warnings.
     pub(super) fn status_row(&self, width: usize) -> Row {
         let theme = self.transcript.theme();
         let muted = theme.style(ColorRole::Muted);
@@ -99,7 +106,10 @@ impl Chat {
         let separated = |text: String, style| [Span::new(" · ", muted), Span::new(text, style)];
         let warnings =
             self.warnings().map(|text| separated(text, theme.style(ColorRole::Warning)).to_vec()).unwrap_or_default();
-        let room = width.saturating_sub(warnings.iter().map(Span::width).sum());
+        let persona =
+            self.persona_label().map(|text| fit(&separated(text, theme.style(ColorRole::Code)), width / 2).spans);
+        let persona = persona.unwrap_or_default();
+        let room = width.saturating_sub(warnings.iter().chain(&persona).map(Span::width).sum());
 
         let label = self.model.as_ref().map_or("no model", |model| &model.info.label);
         let mut facts = self.facts();
@@ -111,9 +121,11 @@ impl Chat {
             }
             facts.remove(0);
         };
-        row.spans.extend(warnings);
-        let newline = if self.shift_enter { "Shift+Enter new line" } else { "Ctrl+J new line" };
-        spread(&row.spans, &[Span::new(if self.composer.is_empty() { "? help" } else { newline }, muted)], width)
+        row.spans.extend(persona.into_iter().chain(warnings));
+        let (action, words) =
+            if self.composer.is_empty() { (Action::Help, "help") } else { (Action::Newline, "new line") };
+        let key = self.keymap().label(action, self.shift_enter);
+        spread(&row.spans, &[Span::new(if key.is_empty() { key } else { format!("{key} {words}") }, muted)], width)
     }
 
     /// The facts of the status line, with the least needed first.
@@ -131,6 +143,9 @@ impl Chat {
         let mut sizes = replies.take(2).map(|reply| reply.usage.prompt_tokens + reply.usage.completion_tokens);
         let used = sizes.find(|tokens| *tokens > 0).unwrap_or(0);
         facts.push(match model.report.context {
+            _ if self.compacted_at.is_some() && self.compacted_at == self.transcript.header().head => {
+                "context compacted".to_owned()
+            }
             0 => format!("context {}", count(used)),
             context => format!("context {}/{}", count(used.min(context)), count(context)),
         });

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use sconce_session::Attachment;
 
+use super::attaching::Attaching;
 use super::focus::{Focus, Question};
 use super::{Chat, Job};
 use crate::{Effect, Time};
@@ -40,13 +41,13 @@ impl SavedDraft {
 /// The name and size of each attachment, which is enough to notice a change without comparing megabytes of text at
 /// every key.
 pub(super) fn outline(attachments: &[Attachment]) -> Vec<(String, usize)> {
-    attachments.iter().map(|file| (file.name.clone(), file.text.len())).collect()
+    attachments.iter().map(|file| (file.label(), file.text.len())).collect()
 }
 
 impl Chat {
     /// The lines that were entered and have not run yet.
     fn waiting_lines(&self) -> impl Iterator<Item = &str> {
-        let attaching = if let Some(Job::Attach(typed)) = &self.job { Some(typed) } else { None };
+        let attaching = if let Some(Job::Attach(Attaching::Typed(typed))) = &self.job { Some(typed) } else { None };
         let offered = if let Focus::Ask(Question::Attach(typed)) = &self.focus { Some(typed) } else { None };
         attaching.into_iter().chain(&self.queue).chain(offered).map(String::as_str)
     }

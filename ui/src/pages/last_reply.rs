@@ -1,22 +1,18 @@
-//! The pages of `/why` and `/tokens`: where the last reply's time went, and its tokens' probabilities.
+//! The record of the last reply, and the page of `/why`, which says where its time went.
 
 use std::time::Duration;
 
-use crossterm::event::{KeyCode, KeyEvent};
 use ratatui::style::Style;
-use sconce_protocol::{Candidate, Device, Kernels, TokenChoice, Usage};
+use sconce_protocol::{Device, Kernels, TokenChoice, Usage};
 use sconce_session::Id;
 
 use super::pager::{definitions, heading};
-use super::{Page, column, list_row, moved};
 use crate::cards::LoadedModel;
 use crate::format::{self, bytes, count, dotted, duration, plural};
-use crate::text::{Row, Sheet, Span, wrap};
+use crate::keymap::{Action, Keymap};
+use crate::text::{Sheet, Span};
 use crate::theme::{ColorRole, Theme};
 
-/// A token is marked as unsure, or as unlikely, below these probabilities.
-const UNSURE: f32 = 0.5;
-const UNLIKELY: f32 = 0.15;
 /// Fewer major page faults than this in one reply are ordinary.
 const MANY_FAULTS: u64 = 100;
 
@@ -30,7 +26,7 @@ pub(crate) struct LastReply {
 }
 
 impl LastReply {
-    pub fn why(&self, theme: &Theme, width: usize) -> Sheet {
+    pub fn why(&self, theme: &Theme, width: usize, keymap: &Keymap) -> Sheet {
         let (usage, mut sheet) = (&self.usage, Sheet::new(width));
         let read = usage.prompt_tokens.saturating_sub(usage.cached_tokens);
         let prompt = [
@@ -73,19 +69,22 @@ impl LastReply {
         );
         definitions(&mut sheet, theme.style(ColorRole::Muted), times.iter().map(|(name, text)| (*name, text.as_str())));
         heading(&mut sheet, theme, "What would make it faster");
-        for advice in self.advice(read) {
+        for advice in self.advice(read, keymap) {
             sheet.text(Span::new("  • ", theme.style(ColorRole::Accent)), &advice, Style::new());
         }
         sheet
     }
 
     /// Advice on what would make replies faster, with the likeliest gain first.
-    fn advice(&self, tokens_read: usize) -> Vec<String> {
+    fn advice(&self, tokens_read: usize, keymap: &Keymap) -> Vec<String> {
         let (usage, mut advice) = (&self.usage, Vec::new());
         let mut add = |applies: bool, text: &str| advice.extend(applies.then(|| text.to_owned()));
         add(
             usage.reasoning_tokens * 2 > usage.completion_tokens,
-            "Most of the reply was reasoning. /think 128 limits it, /think off skips it, and Ctrl+T ends it early.",
+            &format!(
+                "Most of the reply was reasoning. /think 128 limits it, and /think off skips it. {}",
+                keymap.hint(Action::Think, "ends it early.")
+            ),
         );
         match &self.model {
             Some(model) if model.info.server.is_none() => {
@@ -135,57 +134,4 @@ impl LastReply {
         }
         advice
     }
-
-    /// The token that `key` moves to from token `index`.
-    pub fn token_after(&self, index: usize, key: KeyEvent) -> usize {
-        let length = self.tokens.len();
-        match key.code {
-            KeyCode::Left => moved(index, KeyCode::Up.into(), length),
-            KeyCode::Right => moved(index, KeyCode::Down.into(), length),
-            KeyCode::Tab => {
-                let mut later = (1..=length).map(|step| (index + step) % length);
-                later.find(|next| self.tokens[*next].chosen.probability < UNSURE).unwrap_or(index)
-            }
-            _ => moved(index, key, length),
-        }
-    }
-
-    pub fn tokens_page(&self, theme: &Theme, width: usize, index: usize) -> Page {
-        let index = index.min(self.tokens.len().saturating_sub(1));
-        let (mut body, mut line) = (Sheet::new(width), Vec::new());
-        for (at, token) in self.tokens.iter().enumerate() {
-            let style = certainty(theme, token.chosen.probability);
-            let text = token.chosen.text.replace('\n', "↵");
-            line.push(Span::symbol(text, if at == index { style.reversed() } else { style }, at..at + 1));
-            if token.chosen.text.ends_with('\n') || at + 1 == self.tokens.len() {
-                wrap(&std::mem::take(&mut line), width - 1).into_iter().for_each(|row| body.push(row));
-            }
-        }
-        let focus = body.rows.iter().position(|row| row.sources().any(|source| source.start == index)).unwrap_or(0);
-
-        let mut details = Sheet::new(width);
-        if let Some(token) = self.tokens.get(index) {
-            details.push(candidate_row(theme, &token.chosen, true, width));
-            token.alternatives.iter().for_each(|other| details.push(candidate_row(theme, other, false, width)));
-        }
-        let aside = format!("token {} of {}", count(index + 1), count(self.tokens.len()));
-        let keys = "←→ step · Tab next unsure one · Esc close";
-        Page { title: "Tokens", aside, body, focus, details, keys, ..Page::default() }
-    }
-}
-
-fn certainty(theme: &Theme, probability: f32) -> Style {
-    match probability {
-        ..UNLIKELY => theme.style(ColorRole::Error).underlined().bold(),
-        ..UNSURE => theme.style(ColorRole::Warning).underlined(),
-        _ => Style::new(),
-    }
-}
-
-fn candidate_row(theme: &Theme, candidate: &Candidate, chosen: bool, width: usize) -> Row {
-    let mut spans = column(Span::new(format!("“{}”", candidate.text.replace('\n', "↵")), Style::new()), 20);
-    let (bar, _) = format::bar(f64::from(candidate.probability), (width - 32).min(40));
-    spans.push(Span::new(format!("{:>6.1}%  ", candidate.probability * 100.0), Style::new()));
-    spans.push(Span::new(bar, theme.style(if chosen { ColorRole::Accent } else { ColorRole::Muted })));
-    list_row(theme, spans, chosen, width)
 }

@@ -1,21 +1,30 @@
 //! The screens that take the transcript's place, and the frame that they share.
 
+mod attachments;
+mod code;
+mod comparison;
 mod last_reply;
 mod pager;
 mod picker;
 mod resume;
 mod themes;
+mod tokens;
+mod viewer;
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::Frame;
 use ratatui::layout::Rect;
 use ratatui::style::Style;
 
+pub(crate) use self::attachments::AttachmentList;
+pub(crate) use self::code::{CodeList, Snippet};
+pub(crate) use self::comparison::Comparison;
 pub(crate) use self::last_reply::LastReply;
 pub(crate) use self::pager::{Pager, Topic, diagnostics, help};
 pub(crate) use self::picker::{Choice, Picker, verdict_span};
 pub(crate) use self::resume::Resume;
 pub(crate) use self::themes::themes;
+pub(crate) use self::tokens::TokenCursor;
 use crate::editor::Editor;
 use crate::text::{Row, Sheet, Span, fit};
 use crate::theme::{ColorRole, Theme};
@@ -37,6 +46,8 @@ pub(crate) struct Page {
     /// The details of the chosen row.
     details: Sheet,
     keys: &'static str,
+    /// Why the last key did nothing. It takes the place of the keys.
+    pub problem: Option<String>,
 }
 
 impl Page {
@@ -64,7 +75,10 @@ impl Page {
             foot.rows.extend(self.details.rows.into_iter().take(if height < 16 { 1 } else { height / 3 }));
         }
         foot.push(rule(theme, width));
-        foot.push(keys_row(theme, self.keys, width));
+        match self.problem {
+            Some(problem) => foot.label(&[Span::new(format!("× {problem}"), theme.style(ColorRole::Error))], &[]),
+            None => foot.push(keys_row(theme, self.keys, width)),
+        }
 
         let room = height - sheet.rows.len() - foot.rows.len();
         let first = (self.focus + 1 + room / 4).saturating_sub(room).min(self.body.rows.len().saturating_sub(room));

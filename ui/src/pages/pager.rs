@@ -8,6 +8,7 @@ use super::{Page, moved};
 use crate::cards::{self, LoadedModel};
 use crate::command::COMMANDS;
 use crate::format::{bytes, count, dotted};
+use crate::keymap::Keymap;
 use crate::text::{Sheet, Span};
 use crate::theme::{ColorRole, Theme};
 
@@ -73,24 +74,20 @@ pub(super) fn definitions<'a>(sheet: &mut Sheet, style: Style, entries: impl Int
     }
 }
 
-pub(crate) fn help(theme: &Theme, width: usize, shift_enter: bool) -> Sheet {
-    let keys = [
-        ("Enter", "Send, or queue while the model is busy"),
-        (if shift_enter { "Shift+Enter, Ctrl+J" } else { "Ctrl+J, Alt+Enter" }, "New line"),
+pub(crate) fn help(theme: &Theme, width: usize, keymap: &Keymap, shift_enter: bool) -> Sheet {
+    let bound = keymap.help(shift_enter);
+    let fixed = [
         ("Esc", "Close, or stop the work. Twice: edit the last message"),
         ("Ctrl+C", "Stop the work, or clear the draft. Twice: leave"),
-        ("Ctrl+D", "Leave, if the draft is empty"),
-        ("Up, Down; Ctrl+R", "Earlier prompts; search them"),
-        ("Ctrl+G", "Edit the draft in $VISUAL or $EDITOR"),
+        ("Tab", "Complete a command or an @path"),
+        ("←, →", "With no draft: other versions of the last exchange"),
         ("Ctrl+A E B F K U W Y", "As in readline, with Alt+B F D; Ctrl+_ undoes"),
-        ("Tab", "Complete. With no draft: browse, copy and edit blocks"),
-        ("Ctrl+O", "Unfold or fold reasoning and notes"),
-        ("Ctrl+S", "Show replies as raw text, or as Markdown"),
-        ("Ctrl+T", "Answer now. When idle: thinking on or off"),
-        ("PgUp, PgDn, wheel", "Scroll; Ctrl+Home and Ctrl+End go to the ends"),
         ("Drag", "Select, and copy the source text"),
-        ("Ctrl+L; Ctrl+Z", "Redraw; suspend"),
     ];
+    let mut keys: Vec<(&str, &str)> = bound.iter().map(|(keys, about)| (keys.as_str(), *about)).collect();
+    // The keys that stop and close follow those that send.
+    keys.splice(keys.len().min(2)..keys.len().min(2), fixed[..2].iter().copied());
+    keys.extend(&fixed[2..]);
     let usages = COMMANDS.each_ref().map(|spec| format!("/{} {}", spec.name, spec.arguments));
     let mut sheet = Sheet::new(width);
     heading(&mut sheet, theme, "Keys");
@@ -100,7 +97,11 @@ pub(crate) fn help(theme: &Theme, width: usize, shift_enter: bool) -> Sheet {
     definitions(
         &mut sheet,
         theme.style(ColorRole::Code),
-        commands.chain([("//", "Send a message that starts with a slash")]),
+        commands.chain([
+            ("@PATH", "Attach a file that the message mentions"),
+            ("!COMMAND", "Run it in your shell, and attach its output"),
+            ("//, !!", "Send a message that starts with / or !"),
+        ]),
     );
     sheet
 }

@@ -79,6 +79,7 @@ impl Resume {
             details.label(&[Span::new(excerpt, Style::new())], &[]);
         }
         Page {
+            problem: None,
             title: "Conversations",
             aside: if self.is_current() { plural(self.found.len(), "conversation") } else { String::new() },
             field: Some(field_row(theme, &self.query, "Type to search titles and text", width)),

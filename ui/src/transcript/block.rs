@@ -6,10 +6,13 @@ use ratatui::style::Style;
 use sconce_protocol::{Diagnostic, FinishReason, Limit, Role, Usage};
 use sconce_session::{Attachment, Conversation, Id, ReplyMetadata, Turn};
 
+use super::boundary::Boundary;
+use super::{AttachedCard, SummaryCard};
 use crate::cards::{self, LoadedModel};
 use crate::format::{self, count, dotted, plural};
+use crate::keymap::{Action, Keymap};
 use crate::markdown::{Markdown, SettledLayout};
-use crate::text::{Highlighter, Row, Sheet, Span, wrap};
+use crate::text::{Highlighter, MARGIN, READABLE_WIDTH, Row, Sheet, Span, wrap};
 use crate::theme::{ColorRole, Theme};
 
 /// The rows of reasoning that show while it streams.
@@ -29,6 +32,8 @@ pub(crate) enum Content {
     Refusal(String, Vec<Diagnostic>),
     Diagnostics(Vec<Diagnostic>),
     Note(String),
+    Summary(SummaryCard),
+    Attached(AttachedCard),
     /// Each key of `/set`, its value, and what it is for.
     Settings(Vec<[String; 3]>),
 }
@@ -42,12 +47,17 @@ pub(super) struct LayoutKey {
     pub gap_above: bool,
     pub last_reply: bool,
     pub versions: usize,
+    /// Whether the arrows switch this turn's versions from the composer.
+    pub has_arrows: bool,
     pub names_model: bool,
+    /// The rule under this turn, if the model's view begins there.
+    pub boundary: Option<Boundary>,
 }
 
 pub(super) struct LayoutContext<'a> {
     pub conversation: &'a Conversation,
     pub theme: &'a Theme,
+    pub keymap: &'a Keymap,
     pub highlighter: &'a mut Highlighter,
     /// The layout of the reply's settled part, while this block's reply streams.
     pub stream: Option<&'a mut SettledLayout>,
@@ -88,7 +98,9 @@ pub(super) fn source_of(turn: &Turn) -> (String, usize) {
 
 fn lay_out(content: &Content, layout_key: LayoutKey, context: LayoutContext) -> Sheet {
     let theme = context.theme;
-    let mut sheet = Sheet::new(layout_key.width);
+    let mut sheet = Sheet::new(layout_key.width.min(READABLE_WIDTH));
+    let fold_key = context.keymap.label(Action::Fold, false);
+    let folded = (!layout_key.unfolded).then_some(fold_key.as_str());
     if layout_key.gap_above {
         sheet.blank();
     }
@@ -104,15 +116,23 @@ fn lay_out(content: &Content, layout_key: LayoutKey, context: LayoutContext) -> 
         }
         Content::Loaded(model, diagnostics) => {
             cards::load_report(&mut sheet, theme, model);
-            cards::diagnostics(&mut sheet, theme, diagnostics, 2, layout_key.unfolded);
+            cards::diagnostics(&mut sheet, theme, diagnostics, 2, folded);
         }
         Content::Refusal(what, diagnostics) => {
             sheet.text(Span::new("● ", theme.style(ColorRole::Error)), what, Style::new());
-            cards::diagnostics(&mut sheet, theme, diagnostics, 2, layout_key.unfolded);
+            cards::diagnostics(&mut sheet, theme, diagnostics, 2, folded);
         }
         Content::Settings(settings) => cards::settings(&mut sheet, theme, settings),
-        Content::Diagnostics(diagnostics) => cards::diagnostics(&mut sheet, theme, diagnostics, 0, layout_key.unfolded),
+        Content::Diagnostics(diagnostics) => cards::diagnostics(&mut sheet, theme, diagnostics, 0, folded),
         Content::Note(text) => note(&mut sheet, theme, text),
+        Content::Summary(card) => {
+            let (highlighter, width) = (context.highlighter, layout_key.width);
+            card.lay_out(&mut sheet, Markdown { theme, highlighter, width, offset: 0, copy_labels: false });
+        }
+        Content::Attached(card) => card.lay_out(&mut sheet, theme, layout_key.unfolded, &fold_key),
+    }
+    if let Some(boundary) = layout_key.boundary {
+        boundary.lay_out(&mut sheet, theme);
     }
     sheet
 }
@@ -122,11 +142,13 @@ fn note(sheet: &mut Sheet, theme: &Theme, text: &str) {
     sheet.text(Span::new("○ ", muted), text, muted);
 }
 
-/// The label of a turn's version, as `2/3`. It is empty for a turn with one version.
-fn version(turn: &Turn, conversation: &Conversation) -> String {
+/// The label of a turn's version, with the keys that change it. It is empty for a turn with one version.
+fn version(turn: &Turn, layout_key: LayoutKey, conversation: &Conversation, keymap: &Keymap) -> String {
     let versions = conversation.versions(turn);
+    let keys =
+        if layout_key.has_arrows { "←→ switch".to_owned() } else { keymap.hint(Action::Browse, "←→ switch") };
     match versions.iter().position(|id| *id == turn.id) {
-        Some(index) if versions.len() > 1 => format!("‹ {}/{} ›", index + 1, versions.len()),
+        Some(index) if versions.len() > 1 => format!("‹ {}/{} › {keys}", index + 1, versions.len()),
         _ => String::new(),
     }
 }
@@ -138,7 +160,10 @@ fn message(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: &Layo
     let (shown, hidden) = if layout_key.unfolded { (text.as_str(), None) } else { fold(text) };
     sheet.text(Span::new("› ", theme.style(ColorRole::Accent).bold()), shown.trim_end(), Style::new());
     if let Some(hidden) = hidden {
-        sheet.label(&[Span::new(format!("  ▸ {hidden}"), muted)], &[Span::new("Ctrl+O", muted)]);
+        sheet.label(
+            &[Span::new(format!("  ▸ {hidden}"), muted)],
+            &[Span::new(context.keymap.label(Action::Fold, false), muted)],
+        );
     }
     for chip in Attachment::chips(&turn.attachments) {
         sheet.label(&[Span::gap(2), Span::new(chip, theme.style(ColorRole::Code))], &[]);
@@ -146,9 +171,11 @@ fn message(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: &Layo
     for row in &mut sheet.rows[first..] {
         Rc::make_mut(row).fill = theme.style(ColorRole::Surface);
     }
-    if layout_key.versions > 1 {
-        sheet.label(&[Span::gap(2), Span::new(version(turn, context.conversation), muted)], &[]);
-    }
+    let marks = [
+        version(turn, layout_key, context.conversation, context.keymap),
+        if turn.pinned { "pinned" } else { "" }.to_owned(),
+    ];
+    sheet.dotted(MARGIN, marks.into_iter().map(|mark| Span::new(mark, muted)), muted);
 }
 
 /// Returns the part of a folded message that shows, and a label such as `32 more lines` for the rest.
@@ -164,7 +191,8 @@ fn fold(text: &str) -> (&str, Option<String>) {
 }
 
 fn reply(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: LayoutContext) {
-    let LayoutContext { conversation, theme, highlighter, stream } = context;
+    let LayoutContext { conversation, theme, keymap, highlighter, stream } = context;
+    let fold_key = keymap.label(Action::Fold, false);
     let (source, offset) = source_of(turn);
     sheet.record(&source);
     let (thought, answer) = (source[..offset].trim_end(), &source[offset..]);
@@ -175,7 +203,7 @@ fn reply(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: LayoutC
     if !thought.is_empty() {
         let streaming = live && answer.is_empty();
         let title = if streaming { "Thinking…".to_owned() } else { thought_for(&metadata.usage) };
-        let hint = if streaming { "Ctrl+T answer now" } else { "Ctrl+O" };
+        let hint = if streaming { keymap.hint(Action::Think, "answer now") } else { fold_key.clone() };
         let open = streaming || layout_key.unfolded;
         let (marker, muted) = (if open { "▾ " } else { "▸ " }, theme.style(ColorRole::Muted));
         sheet.label(
@@ -198,7 +226,7 @@ fn reply(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: LayoutC
     });
     if !live {
         let author = turn.author().filter(|_| layout_key.names_model).unwrap_or_default();
-        footer(sheet, theme, metadata, version(turn, conversation), author);
+        footer(sheet, theme, metadata, version(turn, layout_key, conversation, keymap), author, layout_key.unfolded);
         // The user asked for max-tokens, so it gets no warning. A warning names any other limit.
         if metadata.finish_reason == Some(FinishReason::Length) && metadata.usage.cut_by == Some(Limit::MaxTokens) {
             let remedy =
@@ -206,7 +234,7 @@ fn reply(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: LayoutC
             sheet.text(Span::gap(2), &format!("Cut by max-tokens.{remedy}"), theme.style(ColorRole::Muted));
         }
     }
-    cards::diagnostics(sheet, theme, &metadata.diagnostics, 2, layout_key.unfolded);
+    cards::diagnostics(sheet, theme, &metadata.diagnostics, 2, (!layout_key.unfolded).then_some(&fold_key));
 }
 
 fn raw_rows(text: &str, mut offset: usize, width: usize) -> Vec<Rc<Row>> {
@@ -251,20 +279,14 @@ fn reasoning(sheet: &mut Sheet, theme: &Theme, text: &str, unfolded: bool) {
     }
 }
 
-fn footer(sheet: &mut Sheet, theme: &Theme, metadata: &ReplyMetadata, version: String, author: String) {
-    let usage = &metadata.usage;
-    let ending = match metadata.finish_reason {
-        Some(FinishReason::Stop) => "",
-        Some(FinishReason::Length) => "length",
-        Some(FinishReason::Cancelled) => "stopped",
-        Some(FinishReason::Error) => "failed",
-        None => "interrupted",
-    };
+/// Adds the line under a reply. Its figures, but for the speed, show only if it is `unfolded`.
+fn footer(sheet: &mut Sheet, theme: &Theme, metadata: &ReplyMetadata, version: String, author: String, unfolded: bool) {
+    let (usage, ending) = (&metadata.usage, format::ending(metadata.finish_reason));
     let mut figures = vec![format::generation_rate(usage).unwrap_or_default()];
-    if !usage.prompt_time.is_zero() {
+    if unfolded && !usage.prompt_time.is_zero() {
         figures.push(format!("first token {}", format::duration(usage.prompt_time)));
     }
-    if usage.prompt_tokens > 0 {
+    if unfolded && usage.prompt_tokens > 0 {
         figures.push(format!("prompt {} ({} cached)", count(usage.prompt_tokens), count(usage.cached_tokens)));
         figures.push(format!("reply {}", count(usage.completion_tokens)));
     }

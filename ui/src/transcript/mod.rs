@@ -1,6 +1,8 @@
 //! The conversation on screen. Only the blocks in view are laid out, so a frame costs the same in any history.
 
 mod block;
+mod boundary;
+mod cards;
 mod find;
 mod scroll;
 mod selection;
@@ -12,9 +14,12 @@ use sconce_session::{Conversation, Header, Id, Turn};
 
 pub(crate) use self::block::Content;
 use self::block::{Block, LayoutContext, LayoutKey};
+use self::boundary::Boundary;
+pub(crate) use self::cards::{AttachedCard, SummaryCard};
 pub(crate) use self::find::Matches;
 use self::scroll::{Position, ScrolledView};
 use self::selection::Selection;
+use crate::Keymap;
 use crate::markdown::SettledLayout;
 use crate::text::{HighlightResult, Highlighter, Sheet};
 use crate::theme::{ColorRole, Theme};
@@ -28,6 +33,9 @@ pub(crate) struct Transcript {
     blocks: Vec<Block>,
     theme: Theme,
     pub highlighter: Highlighter,
+    pub keymap: Keymap,
+    /// The last turn that the model does not read, and why.
+    boundary: Option<(Id, Boundary)>,
     /// The reply that is streaming.
     live: Option<(Id, SettledLayout)>,
     /// Whether reasoning and notes show in full.
@@ -62,6 +70,11 @@ impl Transcript {
         &self.theme
     }
 
+    /// What a page needs to render turns.
+    pub fn parts(&mut self) -> (&Theme, &mut Highlighter, &Conversation) {
+        (&self.theme, &mut self.highlighter, &self.conversation)
+    }
+
     pub fn set_theme(&mut self, theme: Theme) {
         self.theme = theme;
         self.forget_layouts();
@@ -80,6 +93,7 @@ impl Transcript {
     pub fn open(&mut self, conversation: Conversation) {
         self.blocks = conversation.path().iter().map(|turn| Block::new(Content::Turn(turn.id))).collect();
         self.conversation = conversation;
+        self.mark_view();
         self.follow();
     }
 
@@ -90,12 +104,26 @@ impl Transcript {
         self.blocks.push(Block::new(content));
     }
 
+    /// Adds a block above the reply that is streaming, or else at the end.
+    pub fn push_above_live(&mut self, content: Content) {
+        let live = self.live.as_ref().and_then(|(id, _)| self.block_of(*id));
+        self.blocks.insert(live.unwrap_or(self.blocks.len()), Block::new(content));
+    }
+
+    /// Changes the last card of a summary.
+    pub fn change_summary_card(&mut self, change: impl FnOnce(&mut SummaryCard)) {
+        let last = self.blocks.iter_mut().rfind(|block| matches!(block.content, Content::Summary(_)));
+        if let Some(Block { content: Content::Summary(card), layout, .. }) = last {
+            change(card);
+            *layout = None;
+        }
+    }
+
     /// Shows `turn` at the end, in place of all that followed its parent.
     pub fn add_turn(&mut self, turn: Turn) {
         self.highlighter.shrink();
         if turn.parent != self.conversation.header.head {
-            self.conversation.header.head = turn.parent;
-            self.show_path();
+            self.show_up_to(turn.parent);
         }
         self.push(Content::Turn(turn.id));
         self.conversation.add(turn);
@@ -106,7 +134,18 @@ impl Transcript {
         for id in turns {
             self.conversation.remove(*id);
         }
+        self.show_up_to(head);
+    }
+
+    /// Shows the versions that end in `head`, and nothing that follows it.
+    pub fn show_up_to(&mut self, head: Option<Id>) {
         self.conversation.header.head = head;
+        self.show_path();
+    }
+
+    /// Shows this version, and the newest of all that follows it.
+    pub fn show_version(&mut self, id: Id) {
+        self.conversation.select(id);
         self.show_path();
     }
 
@@ -128,6 +167,7 @@ impl Transcript {
             self.blocks.drain(..).filter_map(|block| if block.turn().is_some() { path.next() } else { Some(block) });
         self.blocks = kept.collect();
         self.blocks.extend(path);
+        self.mark_view();
         self.follow();
     }
 
@@ -140,9 +180,18 @@ impl Transcript {
         let turn = self.turn_at(block)?;
         let versions = self.conversation.versions(turn);
         let shown = versions.iter().position(|id| *id == turn.id)?;
-        self.conversation.select(*versions.get(shown.checked_add_signed(step)?)?);
-        self.show_path();
+        self.show_version(*versions.get(shown.checked_add_signed(step)?)?);
         Some(block)
+    }
+
+    /// The turn of the last exchange that has several versions, which the arrows switch from the composer.
+    pub fn last_with_versions(&self) -> Option<Id> {
+        let several = |turn: &&Turn| self.conversation.versions(turn).len() > 1;
+        Some(self.conversation.backwards().take(2).find(several)?.id)
+    }
+
+    pub fn block_of(&self, turn: Id) -> Option<usize> {
+        self.blocks.iter().rposition(|block| block.turn() == Some(turn))
     }
 
     pub fn last_block(&self) -> Option<usize> {
@@ -191,10 +240,13 @@ impl Transcript {
             last_reply: id.is_some() && id == self.conversation.last_reply().map(|turn| turn.id),
             names_model: self.conversation.has_several_models(),
             versions: turn.map_or(0, |turn| self.conversation.versions(turn).len()),
+            has_arrows: id.is_some() && id == self.last_with_versions(),
+            boundary: self.boundary.filter(|(last, _)| Some(*last) == id).map(|(_, boundary)| boundary),
         };
         let context = LayoutContext {
             conversation: &self.conversation,
             theme: &self.theme,
+            keymap: &self.keymap,
             highlighter: &mut self.highlighter,
             stream: self.live.as_mut().filter(|(live, _)| Some(*live) == id).map(|(_, stream)| stream),
         };

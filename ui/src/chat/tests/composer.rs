@@ -95,8 +95,8 @@ fn commands_and_their_arguments_complete() {
 fn an_attachment_is_counted_and_goes_with_the_next_message() {
     let mut harness = Harness::new();
     let file = Attachment { name: "note.txt".into(), text: "4711".into(), ..Attachment::default() };
-    harness.send("/attach note.txt").send("Code?").input(Input::Attached(Ok(file)));
-    harness.event(Event::Finished(Outcome::Counted { tokens: 9 })).shows("› Code?\n  [note.txt · 9 tokens]");
+    harness.send("/attach note.txt").send("Code?").attached(file);
+    harness.counted(&[9]).shows("› Code?\n  [note.txt · 9 tokens]");
     assert_eq!(harness.last_request(), ["File note.txt:\n4711\n\nCode?"]);
 }
 
@@ -112,12 +112,12 @@ fn ctrl_c_leaves_only_twice_within_two_seconds() {
 #[test]
 fn nothing_takes_a_message_over_its_limit_and_the_draft_stays() {
     let (mut harness, half) = (Harness::new(), "a".repeat(MESSAGE_LIMIT / 2));
-    let file = || Input::Attached(Ok(Attachment { name: "half".into(), text: half.clone(), ..Attachment::default() }));
+    let file = || Attachment { name: "half".into(), text: half.clone(), ..Attachment::default() };
     harness.write("kept").paste(&"a".repeat(MESSAGE_LIMIT)).shows("Nothing was pasted").shows("8 MB").has_draft("kept");
     for _ in 0..2 {
-        harness.ctrl('u').send("/attach half").input(file()).event(Event::Finished(Outcome::Cancelled));
+        harness.ctrl('u').send("/attach half").attached(file()).event(Event::Finished(Outcome::Cancelled));
     }
-    harness.send("/attach half").input(file()).shows("over its limit").has_draft("/attach half");
+    harness.send("/attach half").attached(file()).shows("over its limit").has_draft("/attach half");
     harness.ctrl('u').send("Well?").shows("over its limit").has_draft("Well?");
     assert!(harness.requests().is_empty());
 }

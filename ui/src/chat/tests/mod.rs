@@ -1,6 +1,8 @@
 //! The chat as a person sees it, with the test in the place of the model and the world.
 
+mod attaching;
 mod composer;
+mod long;
 mod pages;
 mod read_ahead;
 mod reading;
@@ -16,7 +18,7 @@ use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::buffer::Buffer;
 use sconce_protocol::{Device, Event, FinishReason, LoadReport, Message, Outcome, ReplyOptions, Request, Role, Usage};
-use sconce_session::{Header, HistoryEvent, ReplyMetadata, SavedConversation, Turn};
+use sconce_session::{Attachment, Gathered, Header, HistoryEvent, ReplyMetadata, SavedConversation, Turn};
 use unicode_width::UnicodeWidthStr;
 
 use crate::{Chat, Effect, Input, Opening, Startup, Time};
@@ -30,7 +32,10 @@ struct Harness {
 
 impl Harness {
     fn open(opening: Opening) -> Self {
-        let mut startup = Startup { opening, first_id: 1 << 40, read_ahead: true, ..Startup::default() };
+        Self::start(Startup { opening, first_id: 1 << 40, read_ahead: true, ..Startup::default() })
+    }
+
+    fn start(mut startup: Startup) -> Self {
         startup.themes.add("dark", "dark.toml", "accent = \"yellow\"");
         startup.themes.add("light", "light.toml", "accent = \"blue\"");
         let now = Duration::from_secs(1_800_000_000);
@@ -107,6 +112,14 @@ impl Harness {
 
     fn text(&mut self, text: &str) -> &mut Self {
         self.event(Event::Text(text.to_owned()))
+    }
+
+    fn attached(&mut self, file: Attachment) -> &mut Self {
+        self.input(Input::Attached(Ok(Gathered { files: vec![file], ..Gathered::default() })))
+    }
+
+    fn counted(&mut self, tokens: &[usize]) -> &mut Self {
+        self.event(Event::Finished(Outcome::CountedEach { tokens: tokens.to_vec() }))
     }
 
     fn finish_load(&mut self) -> &mut Self {
@@ -223,12 +236,12 @@ fn the_main_screen() {
   ╰
 
   • Each item is a Result.
-  17.5 tok/s · first token 2.1 s · prompt 262 (0 cached) · reply 281
+  17.5 tok/s
 
 
 
 ────────────────────────────────────────────────────────────────────────
-› Send a message, or / for commands
+› Send a message, or / for commands, @ for files, ! for the shell
 ────────────────────────────────────────────────────────────────────────
 tiny · cpu · think on · context 543/8,192                         ? help";
     assert_eq!(harness.screen(), expected);
@@ -260,6 +273,19 @@ fn nothing_panics() {
         "/copy code",
         "/diagnostics",
         "/attach a",
+        "/attachments",
+        "/code",
+        "/compare",
+        "/compact",
+        "/compact undo",
+        "/undo",
+        "/redo",
+        "/fork",
+        "/pin",
+        "/retry x",
+        "@a",
+        "!a",
+        "v",
         "y",
         "e",
     ];
@@ -310,7 +336,9 @@ fn nothing_panics() {
                 8 => harness.paste(&text),
                 9 | 10 => harness.text(&text).event(Event::Token(Default::default())),
                 11 => harness.event(Event::Reasoning(text)),
+                12 if random.u8(..4) == 0 => harness.event(Event::Finished(Outcome::Overflowed)),
                 12 => harness.finish(FinishReason::Length),
+                13 if random.bool() => harness.attached(Attachment { text, ..Attachment::default() }),
                 13 if random.bool() => harness.finish_load(),
                 13 => harness.event(Event::Finished(Outcome::Failed)),
                 14 => harness.drag(from, to),

@@ -58,8 +58,8 @@ fn texts(unsent: &UnsentMessage) -> Vec<&str> {
 fn the_model_is_told_exactly_what_enter_will_send() {
     let mut harness = Harness::new();
     let file = Attachment { name: "a".into(), text: "Text".into(), is_fresh: true, ..Attachment::default() };
-    harness.send("/system Be brief.").send("/attach a").input(Input::Attached(Ok(file)));
-    harness.event(Event::Finished(Outcome::Counted { tokens: 1 })).write("//usr is?  ");
+    harness.send("/system Be brief.").send("/attach a").attached(file);
+    harness.counted(&[1]).write("//usr is?  ");
     let next = harness.sends_what_was_told();
     assert_eq!(texts(&next), ["Be brief.", "File a:\nText\n\n/usr is?", "Answer", ""]);
     harness.paste("/pasted\nlines").sends_what_was_told();

@@ -91,6 +91,6 @@ fn find_goes_through_the_matches_and_unfolds_them() {
 fn browsing_copies_and_edits_any_turn() {
     let mut harness = Harness::new();
     harness.exchange("one", "**1**").exchange("two", "2").press(KeyCode::Tab).press(KeyCode::Up).press(KeyCode::Up);
-    harness.shows("▌ 1").write("y").did(Effect::Copy("**1**".into())).write("e").has_draft("one");
+    harness.shows("▌   1").write("y").did(Effect::Copy("**1**".into())).write("e").has_draft("one");
     assert_eq!(harness.send("!").last_request(), ["one!"]);
 }

@@ -234,7 +234,7 @@ impl Picker {
             _ => "↑↓ move · Enter load · Tab other quantizations · Esc close",
         };
         let banner = self.banner().filter(|_| !welcomes);
-        Page { title: "Models", aside, field, banner, body, focus, details, keys }
+        Page { title: "Models", aside, field, banner, body, focus, details, keys, problem: None }
     }
 
     fn welcome(&self, theme: &Theme, width: usize) -> Sheet {

@@ -1,0 +1,216 @@
+//! Plans the requests in which a model summarizes the older turns of a conversation.
+//!
+//! A request is the start of the conversation with one more message, so the KV cache already holds nearly all of it.
+//! What does not fit in one request is summarized in rounds, each of which builds on the last summary.
+
+use sconce_protocol::{Message, Role, Sampling};
+
+use crate::view::exchanges;
+use crate::{Conversation, Id, ReplyRequest, Settings, Turn, View};
+
+/// The context that is assumed of a server that does not name its own.
+const USUAL_CONTEXT: usize = 4096;
+/// A text that is shorter than this is not halved any further.
+const SHORTEST_PIECE: usize = 256;
+
+#[derive(Debug)]
+pub struct Compaction {
+    /// The turns that the summary will cover, from the conversation's first on.
+    turns: Vec<Id>,
+    /// How many of `turns` the summary so far covers.
+    covered: usize,
+    summary: Option<String>,
+    /// The most exchanges in a round.
+    batch: usize,
+    /// The text of the next exchange, last piece first, if it does not fit in one round.
+    pieces: Vec<String>,
+    context: usize,
+}
+
+impl Compaction {
+    /// Plans to summarize all but the latest exchanges, or returns `None` if there is nothing new to summarize. If
+    /// `is_answering`, the last exchange is the one that the room is made for.
+    pub fn plan(conversation: &Conversation, context: usize, is_answering: bool) -> Option<Self> {
+        let context = if context == 0 { USUAL_CONTEXT } else { context };
+        let path = conversation.path();
+        let mut open: Vec<_> = exchanges(&path).collect();
+        let current = if is_answering { open.pop()? } else { &[] };
+        let covered = View::covered(&path[..path.len() - current.len()]);
+        let mut open: Vec<_> = exchanges(&path[covered..path.len() - current.len()]).collect();
+        let least = open.iter().position(|exchange| !exchange[0].pinned)? + 1;
+
+        // What stays word for word takes about a fifth of the context, at four bytes a token.
+        let mut room = (context * 4 / 5).saturating_sub(bytes(current));
+        while open.len() > least
+            && let Some(left) = open.last().and_then(|last| room.checked_sub(bytes(last)))
+            && (is_answering || open.len() * 2 > exchanges(&path[covered..]).count())
+        {
+            room = left;
+            open.pop();
+        }
+        let end = covered + open.iter().map(|exchange| exchange.len()).sum::<usize>();
+        Some(Self {
+            turns: path[..end].iter().map(|turn| turn.id).collect(),
+            covered,
+            summary: path[..covered].last().and_then(|turn| turn.summary.clone()),
+            batch: open.len(),
+            pieces: Vec::new(),
+            context,
+        })
+    }
+
+    /// The turn that will hold the summary.
+    pub fn last_turn(&self) -> Id {
+        self.turns[self.turns.len() - 1]
+    }
+
+    /// The most tokens in a summary.
+    pub fn max_tokens(&self) -> usize {
+        (self.context / 5).clamp(32, 1024)
+    }
+
+    /// The request of the next round.
+    pub fn request(&self, conversation: &Conversation, model_defaults: &Settings) -> ReplyRequest {
+        let path = self.path(conversation);
+        let words = self.max_tokens() / 2;
+        let mut instruction = format!(
+            "Write a summary of our whole conversation up to now, which will replace it in your memory. Keep every \
+             fact from any earlier summary. Begin with what I told you or asked you to remember, with the exact \
+             names, numbers and file names. Then give the decisions and the open tasks. Use a plain list of at most \
+             {words} words, and write nothing else."
+        );
+        let mut view;
+        if let Some(piece) = self.pieces.last() {
+            view = View::summarizing(&[], self.summary.as_deref());
+            instruction = format!("This is the next part of our conversation:\n\n{piece}\n\n{instruction}");
+        } else {
+            view = View::summarizing(&path[..self.covered], self.summary.as_deref());
+            self.round(&path).iter().for_each(|turn| view.push(turn));
+        }
+        view.messages.push(Message::new(Role::User, instruction));
+
+        let mut request = ReplyRequest::within(conversation, view, model_defaults);
+        let options = &mut request.options;
+        // What was chosen for replies, such as a high temperature or a stop string, would spoil a summary.
+        let seed = options.sampling.seed;
+        options.sampling = Sampling::default();
+        (options.sampling.temperature, options.sampling.seed) = (Some(0.2), seed);
+        (options.stop, options.loop_guard) = (Vec::new(), None);
+        options.max_tokens = Some(self.max_tokens());
+        // A budget ends reasoning without changing the prompt, as turning it off would.
+        options.think_budget = Some(0);
+        options.keep_all = true;
+        request
+    }
+
+    /// Makes the next round smaller, because it did not fit. Returns whether it could.
+    pub fn shrink(&mut self, conversation: &Conversation) -> bool {
+        let path = self.path(conversation);
+        let taken = exchanges(self.round(&path)).count();
+        if self.pieces.is_empty() && taken > 1 {
+            self.batch = taken * 3 / 4;
+            return true;
+        }
+        let as_text = |turn: &&Turn| format!("{}: {}\n\n", turn.message.role, turn.to_message().content);
+        let text = self.pieces.pop().unwrap_or_else(|| self.round(&path).iter().map(as_text).collect());
+        if text.len() < SHORTEST_PIECE {
+            return false;
+        }
+        // At two bytes for each token of the context, a piece of prose fills about half of it.
+        let size = text.len().div_ceil(text.len().div_ceil(self.context * 2).max(2));
+        let (mut rest, mut pieces) = (text.as_str(), Vec::new());
+        while !rest.is_empty() {
+            let most = rest.ceil_char_boundary(size.min(rest.len()));
+            let at_space = rest[..most].rfind(['\n', ' ']).filter(|at| most < rest.len() && *at > most / 2);
+            let (piece, later) = rest.split_at(at_space.unwrap_or(most));
+            pieces.push(piece.to_owned());
+            rest = later;
+        }
+        self.pieces.extend(pieces.into_iter().rev());
+        true
+    }
+
+    /// Takes the summary that a round has given, and returns whether it was the last round.
+    pub fn advance(&mut self, conversation: &Conversation, summary: String) -> bool {
+        self.summary = Some(summary);
+        if self.pieces.pop().is_none() || self.pieces.is_empty() {
+            self.covered += self.round(&self.path(conversation)).len();
+            // The next exchanges may be shorter than those that made the round shrink.
+            self.batch = self.batch.saturating_mul(2);
+        }
+        self.covered >= self.turns.len()
+    }
+
+    fn path<'a>(&self, conversation: &'a Conversation) -> Vec<&'a Turn> {
+        self.turns.iter().filter_map(|id| conversation.get(*id)).collect()
+    }
+
+    /// The turns that the next round adds to the summary.
+    fn round<'a>(&self, path: &'a [&'a Turn]) -> &'a [&'a Turn] {
+        let rest = &path[self.covered..];
+        let batch = if self.pieces.is_empty() { self.batch } else { self.batch.min(1) };
+        &rest[..exchanges(rest).take(batch).map(<[_]>::len).sum()]
+    }
+}
+
+fn bytes(turns: &[&Turn]) -> usize {
+    let of = |turn: &&Turn| turn.message.content.len() + turn.attachments.iter().map(|it| it.text.len()).sum::<usize>();
+    turns.iter().map(of).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Header;
+
+    fn conversation(texts: &[String]) -> Conversation {
+        let mut conversation = Conversation::new(Header::default());
+        for (id, text) in (1..).zip(texts) {
+            let role = if id % 2 == 1 { Role::User } else { Role::Assistant };
+            conversation.add(Turn::new(id, conversation.header.head, Message::new(role, text)));
+        }
+        conversation
+    }
+
+    /// The model here reads at most `LIMIT` bytes, and its summary is the number of marks that it was shown.
+    #[test]
+    fn every_word_reaches_the_summary_once_however_the_turns_are_sized() {
+        const LIMIT: usize = 2000;
+        for sizes in [vec![40; 60], vec![3, 5000, 2, 2, 900, 900, 1, 1], vec![9000, 1]] {
+            let texts: Vec<String> = sizes.iter().map(|marks| "¤ ".repeat(*marks)).collect();
+            let conversation = conversation(&texts);
+            let mut compaction = Compaction::plan(&conversation, 500, false).unwrap();
+            let marks = loop {
+                let messages = compaction.request(&conversation, &Settings::default()).messages;
+                if messages.iter().map(|message| message.content.len()).sum::<usize>() > LIMIT {
+                    assert!(compaction.shrink(&conversation));
+                    continue;
+                }
+                let count = |text: &str| text.parse().unwrap_or_else(|_| text.matches('¤').count());
+                let marks: usize = messages.iter().map(|message| count(&message.content)).sum();
+                if compaction.advance(&conversation, marks.to_string()) {
+                    break marks;
+                }
+            };
+            assert_eq!(marks, sizes[..compaction.last_turn() as usize].iter().sum::<usize>());
+            assert!(compaction.last_turn() as usize + 4 >= sizes.len());
+        }
+    }
+
+    #[test]
+    fn a_summary_replaces_what_it_covers_but_for_pinned_exchanges() {
+        let mut conversation = conversation(&["a", "A", "b", "B", "c", "C", "d", ""].map(String::from));
+        conversation.header.settings.system = Some("System".into());
+        conversation.get_mut(1).unwrap().pinned = true;
+        conversation.get_mut(4).unwrap().summary = Some("So far".into());
+        let request = ReplyRequest::for_last_turn(&conversation, &Settings::default());
+        let texts: Vec<_> = request.messages.iter().map(|message| message.content.as_str()).collect();
+        assert_eq!(texts, ["System", "a", "A", "Summarize our conversation so far.", "So far", "c", "C", "d"]);
+        assert_eq!(request.options.pinned, [1]);
+        assert_eq!(request.turns[5], Some(5));
+
+        assert_eq!(Compaction::plan(&conversation, 500, true).unwrap().last_turn(), 6);
+        conversation.get_mut(5).unwrap().pinned = true;
+        assert!(Compaction::plan(&conversation, 500, true).is_none());
+    }
+}

@@ -55,6 +55,10 @@ pub fn identify(start: &[u8], name: Option<&Path>) -> Content {
     if is_binary {
         return Content::Binary(name_binary(start, extension));
     }
+    if let Some(extension @ ("pdf" | "docx")) = extension.filter(|_| !start.is_empty()) {
+        let what = if is_page(&text, None) { "a web page, as after a failed download" } else { "plain text" };
+        return Content::Binary(Failure::Damaged(format!("it is damaged: it is named .{extension}, but holds {what}")));
+    }
     if is_page(&text, extension) { Content::Document(Format::Html) } else { Content::Text }
 }
 

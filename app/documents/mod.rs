@@ -133,6 +133,9 @@ fn read_any(
 ) -> Result<Document, Failure> {
     let mut start = Vec::with_capacity(SNIFF_BYTES);
     source.by_ref().take(SNIFF_BYTES as u64).read_to_end(&mut start)?;
+    if start.is_empty() {
+        return plain::read(source, 0);
+    }
     let source = start.as_slice().chain(source);
     let limit = if name.is_some() { MESSAGE_LIMIT } else { TEXT_LIMIT };
     match (formats::identify(&start, name), range) {

@@ -35,7 +35,8 @@ pub struct Glyph {
     pub follows_space: bool,
     pub is_monospace: bool,
     font: u128,
-    is_guessed: bool,
+    /// If its text is a guess, what the PDF itself gives.
+    stated: Option<String>,
 }
 
 impl Glyph {
@@ -76,6 +77,8 @@ pub struct Canvas {
     outlines: HashMap<(u128, u32), Rect>,
     picture_area: f64,
     pub glyphs: usize,
+    /// The glyphs that are neither in a margin nor slanted, as a stamp or a watermark is.
+    pub body_glyphs: usize,
     pub unknown: usize,
     pub guessed: usize,
     pub invisible: usize,
@@ -146,16 +149,17 @@ impl Canvas {
 
     /// Keeps the letters that were guessed from their codes only if they have the vowels of a language.
     fn check_guesses(&mut self) {
-        let guesses = self.directions.values_mut().flatten().map(|(_, glyph)| glyph).filter(|glyph| glyph.is_guessed);
+        let guesses = self.directions.values_mut().flatten().map(|(_, glyph)| glyph).filter(|it| it.stated.is_some());
         let guesses: Vec<_> = guesses.collect();
         let vowels = guesses.iter().filter(|glyph| glyph.text.contains(['a', 'e', 'i', 'o', 'u'])).count();
-        if vowels * 6 > guesses.len() {
+        let letters = guesses.iter().filter(|glyph| glyph.text.contains(char::is_lowercase)).count();
+        if vowels * 4 > letters && letters * 6 > guesses.len() {
             self.guessed = guesses.len();
             return;
         }
-        self.unknown += guesses.len();
         for glyph in guesses {
-            glyph.text = UNKNOWN.to_owned();
+            glyph.text = glyph.stated.take().unwrap_or_default();
+            self.unknown += usize::from(glyph.text == UNKNOWN);
         }
     }
 
@@ -176,9 +180,11 @@ impl Canvas {
         });
         let degrees = ((along.atan2().to_degrees() / 5.0).round() as i32 * 5).rem_euclid(360);
         let Point { x: left, y: mut baseline } = upright(degrees) * origin;
-        let mut is_guessed = false;
+        let mut stated = None;
         match &**glyph {
-            _ if text.as_ref().is_some_and(|text| text.starts_with(char::is_alphanumeric)) => {}
+            _ if text
+                .as_ref()
+                .is_some_and(|text| text.starts_with(|c: char| c.is_alphabetic() || c.is_ascii_digit())) => {}
             font::Glyph::Outline(outline) => {
                 let key = (font, glyph.char_code());
                 let ink = *self.outlines.entry(key).or_insert_with(|| outline.outline().bounding_box());
@@ -195,16 +201,18 @@ impl Canvas {
                     text = Some(" ".to_owned());
                 }
             }
-            font::Glyph::Type3(_) if text.is_none() => {
-                text = characters::tex_text(glyph.char_code());
-                is_guessed = text.is_some();
+            // Ghostscript takes the names in TeX's bitmap fonts for those of dingbats.
+            font::Glyph::Type3(_) if text.as_ref().is_none_or(|text| text.starts_with(characters::is_dingbat)) => {
+                if let Some(guess) = characters::tex_text(glyph.char_code()) {
+                    stated = Some(text.replace(guess).unwrap_or_else(|| UNKNOWN.to_owned()));
+                }
             }
             font::Glyph::Type3(_) => {}
         }
         let advance = if is_vertical { em } else { advance.map_or(em / 2.0, f64::from).abs() };
         let right = left + advance / em * along.hypot();
         if let Some(actual) = self.marks.iter_mut().flatten().next() {
-            is_guessed = false;
+            stated = None;
             text = Some(actual.text.clone());
             if mem::replace(&mut actual.is_placed, true) {
                 if let Some((_, first)) = self.directions.get_mut(&degrees).and_then(|glyphs| glyphs.last_mut()) {
@@ -223,9 +231,11 @@ impl Canvas {
         }
         self.unknown += usize::from(text == UNKNOWN);
         let follows_space = mem::take(&mut self.follows_space);
-        let glyph = Glyph { follows_space, font, is_guessed, ..Glyph::new(text, left, right, baseline, size) };
+        let glyph = Glyph { follows_space, font, stated, ..Glyph::new(text, left, right, baseline, size) };
         self.directions.entry(degrees).or_default().push((self.glyphs, glyph));
         self.glyphs += 1;
+        let body = self.page.inflate(-0.06 * self.page.width(), -0.09 * self.page.height());
+        self.body_glyphs += usize::from(degrees % 90 == 0 && body.contains(origin));
     }
 
     fn is_drawn_again(&mut self, text: &str, left: f64, baseline: f64, size: f64) -> bool {

@@ -35,7 +35,8 @@ pub fn plain(text: &str) -> Option<String> {
         }
     }
     // A line is put together from left to right, and its right-to-left parts are reversed at the end.
-    Some(if plain.chars().all(is_right_to_left) { plain.chars().rev().collect() } else { plain })
+    let is_reversed = plain.contains(is_right_to_left) && !plain.contains(|c: char| c.is_ascii_alphanumeric());
+    Some(if is_reversed { plain.chars().rev().collect() } else { plain })
 }
 
 /// The sign at a code of TeX's font of large signs, whose glyph names are in no standard list.
@@ -56,6 +57,10 @@ pub fn tex_text(code: u32) -> Option<String> {
         32..=126 => char::from_u32(code).map(String::from),
         _ => None,
     }
+}
+
+pub fn is_dingbat(character: char) -> bool {
+    matches!(character, '①'..='⑩' | '\u{25A0}'..='\u{27BF}')
 }
 
 /// The combining mark for an accent that is drawn as a glyph of its own.

@@ -1,11 +1,12 @@
 //! Finds the damage that the PDF library passes over in silence, as a viewer would.
 
+use std::collections::HashMap;
 use std::io;
 
 use flate2::bufread::ZlibDecoder;
 use hayro_interpret::hayro_syntax::Filter;
-use hayro_interpret::hayro_syntax::object::{Array, Dict, Object, Stream};
-use hayro_interpret::hayro_syntax::page::Page;
+use hayro_interpret::hayro_syntax::object::{Array, Dict, Name, Object, ObjectIdentifier, Stream};
+use hayro_interpret::hayro_syntax::page::{Page, Resources};
 
 use crate::documents::formats::contains;
 
@@ -27,7 +28,53 @@ pub fn warning(catalog: &Dict, found: usize, is_cut_short: bool) -> Option<Strin
     }
 }
 
-pub fn has_broken_content(page: &Page) -> bool {
+/// Checks the streams that a page's text comes from. Pages share fonts and forms, so each of those is checked once.
+#[derive(Default)]
+pub struct Checker(HashMap<ObjectIdentifier, bool>);
+
+impl Checker {
+    pub fn is_damaged(&mut self, page: &Page) -> bool {
+        has_broken_content(page) || self.has_broken_resource(page.resources())
+    }
+
+    fn has_broken_resource(&mut self, resources: &Resources) -> bool {
+        [&resources.fonts, &resources.x_objects]
+            .into_iter()
+            .any(|list| list.keys().any(|name| self.is_broken_entry(list, &name)))
+    }
+
+    fn is_broken_entry(&mut self, list: &Dict, name: &Name) -> bool {
+        let id = list.get_ref(name).map(ObjectIdentifier::from);
+        if let Some(id) = id {
+            if let Some(&known) = self.0.get(&id) {
+                return known;
+            }
+            // A form may list itself.
+            self.0.insert(id, false);
+        }
+        let verdict = match list.get::<Object>(name) {
+            Some(Object::Dict(font)) => has_broken_font_stream(&font),
+            Some(Object::Stream(form))
+                if form.dict().get::<Name>("Subtype").is_some_and(|it| it.as_str() == "Form") =>
+            {
+                is_broken(&form)
+                    || self.has_broken_resource(&Resources::new(form.dict().get("Resources").unwrap_or_default()))
+            }
+            _ => false,
+        };
+        self.0.extend(id.map(|id| (id, verdict)));
+        verdict
+    }
+}
+
+/// The library puts a standard font in place of a broken one, and that has other characters at some codes.
+fn has_broken_font_stream(font: &Dict) -> bool {
+    let descriptor: Dict = font.get("FontDescriptor").unwrap_or_default();
+    let program = ["FontFile", "FontFile2", "FontFile3"].into_iter().find_map(|key| descriptor.get::<Stream>(key));
+    [font.get::<Stream>("ToUnicode"), program].iter().flatten().any(is_broken)
+}
+
+fn has_broken_content(page: &Page) -> bool {
     match page.raw().get::<Object>("Contents") {
         Some(Object::Stream(stream)) => is_broken(&stream),
         Some(Object::Array(parts)) => has_broken_part(&parts),

@@ -1,7 +1,7 @@
 //! Writes a page's rows as paragraphs, listings and tables.
 
 use super::characters::is_unspaced;
-use super::spans::{self, Row};
+use super::spans::{self, Row, Span};
 use super::{hyphens, tabular};
 
 pub fn write(regions: Vec<Vec<Row>>) -> String {
@@ -32,7 +32,7 @@ fn write_region(rows: &[Row], text: &mut String) {
         };
         match above {
             // A sentence may go on at the top of the next column.
-            None if index == 0 && text.ends_with(['-', ',']) && line.starts_with(char::is_lowercase) => {
+            None if index == 0 && text.ends_with(is_mid_sentence) && line.starts_with(char::is_lowercase) => {
                 run_on(text, &line)
             }
             Some(above) if !is_set_off(above, row, leading) => {
@@ -48,6 +48,10 @@ fn write_region(rows: &[Row], text: &mut String) {
         above = Some(row);
         index += 1;
     }
+}
+
+fn is_mid_sentence(last: char) -> bool {
+    last.is_lowercase() || matches!(last, '-' | ',')
 }
 
 /// The text of a ruled cell.
@@ -69,7 +73,7 @@ fn append(text: &mut String, separator: &str, line: &str) {
 }
 
 /// Continues a sentence with its next line.
-fn run_on(text: &mut String, line: &str) {
+pub fn run_on(text: &mut String, line: &str) {
     let before_hyphen = text.strip_suffix('-').and_then(|text| text.chars().next_back());
     if before_hyphen.is_some_and(char::is_alphabetic) && line.starts_with(char::is_lowercase) {
         text.pop();
@@ -101,7 +105,8 @@ fn is_wrapped(above: &Row, row: &Row, nearby: &[Row]) -> bool {
     let (first, last) = (&row[0], &above[above.len() - 1]);
     let margin = nearby.iter().map(end).fold(f64::MIN, f64::max);
     let word = first.text.split(' ').next().unwrap_or_default().chars().count().min(20) + 2;
-    let is_full = margin - last.right < word as f64 * 0.55 * first.size && last.words() >= 4;
+    let is_full =
+        margin - last.right < word as f64 * 0.55 * first.size && above.iter().map(Span::words).sum::<usize>() >= 4;
     let goes_on = first.text.starts_with(|c: char| c.is_lowercase() || is_unspaced(c));
     if starts_item(&first.text) || last.text.contains(". . . .") || last.text.contains(".....") {
         return false;

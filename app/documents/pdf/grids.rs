@@ -147,6 +147,26 @@ fn place(span: &Span, xs: &[f64], ys: &[f64]) -> Option<(usize, usize)> {
     Some((between(ys, span.baseline - 0.3 * span.size)?, between(xs, span.left.midpoint(span.right))?))
 }
 
+/// For each place in the grid, the row and the column at which its cell starts. Every cell is a rectangle.
+fn owners(grid: &Rules, xs: &[f64], ys: &[f64]) -> Vec<Vec<(usize, usize)>> {
+    let columns: Vec<usize> = (0..xs.len() - 1).collect();
+    let mut owners: Vec<Vec<(usize, usize)>> = Vec::new();
+    for (row, edges) in ys.windows(2).enumerate() {
+        let (top, middle) = (edges[0], edges[0].midpoint(edges[1]));
+        let mut line = Vec::new();
+        for cell in columns.chunk_by(|_, &next| !crosses(&grid.vertical, xs[next], xs[next], middle)) {
+            let is_open = cell.iter().all(|&it| !crosses(&grid.horizontal, top, top, xs[it].midpoint(xs[it + 1])));
+            let is_as_wide = |above: &&Vec<(usize, usize)>| {
+                above[cell[0]].1 == cell[0] && above.iter().filter(|owner| owner.1 == cell[0]).count() == cell.len()
+            };
+            let above = owners.last().filter(|above| is_open && is_as_wide(above));
+            line.resize(line.len() + cell.len(), above.map_or((row, cell[0]), |above| above[cell[0]]));
+        }
+        owners.push(line);
+    }
+    owners
+}
+
 /// Writes the table, or returns `None` if the grid is a chart or a frame around running text.
 fn write(spans: &[Span], grid: &Rules, xs: &[f64], ys: &[f64]) -> Option<String> {
     const CELL_BYTES: usize = 2000;
@@ -155,22 +175,7 @@ fn write(spans: &[Span], grid: &Rules, xs: &[f64], ys: &[f64]) -> Option<String>
     if spans.len() < 3 || width * height > spans.len() * PLACES_PER_SPAN {
         return None;
     }
-    // Each place belongs to the cell that starts at or before it, with no rule in between.
-    let mut owners: Vec<Vec<(usize, usize)>> = Vec::new();
-    for row in 0..height {
-        let mut line: Vec<(usize, usize)> = Vec::new();
-        for column in 0..width {
-            let (x, y) = (xs[column], ys[row]);
-            line.push(if column > 0 && !crosses(&grid.vertical, x, x, y.midpoint(ys[row + 1])) {
-                line[column - 1]
-            } else if row > 0 && !crosses(&grid.horizontal, y, y, x.midpoint(xs[column + 1])) {
-                owners[row - 1][column]
-            } else {
-                (row, column)
-            });
-        }
-        owners.push(line);
-    }
+    let owners = owners(grid, xs, ys);
     let mut cells: BTreeMap<(usize, usize), Vec<Span>> = BTreeMap::new();
     for span in spans {
         let (row, column) = place(span, xs, ys)?;

@@ -18,7 +18,9 @@ pub fn resolve(text: &str) -> String {
         let head = before.rsplit(|c: char| !c.is_alphabetic()).next().unwrap_or_default().to_lowercase();
         let tail = part.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
         let is_word = |half: &str| half.len() > 2 && words.contains(half);
-        let is_compound = words.contains(format!("{head}-{tail}").as_str()) || (is_word(&head) && is_word(tail));
+        let is_chain = before.trim_end_matches(char::is_alphabetic).ends_with('-') && is_word(tail);
+        let is_compound =
+            is_chain || words.contains(format!("{head}-{tail}").as_str()) || (is_word(&head) && is_word(tail));
         if !head.is_empty() && is_compound && !words.contains(format!("{head}{tail}").as_str()) {
             resolved.push('-');
         }

@@ -25,6 +25,7 @@ use hayro_interpret::hayro_syntax::{DecryptionError, LoadPdfError, Pdf};
 use sconce_session::{Range, format};
 
 use self::canvas::{Canvas, Layer};
+use self::damage::Checker;
 use super::{Document, Failure, TEXT_LIMIT, check_range};
 
 /// What is wrong with a page. The order is that of the causes for refusing a document that has no good page.
@@ -36,7 +37,6 @@ enum Flaw {
     Drawn,
     Recognized,
     Guessed,
-    SomeUnknown,
 }
 
 pub fn extract(bytes: Vec<u8>, range: Option<Range>) -> Result<Document, Failure> {
@@ -59,16 +59,21 @@ pub fn extract(bytes: Vec<u8>, range: Option<Range>) -> Result<Document, Failure
     }
 
     let cache = InterpreterCache::new();
+    let mut checker = Checker::default();
     let mut text = String::new();
     let mut has_text = false;
+    let mut with_unknown_signs = Vec::new();
     let mut flaws: BTreeMap<Flaw, Vec<usize>> = BTreeMap::new();
     for (number, page) in (1..=range.last.unwrap_or(usize::MAX)).zip(pages.iter()).skip(range.first.saturating_sub(1)) {
-        let read = panic::catch_unwind(AssertUnwindSafe(|| read_page(page, &cache)));
+        let read = panic::catch_unwind(AssertUnwindSafe(|| read_page(page, &cache, &mut checker)));
         let (body, flaw) = read.unwrap_or((String::new(), Some(Flaw::Damaged)));
         // A scanner's stamp or a page number on a scan is not the document's text.
         has_text |= !body.is_empty() && flaw != Some(Flaw::Scanned);
         if let Some(flaw) = flaw {
             flaws.entry(flaw).or_default().push(number);
+        }
+        if body.contains(characters::UNKNOWN) {
+            with_unknown_signs.push(number);
         }
         let note = flaw.and_then(Flaw::note).map(|note| format!(": {note}")).unwrap_or_default();
         if pages.len() > 1 && !(body.is_empty() && note.is_empty()) {
@@ -87,6 +92,10 @@ pub fn extract(bytes: Vec<u8>, range: Option<Range>) -> Result<Document, Failure
         return Err(without_text(&flaws, is_cut_short, is_whole));
     }
     warnings.extend(flaws.iter().map(|(flaw, numbers)| flaw.warning(&page_list(numbers))));
+    if !with_unknown_signs.is_empty() {
+        let pages = page_list(&with_unknown_signs);
+        warnings.push(format!("Some signs on {pages} have no Unicode, and stand as \u{FFFD}."));
+    }
     Ok(Document {
         text: hyphens::resolve(text.trim_end()) + "\n",
         extracted_from: Some(format!("PDF, {}", format::plural(pages.len(), "page"))),
@@ -94,16 +103,16 @@ pub fn extract(bytes: Vec<u8>, range: Option<Range>) -> Result<Document, Failure
     })
 }
 
-fn read_page<'a>(page: &Page<'a>, cache: &InterpreterCache<'a>) -> (String, Option<Flaw>) {
-    /// A page that is one picture with fewer glyphs than this is a scan with a stamp.
-    const STAMP_GLYPHS: usize = 80;
+fn read_page<'a>(page: &Page<'a>, cache: &InterpreterCache<'a>, checker: &mut Checker) -> (String, Option<Flaw>) {
     const DRAWING_PATHS: usize = 20;
     let canvas = Canvas::of(page, cache);
-    let is_picture = canvas.picture_share() > 0.7;
+    let is_picture = canvas.picture_share() > 0.5;
     let is_illegible = canvas.unknown * 2 > canvas.glyphs;
-    let flaw = if canvas.lacks_font || damage::has_broken_content(page) {
+    let flaw = if canvas.lacks_font || checker.is_damaged(page) {
         Some(Flaw::Damaged)
-    } else if (is_picture && canvas.glyphs < STAMP_GLYPHS) || (canvas.glyphs == 0 && canvas.picture_share() > 0.0) {
+    } else if (is_picture && canvas.body_glyphs == 0 && canvas.invisible == 0)
+        || (canvas.glyphs == 0 && canvas.picture_share() > 0.0)
+    {
         Some(Flaw::Scanned)
     } else if is_illegible {
         Some(Flaw::NoUnicode)
@@ -111,13 +120,11 @@ fn read_page<'a>(page: &Page<'a>, cache: &InterpreterCache<'a>) -> (String, Opti
         Some(Flaw::Drawn)
     } else if is_picture && canvas.invisible * 2 > canvas.glyphs {
         Some(Flaw::Recognized)
-    } else if canvas.guessed > 0 {
-        Some(Flaw::Guessed)
     } else {
-        (canvas.unknown > 0).then_some(Flaw::SomeUnknown)
+        (canvas.guessed > 0).then_some(Flaw::Guessed)
     };
     let mut parts: Vec<_> = if is_illegible { Vec::new() } else { canvas.layers().into_iter().map(write).collect() };
-    parts.extend(annotations::texts(page));
+    parts.push(annotations::texts(page, &parts.concat()).join("\n"));
     parts.retain(|part| !part.is_empty());
     (parts.join("\n\n"), flaw)
 }
@@ -170,7 +177,7 @@ impl Flaw {
             Self::Damaged => Some("damaged"),
             Self::Scanned | Self::Drawn => Some("a picture, which is left out"),
             Self::NoUnicode => Some("its text cannot be read"),
-            Self::Recognized | Self::Guessed | Self::SomeUnknown => None,
+            Self::Recognized | Self::Guessed => None,
         }
     }
 
@@ -184,7 +191,6 @@ impl Flaw {
             Self::Drawn => format!("It has only drawings on {pages}. What they show is left out."),
             Self::Recognized => format!("The text of {pages} was made from a scan by OCR, and may have errors."),
             Self::Guessed => format!("A font on {pages} does not name its letters, so they were read as ASCII."),
-            Self::SomeUnknown => format!("Some signs on {pages} have no Unicode, and stand as \u{FFFD}."),
         }
     }
 }

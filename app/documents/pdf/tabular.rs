@@ -1,6 +1,6 @@
 //! Finds the tables that have no grid, by the gaps that line up from row to row.
 
-use super::flow::is_list_marker;
+use super::flow::{is_list_marker, run_on};
 use super::spans::{self, Row, Span};
 use crate::documents::table;
 
@@ -18,7 +18,12 @@ pub fn table_at(rows: &[Row]) -> Option<(String, usize)> {
     for (index, row) in rows.iter().enumerate().skip(1) {
         let is_near = row[0].top - rows[index - 1][0].baseline < 2.2 * row[0].size;
         // A cell's text may go on for some lines, but not for a paragraph.
-        if !is_near || row[0].is_table || index > length + 3 || !add(&mut columns, row, full_rows > 2) {
+        if !is_near
+            || row[0].is_table
+            || is_formula(row)
+            || index > length + 3
+            || !add(&mut columns, row, full_rows > 2)
+        {
             break;
         }
         if has_cells(row) {
@@ -33,11 +38,24 @@ pub fn table_at(rows: &[Row]) -> Option<(String, usize)> {
     if full_rows < 2 || (full_rows == 2 && columns.len() < 3 && !rows[1][rows[1].len() - 1].is_number()) || is_code {
         return None;
     }
-    let cells = |row: &Row| {
+    let cells = |row: &Row| -> Vec<String> {
         let cell = |column: &(f64, f64)| spans::line(row.iter().filter(|span| overlaps(span, column)));
         columns.iter().map(cell).collect()
     };
-    Some((table::markdown(&rows.iter().map(cells).collect::<Vec<_>>()), length))
+    let mut written = vec![cells(&rows[0])];
+    for pair in rows.windows(2) {
+        let next = cells(&pair[1]);
+        // A lone line that goes on with a phrase belongs to the cell above it.
+        let lone = next
+            .iter()
+            .position(|cell| cell.starts_with(char::is_lowercase))
+            .filter(|&column| column > 0 && pair[1].len() == 1);
+        match lone.and_then(|column| Some((written.last_mut()?.get_mut(column)?, &next[column]))) {
+            Some((cell, line)) if cell.contains(' ') && is_wrapped(&pair[0], &pair[1]) => run_on(cell, line),
+            _ => written.push(next),
+        }
+    }
+    Some((table::markdown(&written), length))
 }
 
 /// Whether the lines of one ruled cell are themselves a table of some size.
@@ -49,15 +67,26 @@ fn is_wrapped(above: &Row, row: &Row) -> bool {
     row[0].baseline - above[0].baseline < 1.4 * row[0].size
 }
 
-/// Whether a row's gaps may be those of a table, and are not just after a bullet or before an equation's number.
+/// Whether a row's gaps may be those of a table, and not those of a list, a formula or a table of contents.
 fn has_cells(row: &Row) -> bool {
-    let is_equation_number = |span: &Span| span.text.starts_with('(') && span.text.ends_with(')') && span.is_number();
     match &row[..] {
         [_] => false,
+        _ if is_formula(row) => false,
         [first, _] if is_list_marker(&first.text) => false,
-        [formula, number] if is_equation_number(number) && formula.text.contains('=') => false,
+
         _ => !row.iter().any(|span| span.text.contains(". . . .") || span.text.contains(".....")),
     }
+}
+
+/// Whether a row is a part of a displayed equation, whose matrices line up as a table does.
+fn is_formula(row: &Row) -> bool {
+    let last = &row[row.len() - 1];
+    let is_numbered = last.text.starts_with('(') && last.text.ends_with(')') && last.is_number();
+    row.iter().any(|span| {
+        ["=", "∥", "‖"].contains(&span.text.as_str())
+            || (is_numbered && span.text.contains('='))
+            || span.text.contains(|c| ('⎛'..='⎭').contains(&c))
+    })
 }
 
 fn overlaps(span: &Span, column: &(f64, f64)) -> bool {

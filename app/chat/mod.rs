@@ -27,7 +27,7 @@ pub use self::terminal::Screen;
 use self::work::{Caches, Work};
 use crate::attach::FileIndex;
 use crate::config::Config;
-use crate::history::{Resume, Storage};
+use crate::history::{Resume, Storage, code};
 use crate::models::Catalogue;
 
 /// The least time between two frames, which leaves the processor to the model. A key is drawn at once.
@@ -139,6 +139,9 @@ impl EventLoop {
         // No signal cuts the last save short, since a closing terminal often sends two.
         let unsaved = self.storage.finish().await;
         unsaved.iter().for_each(|problem| print_error(problem));
+        if let Some(id) = self.chat.saved_conversation().filter(|_| unsaved.is_empty()) {
+            let _ = writeln!(io::stderr(), "To resume this conversation: sconce --resume {}", code::short(id));
+        }
         tokio::select! {
             notes = self.work.finish() => notes.iter().for_each(|note| print_error(&note.message)),
             _ = self.signals.interrupted() => {}

@@ -1,15 +1,14 @@
 //! What the chat needs to know before its first frame.
 
 use std::env;
-use std::hash::{BuildHasher, RandomState};
 
 use sconce_protocol::{Device, Diagnostic};
-use sconce_session::{Id, Persona, SavedConversation, Settings};
+use sconce_session::{Persona, SavedConversation, Settings};
 use sconce_ui::{ColorDepth, Opening, Startup, Themes};
 
 use super::Options;
 use crate::config::{self, Config};
-use crate::history::{HistoryAtStart, Unsent};
+use crate::history::{self, HistoryAtStart, Unsent};
 use crate::models::Catalogue;
 use crate::{files, paths, personas};
 
@@ -55,7 +54,7 @@ pub fn gather(
         draft: unsent.draft,
         attachments: unsent.attachments,
         diagnostics,
-        first_id: (RandomState::new().hash_one(std::process::id()) >> 2) as Id,
+        first_id: history::random_id(),
     }
 }
 

@@ -70,7 +70,9 @@ struct PersonaFile {
 fn read(path: &Path) -> Result<PersonaFile, Diagnostic> {
     let text =
         files::open_regular(path).and_then(files::read_input).map_err(|error| files::read_failed(path, error))?;
-    parse(&path.display().to_string(), &text.replace("\r\n", "\n").replace('\r', "\n"))
+    // Spaces at the end of a line do not show in an editor, but would change the prompt's tokens.
+    let lines: Vec<&str> = text.lines().flat_map(|line| line.split('\r')).map(str::trim_end).collect();
+    parse(&path.display().to_string(), &lines.join("\n"))
 }
 
 fn parse(file_name: &str, text: &str) -> Result<PersonaFile, Diagnostic> {

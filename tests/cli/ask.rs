@@ -83,9 +83,15 @@ fn the_prompt_is_made_of_system_messages_arguments_and_piped_input() {
 #[test]
 fn bad_input_is_refused_with_its_cause() {
     let sandbox = with_tiny();
-    for (contents, cause) in
-        [("{}", "line 1"), ("[\n{\"role\": \"robot\"}]", "robot"), ("[{\"role\": \"user\"}]", "content")]
-    {
+    for (contents, cause) in [
+        ("{}", "line 1"),
+        ("", "empty"),
+        ("```json\n[]\n```", "fence"),
+        ("[\n // a\n]", "comments"),
+        ("[{'a': 1}]", "double quotes"),
+        ("[\n{\"role\": \"robot\"}]", "robot"),
+        ("[{\"role\": \"user\"}]", "content"),
+    ] {
         sandbox.write("turns.json", contents);
         let run = sandbox.run(&["ask", "-m", "tiny", "--messages", "turns.json", "--json"]).expect(1);
         assert_has(&run.diagnostic("input-invalid"), &["turns.json", cause]);

@@ -57,6 +57,7 @@ fn a_file_reads_alike_however_it_was_saved() {
         format!("\u{feff}{}", TUTOR.replace('\n', "\r\n")).into_bytes(),
         format!("\n{}", TUTOR.replace("---\n", "--- \n\n").replace(" [END]", "\n  - END # last")).into_bytes(),
         toml.replace(": [END]", " = ['END']").into_bytes(),
+        TUTOR.replace('\n', " \t\n").into_bytes(),
         utf16,
     ] {
         sandbox.write("sconce/personas/tutor.md", &saved);

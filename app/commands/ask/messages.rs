@@ -47,7 +47,7 @@ pub fn read(path: &Path) -> Result<(Vec<Message>, Vec<Diagnostic>), Diagnostic> 
         serde_json::from_str(&text).map(|messages| Envelope { messages, others: Map::new() })
     };
     let Envelope { messages: entries, others } = parsed.map_err(|error| {
-        let message = format!("It is not a list of messages: {error}.");
+        let message = format!("It is not a list of messages: {}.", cause(&text, &error));
         let hint = r#"Write a JSON list such as [{"role": "user", "content": "Hello"}]. Each content is one text."#;
         Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, hint)
     })?;
@@ -62,6 +62,19 @@ pub fn read(path: &Path) -> Result<(Vec<Message>, Vec<Diagnostic>), Diagnostic> 
         Diagnostic::new(Code::TextDropped, path.display().to_string(), message, hint)
     });
     Ok((entries.into_iter().map(|entry| entry.message).collect(), ignored.into_iter().chain(warning).collect()))
+}
+
+/// The parser's error, after its cause if that is a common one which the parser does not name.
+fn cause(text: &str, error: &serde_json::Error) -> String {
+    let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
+    match rest.chars().next().filter(|_| error.is_syntax()) {
+        _ if text.trim().is_empty() => "it is empty".to_owned(),
+        Some('`') => format!("JSON takes no Markdown fence around it ({error})"),
+        Some('/' | '#') => format!("JSON has no comments ({error})"),
+        Some('\'' | '“' | '”') => format!("JSON needs straight double quotes ({error})"),
+        _ => error.to_string(),
+    }
 }
 
 /// Lists the keys that are not read, as `"images" of message 1, "name" of message 2 and of 3 more`. It leaves out empty

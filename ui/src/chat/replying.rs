@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, Progress, Role, Usage};
-use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Turn};
+use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Turn, format};
 
 use super::{Chat, Job};
 use crate::command::escape;
@@ -12,7 +12,6 @@ use crate::transcript::Content;
 use crate::{Effect, Time};
 
 const SAVE_EVERY: Duration = Duration::from_secs(1);
-const LONGEST_TITLE: usize = 60;
 
 pub(super) struct Reply {
     id: Id,
@@ -50,7 +49,7 @@ impl Chat {
         let (editing, head) = (self.editing.take(), self.transcript.header().head);
         let title = &mut self.transcript.header_mut().title;
         if title.is_empty() {
-            *title = title_of(&text);
+            *title = format::title(&text);
         }
         if self.transcript.conversation().is_empty() {
             let system = self.model.as_ref().and_then(|model| model.info.defaults.system.clone());
@@ -344,9 +343,4 @@ impl Chat {
     pub(super) fn change_metadata(&mut self, id: Id, change: impl FnOnce(&mut ReplyMetadata)) {
         self.transcript.change_turn(id, |turn| change(turn.reply.get_or_insert_default()));
     }
-}
-
-fn title_of(message: &str) -> String {
-    let words = message.split_whitespace().flat_map(|word| word.chars().chain([' ']));
-    words.take(LONGEST_TITLE).collect::<String>().trim_end().to_owned()
 }

@@ -139,7 +139,7 @@ def main() -> None:
             tmux.see("Send a message")
             tmux.send(QUESTION, "tok/s")
             tmux.save(arguments.output / "chat.svg")
-            tmux.send("/model", "as measured")
+            tmux.send("/model", "tokens a second")
             tmux.save(arguments.output / "picker.svg")
         finally:
             tmux.run("kill-session")

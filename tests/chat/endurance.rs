@@ -72,7 +72,7 @@ fn kill_in_saves(kills: usize) {
             chat.paste(filler).press(mark).wait_until("the draft", |chat| chat.composer().contains(mark));
         };
         let mut first = open(&sandbox, &[model]);
-        draft(first.run("/set max-tokens 4"), "start");
+        draft(first.run("/set max-tokens 4").ctrl('o'), "start");
         let mut moments = Moments::of(|| _ = first.press(ENTER).see("prompt "));
         first.ctrl('d').exits_with(0);
 
@@ -280,7 +280,7 @@ fn switch_models(switches: usize) {
     let (process, mut handles) = (format!("/proc/{}", chat.id()), Vec::new());
     let heap = HeapSizes::measure(chat.run("/set max-tokens 4"), WARM_UP_SWITCHES, switches, |chat, switch| {
         let [new, old] = if switch % 2 == 0 { ["llama.gguf", "qwen3"] } else { ["qwen3", "llama.gguf"] };
-        chat.run(&format!("/model ./{new}")).run("Hi").see("prompt ");
+        chat.run(&format!("/model ./{new}")).run("Hi").ctrl('o').see("prompt ").ctrl('o');
         let mapped = fs::read_to_string(format!("{process}/maps")).unwrap();
         assert!(mapped.contains(new) && !mapped.contains(old), "{mapped}");
         handles.push(["task", "fd"].map(|kind| fs::read_dir(format!("{process}/{kind}")).unwrap().count()));

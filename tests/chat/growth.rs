@@ -92,7 +92,12 @@ fn prose(bytes: usize) -> String {
 fn a_file_past_its_limit_is_refused_in_little_memory() {
     let (sandbox, _server) = scripted([]);
     for name in ["sconce/config.toml", "sconce/themes/mine.toml", "notes.txt"] {
-        File::create(sandbox.write(name, "")).unwrap().set_len(1 << 30).unwrap();
+        File::options()
+            .write(true)
+            .open(sandbox.write(name, "# text\n".repeat(10_000)))
+            .unwrap()
+            .set_len(1 << 30)
+            .unwrap();
     }
     let mut chat = open(&sandbox, &["script"]);
     chat.see("config.toml").see("mine.toml").see("over the limit of 32 MB");

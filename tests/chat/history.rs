@@ -150,8 +150,8 @@ fn each_reply_names_its_model_on_screen_and_in_exports() {
     let mut chat = open(&sandbox, &["script"]);
     // The entry is new since the chat started.
     sandbox.write("sconce/models.toml", openai::entry("script", &server) + &openai::entry("other", &server));
-    chat.run("An animal?").run("/model other").run("/retry").see("A heron. ‹ 2/2 › · other");
-    chat.press(TAB).see("←→ versions").press(LEFT).see("‹ 1/2 › · script").press(ESC).see(IDLE);
+    chat.run("An animal?").run("/model other").run("/retry").see("A heron. ‹ 2/2 › ←→ switch · other");
+    chat.press(TAB).see("←→ versions").press(LEFT).see("‹ 1/2 › ←→ switch · script").press(ESC).see(IDLE);
     chat.run("More?").run("/export all.md").run("/export all.json");
     let markdown = fs::read_to_string(sandbox.path("all.md")).unwrap();
     assert!(markdown.contains("(script)\n\nA walrus.") && markdown.contains("(other)\n\nA heron."), "{markdown}");

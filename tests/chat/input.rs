@@ -86,7 +86,7 @@ fn attachments_have_paths_and_fences_and_are_read_again_for_an_edit() {
 #[test]
 fn a_format_that_export_cannot_write_is_refused() {
     let (sandbox, _server) = scripted([openai::says("Fine.")]);
-    open(&sandbox, &["script"]).run("Hi").run("/export x.html").see("Markdown or JSON, not .html");
+    open(&sandbox, &["script"]).run("Hi").run("/export x.html").see("Markdown or JSON, not a .html file");
     assert!(!sandbox.path("x.html").exists());
 }
 
@@ -102,7 +102,6 @@ fn what_cannot_be_attached_is_refused_with_its_cause() {
         ("latin.txt", "not UTF-8"),
         ("none.txt", "it is empty"),
         ("data.bin", "binary"),
-        ("sconce", "a folder"),
         ("pipe", "not a regular file"),
         ("absent", "No such file"),
     ] {

@@ -54,7 +54,15 @@ fn a_coding_job() {
     chat.ctrl('x').see("2 blocks").press(UP).press("s").send("calc/add.sh").see("Overwrite it?").press(ENTER);
     chat.see("Saved 1 line").run("!sh calc/add.sh 2 3").see("│ 5");
     assert_eq!(fs::read_to_string(sandbox.path("calc/add.sh")).unwrap(), "echo $(($1 + $2))\n");
-    chat.press("\x7f").see_no("Backspace removes").press("?").see("Ctrl+X").see("As /code").press(ESC).see(IDLE);
+    chat.press("\x7f")
+        .see_no("Backspace removes")
+        .press("?")
+        .see("Keys")
+        .press("\x1b[6~")
+        .see("Ctrl+X")
+        .see("As /code")
+        .press(ESC)
+        .see(IDLE);
 
     chat.run("/undo").see_no("It adds now.").run("/fork attempt two").run("Be brief.").see("Shorter.");
     assert_eq!(prompts(&server)[2][2..], [fix, "Be brief."]);

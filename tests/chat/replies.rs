@@ -28,7 +28,7 @@ fn a_loop_is_cut_and_continued_and_a_stop_string_never_shows() {
 
     // A negative penalty rewards repeats.
     chat.run("/new").run("/set frequency-penalty -2").run("Describe a lighthouse.").see("warning reply-repeats");
-    chat.run("/set max-tokens 5").run("/continue").see("Cut by max-tokens. /continue goes on").see("reply 5");
+    chat.run("/set max-tokens 5").run("/continue").see("Cut by max-tokens. /continue goes on").ctrl('o').see("reply 5");
 }
 
 #[test]

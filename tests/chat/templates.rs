@@ -41,7 +41,7 @@ fn a_harmful_template_is_refused_leaves_nothing_running_and_works_again() {
         assert!(causes.iter().any(|cause| chat.shows(cause)), "{}", chat.screen());
         assert!(process::children(chat.id()).is_empty(), "{harm}");
         assert!(Usage::so_far(&chat).peak_bytes < before.peak_bytes + (30 << 20), "{harm}");
-        chat.ctrl('u').see(IDLE).run("Hi").see("tok/s").send("/exit").exits_with(0);
+        chat.ctrl('u').see(IDLE).run("Hi").ctrl('o').see("first token").send("/exit").exits_with(0);
     }
 }
 
@@ -66,7 +66,7 @@ fn a_templates_process_that_was_killed_while_idle_is_replaced() {
     // SAFETY: `kill` takes no pointer, and the chat has not waited for its child, so the id is still the child's.
     assert_eq!(unsafe { libc::kill(child as libc::pid_t, libc::SIGKILL) }, 0);
     wait_until("it ends", || !process::is_alive(child));
-    assert!(!chat.run("Hi").see("tok/s").shows("template-failed"));
+    assert!(!chat.run("Hi").ctrl('o').see("first token").shows("template-failed"));
 }
 
 #[test]
@@ -77,5 +77,5 @@ fn a_template_that_could_not_be_started_is_tried_again() {
     process::limit(chat.id(), libc::RLIMIT_NOFILE, 8);
     chat.ctrl('u').see(IDLE).send("Hi").see("The system refused a thread or a process");
     process::limit(chat.id(), libc::RLIMIT_NOFILE, 1024);
-    chat.ctrl('u').see(IDLE).run("Hi").see("tok/s");
+    chat.ctrl('u').see(IDLE).run("Hi").ctrl('o').see("first token");
 }

@@ -1,5 +1,7 @@
 //! Searches the transcript, for `/find`.
 
+use sconce_session::Turn;
+
 use super::Transcript;
 use super::block::source_of;
 
@@ -23,9 +25,10 @@ impl Transcript {
     /// Finds `query` in any case, and shows the last match.
     pub fn find(&mut self, query: &str) -> Option<Matches> {
         let wanted = fold_case(query);
+        let has_diagnostics = |turn: &Turn| turn.reply.as_ref().is_some_and(|reply| !reply.diagnostics.is_empty());
         let mut places = Vec::new();
         for block in 0..self.blocks.len() {
-            let text = match self.turn_at(block) {
+            let text = match self.turn_at(block).filter(|turn| !has_diagnostics(turn)) {
                 Some(turn) => fold_case(&source_of(turn).0),
                 None => fold_case(&self.sheet(block).source),
             };

@@ -51,7 +51,8 @@ fn a_coding_job() {
     chat.press("match @calc/add.sh:1 ?").see(":1 ?").press(ENTER).see("It adds now.").see(IDLE);
     assert!(prompts(&server)[1][3].contains("File calc/add.sh:1:"));
 
-    chat.ctrl('x').see("2 blocks").press(UP).press("s").send("calc/add.sh").see("Overwrite it?").press(ENTER);
+    chat.ctrl('x').see("2 blocks").press(UP).press("s").press("calc/add.sh").see("› calc/add.sh").press(ENTER);
+    chat.see("Overwrite it?").press(ENTER);
     chat.see("Saved 1 line").run("!sh calc/add.sh 2 3").see("│ 5");
     assert_eq!(fs::read_to_string(sandbox.path("calc/add.sh")).unwrap(), "echo $(($1 + $2))\n");
     chat.press("\x7f")
@@ -159,7 +160,7 @@ fn a_server_that_refuses_a_long_conversation_is_sent_a_summary_of_all_of_it() {
 fn esc_or_leaving_ends_a_command() {
     let (mut sandbox, _server) = scripted([openai::says("Unused.")]);
     sandbox.set("SHELL", "/bin/sh");
-    let stops: [fn(&mut Pty); 2] = [|chat| drop(chat.press(ESC).see(IDLE)), |chat| chat.ctrl('d').exits_with(0)];
+    let stops: [fn(&mut Pty); 2] = [|chat| _ = chat.press(ESC).see(IDLE), |chat| chat.ctrl('d').exits_with(0)];
     let mut chat = open(&sandbox, &["script"]);
     for stop in stops {
         chat.send("!echo $$ > pid; exec sleep 100").see("running");

@@ -138,7 +138,7 @@ fn an_attachment_and_a_full_context(chat: &mut Pty, sandbox: &Sandbox, cast: &Ca
         chat.run(&format!("The {animal} sat on the mat. ").repeat(21));
     }
     chat.see("! 1 warning").send("/find context-trimmed").see("1 of 1").press(ESC).see(IDLE);
-    chat.send("/find door code").see("[note.txt").press(ESC).see(IDLE);
+    chat.send("/find the door code?").see("[note.txt").press(ESC).see(IDLE);
     chat.send(&"The hen sat on the mat. ".repeat(140)).see("error context-exceeded").see("512");
     chat.wait_until("the draft", |chat| chat.composer().ends_with("the mat."));
     chat.ctrl('c').see(IDLE).run("/set context 4096");

@@ -118,6 +118,8 @@ fn continue_without_draft(sandbox: &Sandbox) -> Pty {
 fn kill_while_composing(kills: usize) {
     const STEPS: [&str; 5] = ["start", "sent", "attached", "sent-with-file", "queued"];
     let (sandbox, _server) = scripted([stalls_after("Well")]);
+    // This server would never finish a summary.
+    sandbox.write("sconce/config.toml", "auto_compact = false");
     let filler: String = (0..2500).map(|word| format!("w{word} ")).collect();
     let type_at_end = |chat: &mut Pty, mark: &str| {
         // A draft may begin with a command that had not run yet.
@@ -157,7 +159,7 @@ fn kill_while_composing(kills: usize) {
             }
             let has_shown = |chat: &Pty| match name {
                 "attached" => chat.composer().contains(&format!("[{kill}.txt")),
-                _ => chat.composer().contains("Enter queues it") && !chat.shows("reading the file") || chat.shows(IDLE),
+                _ => chat.composer().contains("Enter queues it") && !chat.shows("reading") || chat.shows(IDLE),
             };
             if step < last_step {
                 chat.press(ENTER).wait_until(name, has_shown);

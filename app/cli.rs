@@ -140,7 +140,7 @@ pub struct Ask {
     /// The model to ask [default: the one used last in the chat, else the only one on this machine]
     #[arg(short, long)]
     pub model: Option<String>,
-    /// Attach a file, a folder, a glob in quotes or FILE:10-20; can be repeated
+    /// Attach a file, a folder, a glob in quotes, FILE:10-20 or a pipe (- is standard input); can be repeated
     #[arg(short, long = "file", value_name = "PATH", value_hint = ValueHint::AnyPath)]
     pub files: Vec<String>,
     /// Messages to go on from, as a JSON list of {role, content}; - reads standard input

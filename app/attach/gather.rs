@@ -12,6 +12,7 @@ use sconce_session::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range};
 use super::CANCELLED;
 use super::glob::Pattern;
 use super::names::Names;
+use super::pipe::Pipe;
 use super::read::{self, ALL_LINES};
 use super::size::Tally;
 use super::target::Target;
@@ -31,15 +32,30 @@ const CODE_EXTENSIONS: [&str; 14] =
 /// Reads what `typed` names, in that order and each file once. A file that is named outright is taken, or else the whole
 /// request fails. What a folder or a glob leaves out is listed.
 pub fn gather(typed: &[String], control: &Control) -> Result<Gathered, String> {
+    gather_targets(typed, Target::parse, control)
+}
+
+/// Like [`gather`], but also reads the pipes that are named outright.
+pub fn gather_with_pipes(typed: &[String], control: &Control) -> Result<Gathered, String> {
+    let parse = |typed: &str| Pipe::parse(typed).map_or_else(|| Target::parse(typed), |pipe| Ok(Target::Pipe(pipe)));
+    gather_targets(typed, parse, control)
+}
+
+fn gather_targets(
+    typed: &[String],
+    parse: fn(&str) -> Result<Target, String>,
+    control: &Control,
+) -> Result<Gathered, String> {
     let mut targets = Vec::new();
     for typed in typed {
-        targets.push((typed.as_str(), Target::parse(typed).map_err(|reason| refused(typed, &reason))?));
+        targets.push((typed.as_str(), parse(typed).map_err(|reason| refused(typed, &reason))?));
     }
     let subject = if let [one] = typed { one } else { "These files" };
     let mut survey = Survey::new(subject, &targets, control);
     for (typed, target) in targets {
         match target {
             Target::File(path, range) => survey.add_file(typed, path, range),
+            Target::Pipe(pipe) => survey.add_pipe(typed, pipe)?,
             Target::Folder(root) if fs::canonicalize(&root).is_ok_and(|root| root.parent().is_none()) => {
                 return Err(refused(typed, "it is the whole file system"));
             }
@@ -70,6 +86,7 @@ struct Candidate<'a> {
     is_source: bool,
     /// The name under which its size is counted.
     part: String,
+    pipe: Option<Pipe>,
 }
 
 /// What has been found so far.
@@ -127,7 +144,18 @@ impl<'a> Survey<'a> {
             Some(size) => self.tally.add(&part, size),
             None => self.has_unweighed = true,
         }
-        self.candidates.push(Candidate { typed, path, range, group: None, is_source: false, part });
+        self.candidates.push(Candidate { typed, path, range, group: None, is_source: false, part, pipe: None });
+    }
+
+    fn add_pipe(&mut self, typed: &'a str, pipe: Pipe) -> Result<(), String> {
+        if self.candidates.iter().flat_map(|file| &file.pipe).any(|earlier| earlier.path == pipe.path) {
+            return Err(refused(typed, "it is named twice, and a pipe can be read only once"));
+        }
+        let (path, range) = (pipe.name(), pipe.range);
+        let part = self.names.short(&path);
+        self.has_unweighed = true;
+        self.candidates.push(Candidate { typed, path, range, group: None, is_source: false, part, pipe: Some(pipe) });
+        Ok(())
     }
 
     fn add_group(&mut self, typed: &'a str, patterns: &[Pattern], if_empty: &str) -> Result<(), String> {
@@ -214,7 +242,7 @@ impl<'a> Survey<'a> {
                 self.has_unweighed |= size.is_none();
                 let is_source = entry.is_in_repository && may_be_source(&path);
                 let (typed, group) = (group.typed, Some(self.groups.len()));
-                self.candidates.push(Candidate { typed, path, range: None, group, is_source, part });
+                self.candidates.push(Candidate { typed, path, range: None, group, is_source, part, pipe: None });
             }
         }
     }
@@ -227,12 +255,15 @@ impl<'a> Survey<'a> {
         let mut gathered = Gathered::default();
         let mut tally = Tally::default();
         let mut unread = self.candidates.len();
-        for Candidate { typed, path, range, group, is_source, part } in self.candidates {
+        for Candidate { typed, path, range, group, is_source, part, pipe } in self.candidates {
             let is_found = group.is_some();
             unread -= 1;
             let name = self.names.short(&path);
             let read = if is_found { read::read_unless_secret } else { read::read };
-            let document = read(&path, range.or(is_source.then_some(ALL_LINES)), self.control);
+            let document = match &pipe {
+                Some(pipe) => pipe.read(self.control),
+                None => read(&path, range.or(is_source.then_some(ALL_LINES)), self.control),
+            };
             let group = group.map(|index| &mut self.groups[index]);
             let document = match (document, group) {
                 (Err(Refusal::Cancelled), _) => return Err(CANCELLED.to_owned()),
@@ -252,7 +283,8 @@ impl<'a> Survey<'a> {
             gathered.warnings.extend(document.warnings.iter().map(|warning| format!("{name}: {warning}")));
             gathered.files.push(Attachment {
                 name,
-                path: Some(path.display().to_string()),
+                // In a later run, a path such as `/dev/fd/63` would lead to something else.
+                path: Some(if pipe.is_some() { String::new() } else { path.display().to_string() }),
                 range,
                 document: document.extracted_from,
                 group: is_found.then(|| typed.to_owned()),

@@ -7,6 +7,7 @@ mod gather;
 mod gitignore;
 mod glob;
 mod names;
+mod pipe;
 mod read;
 mod secrets;
 mod size;
@@ -19,8 +20,9 @@ mod words;
 
 pub use self::command::run_command;
 pub use self::complete::{FileIndex, paths_starting};
-pub use self::gather::gather;
-pub use self::read::reread;
+pub use self::gather::{gather, gather_with_pipes};
+pub use self::pipe::{Pipe, STANDARD_INPUT};
+pub use self::read::{ALL_LINES, reread};
 pub use self::target::exists;
 pub use self::words::{names_files, split};
 

@@ -17,6 +17,9 @@ pub const ALL_LINES: Range = Range { first: 1, last: None };
 /// Reads an attached file again, in the way that it was first read. The error is a clause, such as `it is empty`.
 pub fn reread(old: &Attachment, control: &Control) -> Result<Attachment, String> {
     let path = Path::new(old.path.as_deref().ok_or("it has no path")?);
+    if path.as_os_str().is_empty() {
+        return Err("it came from a pipe".to_owned());
+    }
     let was_source = old.document.is_none() && is_html(path);
     let range = old.range.or(was_source.then_some(ALL_LINES));
     let read = if old.group.is_some() { read_unless_secret } else { read };

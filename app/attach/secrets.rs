@@ -24,23 +24,31 @@ const NAMES: [&str; 19] = [
 ];
 const EXTENSIONS: [&str; 11] =
     ["env", "jks", "kdbx", "key", "keystore", "ovpn", "p12", "pfx", "ppk", "tfstate", "tfvars"];
+/// The endings of a file of variables such as `env.production` or `app.env.local`.
+const ENVIRONMENTS: [&str; 6] = ["dev", "development", "local", "prod", "production", "staging"];
 /// Words that mark a file of data or settings. With another extension, as in `secrets.py`, the file is source code.
 const WORDS: [&str; 7] = ["apikey", "api_key", "credential", "credentials", "passwords", "secret", "secrets"];
 const DATA_EXTENSIONS: [&str; 11] =
     ["", "cfg", "conf", "csv", "ini", "json", "properties", "toml", "txt", "yaml", "yml"];
 
 /// The prefixes that issuers give their tokens so that scanners can find them, each with the least length of the rest.
-const TOKENS: [(&str, usize); 14] = [
+const TOKENS: [(&str, usize); 20] = [
     ("AGE-SECRET-KEY-1", 58),
     ("AIza", 35),
     ("AKIA", 16),
+    ("ASIA", 16),
     ("gho_", 36),
     ("ghp_", 36),
+    ("ghr_", 36),
+    ("ghs_", 36),
+    ("ghu_", 36),
     ("github_pat_", 60),
     ("glpat-", 20),
+    ("gsk_", 48),
     ("hf_", 34),
     ("npm_", 36),
     ("pypi-AgE", 50),
+    ("rk_live_", 24),
     ("sk-", 40),
     ("sk_live_", 24),
     ("xoxb-", 30),
@@ -58,6 +66,7 @@ pub fn is_secret_name(name: &str) -> bool {
     NAMES.contains(&name)
         || EXTENSIONS.contains(&extension)
         || name.starts_with(".env.")
+        || (stem.rsplit('.').next() == Some("env") && ENVIRONMENTS.contains(&extension))
         || (DATA_EXTENSIONS.contains(&extension) && (WORDS.iter().any(is_marked) || stem.starts_with("client_secret")))
 }
 
@@ -109,7 +118,7 @@ mod tests {
     #[test]
     fn files_of_credentials_are_told_from_code_about_them() {
         let secret = ".env .env.local prod.env id_rsa server.KEY credentials secrets.prod.yaml gcp-credentials.json \
-                      client_secret_12.apps.json terraform.tfstate.backup .netrc api_key.txt";
+                      client_secret_12.apps.json terraform.tfstate.backup .netrc api_key.txt env.production app.env.local";
         let harmless = "secrets.rs credentials.py id_rsa.pub env.rs secretary.txt tokenizer.json token.rs keys.md";
         secret.split(' ').for_each(|name| assert!(is_secret_name(name), "{name}"));
         harmless.split(' ').for_each(|name| assert!(!is_secret_name(name), "{name}"));
@@ -127,6 +136,8 @@ mod tests {
             format!(r#"{{"private_key": "{}\n{}\n"}}"#, header("PRIVATE KEY"), letters(64)),
             format!("token = \"hf_{}\"", letters(34)),
             format!("https://x:ghp_{}@host", letters(36)),
+            format!("GH_TOKEN=ghs_{}", letters(36)),
+            format!("ASIA{}", letters(16).to_uppercase()),
             format!("KEY=sk-proj-{}", letters(100)),
             format!("AKIA{}", letters(16).to_uppercase()),
         ] {

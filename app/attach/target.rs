@@ -1,4 +1,4 @@
-//! What one typed path stands for: a file with its range, a folder, or a glob.
+//! What one typed path stands for: a file with its range, a folder, a glob, or a pipe.
 
 use std::fs;
 use std::path::{self, PathBuf};
@@ -8,6 +8,7 @@ use sconce_engine::Control;
 use sconce_session::Range;
 
 use super::glob::{self, Pattern};
+use super::pipe::Pipe;
 use super::walk::{Kind, Walk};
 use crate::paths;
 
@@ -18,6 +19,7 @@ pub enum Target {
     File(PathBuf, Option<Range>),
     Folder(PathBuf),
     Glob(Vec<Pattern>),
+    Pipe(Pipe),
 }
 
 impl Target {
@@ -60,7 +62,8 @@ pub fn existing(typed: &str) -> Option<(PathBuf, Option<Range>)> {
     if let Some(path) = find(typed) {
         return Some((path, None));
     }
-    let (name, range) = split_range(typed)?;
+    // Compilers and `grep -n` put a colon after the line too.
+    let (name, range) = split_range(typed.strip_suffix(':').unwrap_or(typed))?;
     match find(name) {
         Some(path) => Some((path, Some(range))),
         // A compiler writes `path:line:column`.
@@ -78,14 +81,14 @@ pub fn locate(typed: &str) -> PathBuf {
     }
 }
 
-fn split_range(typed: &str) -> Option<(&str, Range)> {
+pub fn split_range(typed: &str) -> Option<(&str, Range)> {
     let (name, range) = typed.rsplit_once(':')?;
     let (first, last) = range.split_once(['-', '–']).unwrap_or((range, range));
     let last = if last.is_empty() { None } else { Some(last.parse().ok()?) };
     Some((name, Range { first: first.parse().ok()?, last }))
 }
 
-fn checked(range: Range) -> Result<Range, String> {
+pub fn checked(range: Range) -> Result<Range, String> {
     if range.first == 0 {
         Err("lines and pages are counted from 1".to_owned())
     } else if range.last.is_some_and(|last| last < range.first) {

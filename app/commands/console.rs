@@ -179,7 +179,7 @@ fn to_stderr(text: &str) {
 }
 
 /// Shows control characters as symbols, so that text from a model or a file cannot drive the terminal.
-fn escape_for_terminal(text: &str) -> Cow<'_, str> {
+pub fn escape_for_terminal(text: &str) -> Cow<'_, str> {
     let drives = |character: char| character.is_control() && !matches!(character, '\n' | '\t');
     let symbol = |character: char| match character {
         _ if !drives(character) => character,

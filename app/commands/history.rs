@@ -8,6 +8,7 @@ use sconce_protocol::{Code, Diagnostic};
 use sconce_session::{Conversation, Export, HistoryEvent, Settings, Summary, format};
 use serde_json::json;
 
+use super::console::escape_for_terminal;
 use super::runner::Runner;
 use super::{CommandError, internal, usage};
 use crate::cli::{History, HistoryAction};
@@ -34,7 +35,8 @@ fn list(runner: &mut Runner, words: &str, limit: Option<usize>) -> Result<(), Co
     };
     runner.console.record(json!({"conversations": found.iter().map(describe).collect::<Vec<_>>()}));
     if !found.is_empty() {
-        runner.console.print(&table(&found))?;
+        // A list is for people even in a pipe, as in `sconce history | head`.
+        runner.console.print(&escape_for_terminal(&table(&found)))?;
     } else if problem.is_none() {
         let none = if words.is_empty() { "No conversation is saved yet." } else { "No conversation has these words." };
         runner.console.tell(none);

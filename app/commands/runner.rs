@@ -61,7 +61,7 @@ impl<'a> Runner<'a> {
         self.blocking_with_reminder(|_, _| Ok(read()?), Some(reminder)).await
     }
 
-    async fn blocking_with_reminder<T: Send + 'static>(
+    pub async fn blocking_with_reminder<T: Send + 'static>(
         &mut self,
         work: impl FnOnce(&Control, &dyn Fn(Event)) -> Result<T, Abort> + Send + 'static,
         mut reminder: Option<String>,

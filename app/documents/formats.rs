@@ -40,7 +40,9 @@ pub fn identify(start: &[u8], name: Option<&Path>) -> Content {
     let extension = name.and_then(Path::extension).map(|extension| extension.to_string_lossy().to_lowercase());
     let extension = extension.as_deref();
     let (text, _, _) = UTF_8.decode(start);
-    let is_binary = text.contains('\0') || (text.contains('\u{FFFD}') && is_full_of_controls(start));
+    // The start may end within a character.
+    let is_invalid = text.trim_end_matches('\u{FFFD}').contains('\u{FFFD}');
+    let is_binary = text.contains('\0') || (is_invalid && is_full_of_controls(start));
     // Readers accept a PDF whose header follows up to 1,024 other bytes.
     let has_late_header = contains(&start[..start.len().min(1024)], b"%PDF-") && extension == Some("pdf");
     if has_late_header || starts_as_pdf(&text) {

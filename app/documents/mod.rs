@@ -114,6 +114,11 @@ pub fn sniff(start: &[u8], name: Option<&Path>) -> Kind {
     }
 }
 
+/// Whether piped input is a whole web page.
+pub fn is_page(bytes: &[u8]) -> bool {
+    matches!(formats::identify(&bytes[..bytes.len().min(SNIFF_BYTES)], None), Content::Document(Format::Html))
+}
+
 /// Reads the text of a file, or of a pipe if there is no `name`. `range` counts pages in a PDF, and lines otherwise.
 pub fn read(
     source: impl Read,

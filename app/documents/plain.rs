@@ -43,8 +43,9 @@ pub fn select_lines(mut source: impl BufRead, range: Range, limit: usize) -> Res
     Ok(Document { text: decode(&bytes)?, extracted_from: None, warnings })
 }
 
-fn decode(bytes: &[u8]) -> Result<String, Failure> {
-    let text = files::decode(bytes).map_err(|error| Failure::NotUtf8(error.to_string()))?;
+pub fn decode(bytes: &[u8]) -> Result<String, Failure> {
+    let advice = "convert it first, as with `iconv -f WINDOWS-1252 -t UTF-8`";
+    let text = files::decode(bytes).map_err(|error| Failure::NotUtf8(format!("{error}; {advice}")))?;
     if text.contains('\0') {
         return Err(formats::unknown_binary());
     }

@@ -35,7 +35,11 @@ pub fn load(name: &str) -> Result<(Persona, Vec<Diagnostic>), Diagnostic> {
     let Some((_, path)) = all.iter().find(|(known, _)| known == name) else {
         let folder = paths::personas_dir();
         let message = format!("There is no persona of this name in {}.", folder.display());
-        let close = did_you_mean(name, all.iter().map(|(known, _)| known.as_str()), "");
+        let known: Vec<&str> = all.iter().map(|(known, _)| known.as_str()).collect();
+        let close = match did_you_mean(name, known.iter().copied(), "") {
+            none if none.is_empty() && !known.is_empty() => format!("The personas are {}.", known.join(", ")),
+            close => close,
+        };
         let hint = format!("{close} A persona is a file NAME.md in that folder, which holds a system prompt.");
         return Err(Diagnostic::new(Code::InputInvalid, name, message, hint.trim_start()));
     };

@@ -57,7 +57,7 @@ fn what_a_folder_leaves_out_is_named_and_reaches_no_server() {
     );
 
     let asked = server.requests().len();
-    for (path, cause) in [("p/pipe", "not a regular file"), ("p/logo.png", "PNG image"), ("p/no", "No such file")] {
+    for (path, cause) in [("/dev/null", "not a regular file"), ("p/logo.png", "PNG image"), ("p/no", "No such file")] {
         let run = sandbox.run(&["ask", "-m", "far", "-f", "p/.env", "-f", path, "--json"]).expect(1);
         assert_has(&run.diagnostic("input-invalid"), &[path, cause]);
     }
@@ -102,6 +102,8 @@ fn a_glob_that_the_shell_has_expanded_gets_a_warning() {
     ["a.rs", "b.rs"].iter().for_each(|name| drop(sandbox.write(name, "code")));
     let run = sandbox.run(&["ask", "-m", "far", "-f", "a.rs", "b.rs", "Why?", "--json"]).expect(0);
     assert_has(&run.diagnostic("text-dropped"), &["b.rs", "in quotes"]);
+    let run = sandbox.run(&["ask", "-m", "far", "-f", "a.rs:1:5:", "Explain", "./a.rs", "--json"]).expect(0);
+    assert_eq!(run.json()["diagnostics"], json!([]));
 }
 
 #[test]
@@ -120,4 +122,46 @@ fn a_document_in_a_pipe_arrives_as_its_text() {
     assert_has(&run.diagnostic("input-invalid"), &["standard input", "damaged"]);
     sandbox.run_with_input(&["ask", "-m", "far", "Code?"], b"\xef\xbb\xbf").expect(0);
     assert_eq!(last_messages(&server), ["user: Code?"]);
+}
+
+#[test]
+fn a_pipe_that_is_named_as_a_file_is_read_once() {
+    let (sandbox, server) = answering(&["Seen."]);
+    sandbox.write("a.pdf", pdf(&["The code is 4711."]));
+    let sconce = sandbox.command(&[]);
+    let script = r#"echo piped | "$0" ask -m far -f <(seq 5):2-3 -f - -f <(cat a.pdf) Why?"#;
+    let mut bash = Command::new("bash");
+    bash.args(["-c", script]).arg(sconce.get_program()).envs(sandbox.env()).current_dir(sandbox.path(""));
+    let output = bash.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let sent = last_messages(&server).concat();
+    assert_has(
+        &sent,
+        &[":2-3:\n```\n2\n3\n```\n\nFile standard input:\n```\npiped\n```\n\nFile /", "The code is 4711."],
+    );
+    assert!(sent.ends_with("```\n\nWhy?"), "{sent}");
+
+    let run = sandbox.run_with_input(&["ask", "-m", "far", "-f", "-", "-f", "/dev/stdin"], b"").expect(1);
+    assert_has(&run.stderr, &["read only once"]);
+    sandbox.run_with_input(&["ask", "-m", "far", "-f", "-", "--messages", "-"], b"").expect(2);
+}
+
+#[test]
+fn the_source_of_a_piped_page_can_be_sent() {
+    let (sandbox, server) = answering(&["Seen."]);
+    let page = "<!doctype html><p class=a>Hello</p>";
+    sandbox.run_with_input(&["ask", "-m", "far", "-f", "/dev/stdin:1-"], page.as_bytes()).expect(0);
+    assert_has(&last_messages(&server).concat(), &[page]);
+    let shell = "<!doctype html><div id=root></div><script src=a.js></script>";
+    let run = sandbox.run_with_input(&["ask", "-m", "far"], shell.as_bytes()).expect(0);
+    assert_eq!(last_messages(&server), [format!("user: {shell}")]);
+    assert_has(&run.stderr, &["its source is sent"]);
+}
+
+#[test]
+fn the_historys_list_holds_no_escape_from_piped_text() {
+    let (sandbox, _server) = answering(&["Seen."]);
+    sandbox.run_with_input(&["ask", "-m", "far"], b"\x1b[31merror").expect(0);
+    let list = sandbox.run(&["history", "search", "error"]).expect(0).stdout;
+    assert!(list.contains("␛[31merror") && !list.contains('\x1b'), "{list:?}");
 }

@@ -359,8 +359,19 @@ fn a_page_keeps_its_headings_lists_code_tables_and_formulas() {
 }
 
 #[test]
-fn a_page_is_decoded_as_it_declares_and_a_range_gives_its_source() {
-    assert_eq!(text("a.html", b"<html><meta charset=windows-1252><p>\x93caf\xE9\x94"), "“café”\n");
-    assert_eq!(text("a.html", b"<html><meta charset='Shift_JIS'><p>\x93\xFA\x96\x7B"), "日本\n");
+fn a_page_is_decoded_like_other_text_and_a_range_gives_its_source() {
+    // `iconv` leaves the declaration as it was.
+    assert_eq!(text("a.html", "<html><meta charset=windows-1252><p>“café”"), "“café”\n");
+    let wide: Vec<u8> = "\u{FEFF}<html><p>日本".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(text("a.html", wide), "日本\n");
+    assert_refused("a.html", b"<html><p>\xCF\xF0\xE8", "iconv");
     assert_eq!(read("a.html", b"<html>\n<p>Hi</p>\n</html>", Some((2, 2))).unwrap().text, "<p>Hi</p>\n");
+}
+
+#[test]
+fn text_with_overstrikes_is_not_binary_wherever_its_characters_fall() {
+    for padding in ["", "x"] {
+        let manual = format!("{padding}{}{}", "N\x08N".repeat(400), "é".repeat(5000));
+        assert_eq!(text("manual", &manual), manual);
+    }
 }

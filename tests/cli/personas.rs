@@ -92,7 +92,12 @@ fn a_mistake_is_placed_and_costs_only_its_key() {
     }
     sandbox.write("sconce/personas/open.md", "---\ntemperature: 1\nTeach.");
     sandbox.write("sconce/other.md", "Outside.");
-    for (name, cause) in [("tutr", "Did you mean tutor?"), ("../other", "no persona"), ("open", "never closed")] {
+    for (name, cause) in [
+        ("tutr", "Did you mean tutor?"),
+        ("../other", "no persona"),
+        ("zzz", "The personas are "),
+        ("open", "never closed"),
+    ] {
         assert_has(&ask(name).expect(1).diagnostic("input-invalid"), &[cause]);
     }
 }

@@ -1,15 +1,15 @@
 //! The files of `ask --file`: what is taken, what is left out, and whether it fits.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, HashSet};
+use std::path::{self, Path};
 
 use sconce_protocol::{Code, Diagnostic, LoadReport, Outcome, Request};
 use sconce_session::format::{count, plural};
 use sconce_session::{Attachment, Gathered};
 use serde_json::json;
 
-use crate::attach;
+use crate::attach::{self, Pipe};
 use crate::cli::Ask;
 use crate::commands::CommandError;
 use crate::commands::runner::Runner;
@@ -27,7 +27,11 @@ pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<Vec<Atta
         return Ok(Vec::new());
     }
     let typed = arguments.files.clone();
-    let gathered = runner.blocking(move |control, _| Ok(attach::gather(&typed, control))).await?;
+    let has_pipe = typed.iter().any(|typed| Pipe::parse(typed).is_some());
+    let reminder = has_pipe.then(|| "Waiting for the end of the pipe that --file names.".to_owned());
+    let gathered = runner
+        .blocking_with_reminder(move |control, _| Ok(attach::gather_with_pipes(&typed, control)), reminder)
+        .await?;
     let hint = "--file takes a file, a folder, a glob in quotes, or a range such as FILE:1-20.";
     let Gathered { files, left_out, warnings } =
         gathered.map_err(|message| Diagnostic::new(Code::InputInvalid, "--file", message, hint))?;
@@ -39,7 +43,9 @@ pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<Vec<Atta
     for (reason, names) in by_reason {
         runner.console.tell(&format!("Left out ({reason}): {}", listed(&names)));
     }
-    for warning in warnings.into_iter().map(|warning| incomplete("--file", warning)).chain(stray_paths(arguments)) {
+    for warning in
+        warnings.into_iter().map(|warning| incomplete("--file", warning)).chain(stray_paths(arguments, &files))
+    {
         runner.console.report(warning);
     }
     Ok(files)
@@ -50,8 +56,9 @@ pub fn incomplete(subject: &str, warning: String) -> Diagnostic {
 }
 
 /// Warns of files among the words of the prompt, where a shell puts them when it expands `--file *.rs`.
-fn stray_paths(arguments: &Ask) -> Option<Diagnostic> {
-    let is_stray = |word: &&String| Path::new(word).is_file() && !arguments.files.contains(word);
+fn stray_paths(arguments: &Ask, files: &[Attachment]) -> Option<Diagnostic> {
+    let attached: HashSet<&Path> = files.iter().flat_map(|file| &file.path).map(Path::new).collect();
+    let is_stray = |word: &&String| path::absolute(word).is_ok_and(|path| path.is_file() && !attached.contains(&*path));
     let strays: Vec<String> = arguments.prompt.iter().filter(is_stray).cloned().collect();
     let message = format!("These are words of the prompt, and only their names are sent: {}.", listed(&strays));
     let hint = "Give --file before each path, and put a glob in quotes.";

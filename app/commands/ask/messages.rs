@@ -8,7 +8,7 @@ use sconce_protocol::{Code, Diagnostic, Message};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::question::STANDARD_INPUT;
+use crate::attach::STANDARD_INPUT;
 use crate::files;
 
 /// The most keys that a warning names.

@@ -8,24 +8,28 @@ use sconce_protocol::{Code, Diagnostic, Message, Role};
 use sconce_session::Turn;
 
 use super::{attachments, messages};
+use crate::attach::{ALL_LINES, Pipe, STANDARD_INPUT};
 use crate::cli::Ask;
 use crate::commands::runner::Runner;
 use crate::commands::{CommandError, usage};
 use crate::documents::{self, Document, Refusal};
 use crate::{files, history};
 
-pub const STANDARD_INPUT: &str = "standard input";
-
 /// Returns the messages of `--messages`, and the user's turn that follows them. At least one of the two is there.
 pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(Vec<Message>, Option<Turn>), CommandError> {
     let file = arguments.messages.clone();
     let has_piped_messages = file.as_deref() == Some(Path::new("-"));
+    let has_piped_file =
+        arguments.files.iter().filter_map(|typed| Pipe::parse(typed)).any(|pipe| pipe.is_standard_input());
+    if has_piped_messages && has_piped_file {
+        return Err(usage("Only one of --messages and --file can read standard input."));
+    }
     let reminder = "Waiting for the end of the file that --messages names.";
     let read = move || file.as_deref().map(messages::read).transpose();
     let (messages, unread) = runner.read(reminder.into(), read).await?.unwrap_or_default();
     unread.into_iter().for_each(|warning| runner.console.report(warning));
     let attachments = attachments::gather(runner, arguments).await?;
-    let piped = if has_piped_messages { String::new() } else { piped_text(runner).await? };
+    let piped = if has_piped_messages || has_piped_file { String::new() } else { piped_text(runner).await? };
     let parts = [arguments.prompt.join(" "), piped];
     let prompt = parts.into_iter().filter(|part| !part.trim().is_empty()).collect::<Vec<_>>().join("\n\n");
     if prompt.is_empty() && attachments.is_empty() {
@@ -41,18 +45,29 @@ pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(Vec<Mes
 async fn piped_text(runner: &mut Runner<'_>) -> Result<String, CommandError> {
     let reminder = "Waiting for standard input to end. If nothing is to be piped in, add `< /dev/null`.";
     let Some(bytes) = runner.read(reminder.into(), read_piped).await? else { return Ok(String::new()) };
-    let extract = move |control: &Control, _: &dyn Fn(_)| Ok(documents::read(bytes.as_slice(), None, None, control));
-    let Document { text, extracted_from, warnings } = match runner.blocking(extract).await? {
+    let work = move |control: &Control, _: &dyn Fn(_)| Ok(extract(&bytes, control));
+    let Document { text, extracted_from, warnings } = match runner.blocking(work).await? {
         Ok(document) => document,
         Err(Refusal::Cancelled) => return Err(CommandError::Interrupted),
         Err(Refusal::Refused { kind, reason }) => return Err(refused(kind, &reason).into()),
     };
     if let Some(format) = extracted_from {
-        let source = if format == "HTML" { " To send a page's source, use --file PAGE:1-." } else { "" };
+        let source = if format == "HTML" { " To send its source, add --file /dev/stdin:1-." } else { "" };
         runner.console.tell(&format!("Standard input is a document ({format}), and its text is sent.{source}"));
     }
     warnings.into_iter().for_each(|warning| runner.console.report(attachments::incomplete(STANDARD_INPUT, warning)));
     Ok(text)
+}
+
+/// The text of piped input. A web page that has none can be meant only as its source.
+fn extract(bytes: &[u8], control: &Control) -> Result<Document, Refusal> {
+    match documents::read(bytes, None, None, control) {
+        Err(Refusal::Refused { kind: "needs scripts" | "empty", .. }) if documents::is_page(bytes) => {
+            let warnings = vec!["It is a web page without text, so its source is sent.".to_owned()];
+            Ok(Document { warnings, ..documents::read(bytes, None, Some(ALL_LINES), control)? })
+        }
+        other => other,
+    }
 }
 
 /// Reads standard input up to just past the limit for its kind. Returns `None` if it holds nothing.
@@ -77,7 +92,7 @@ fn read_piped() -> Result<Option<Vec<u8>>, Diagnostic> {
 
 fn refused(kind: &str, reason: &str) -> Diagnostic {
     let hint = match kind {
-        "binary" | "not UTF-8" => {
+        "binary" => {
             "Pipe in text, or a PDF, Word or HTML file. Text that is not UTF-8 text needs converting, as with \
              `iconv -f WINDOWS-1252 -t UTF-8`."
         }

@@ -4,25 +4,20 @@ mod math;
 mod tables;
 mod writer;
 
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use htmd::HtmlToMarkdown;
 use htmd::node::Node;
 
 use self::writer::Writer;
-use super::{Document, Failure, pictures_warning};
+use super::{Document, Failure, pictures_warning, plain};
 
 pub fn extract(bytes: &[u8]) -> Result<Document, Failure> {
-    let (source, encoding, has_errors) = encoding(bytes).decode(bytes);
-    let mut warnings = Vec::new();
-    if has_errors {
-        warnings.push(format!("Some of its bytes are not valid {}, and stand as \u{FFFD}.", encoding.name()));
-    }
+    let source = plain::decode(bytes)?;
     let tree = HtmlToMarkdown::builder().scripting_enabled(false).build().html_to_tree(&source)?;
     let root = tree.root();
     let mut writer = Writer::default();
     let body = writer.blocks(&root);
     if is_template(&root, &body) {
-        return Ok(Document { text: source.replace("\r\n", "\n"), extracted_from: None, warnings });
+        return Ok(Document { text: source, ..Document::default() });
     }
     let find = |tag: &str| root.find(|node| node.tag_name() == Some(tag));
     // The notice in a `noscript` element, or a word such as "Loading", is not the page's text.
@@ -36,7 +31,7 @@ pub fn extract(bytes: &[u8]) -> Result<Document, Failure> {
     if body.is_empty() {
         return Err(Failure::Empty("it is a web page without text; add :1- to its name for its source".to_owned()));
     }
-    warnings.extend(pictures_warning(writer.pictures, &body));
+    let mut warnings = Vec::from_iter(pictures_warning(writer.pictures, &body));
     if writer.frames > 0 && body.len() < NOTICE_BYTES {
         warnings.push("It shows other pages in frames, whose text is not in this file.".to_owned());
     }
@@ -51,25 +46,6 @@ pub fn extract(bytes: &[u8]) -> Result<Document, Failure> {
 
 /// The length up to which a text may be a mere notice, such as one that asks for JavaScript.
 const NOTICE_BYTES: usize = 300;
-
-/// The encoding that the page declares, or else the one that browsers assume. Valid UTF-8 wins over a declaration, which
-/// tools leave as it was when they convert a page.
-fn encoding(bytes: &[u8]) -> &'static Encoding {
-    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(65_536)]).to_ascii_lowercase();
-    let tags = start.split('<').filter(|tag| tag.starts_with("meta") || tag.starts_with("?xml"));
-    let mut declared = tags.filter_map(|tag| {
-        let (_, value) = tag.split_once("charset").or_else(|| tag.split_once("encoding"))?;
-        let label = value.trim_start_matches([' ', '=', '"', '\'']).split(['"', '\'', ' ', ';', '/', '>']).next()?;
-        Encoding::for_label_no_replacement(label.as_bytes())
-    });
-    match declared.next() {
-        // This encoding's bytes are all ASCII, and so are always valid UTF-8.
-        Some(encoding) if encoding == encoding_rs::ISO_2022_JP => encoding,
-        _ if str::from_utf8(bytes).is_ok() => UTF_8,
-        Some(encoding) => encoding.output_encoding(),
-        None => WINDOWS_1252,
-    }
-}
 
 /// Whether the page is the source of a template. A page about templates has their tags too, but in code, or among much
 /// other text.

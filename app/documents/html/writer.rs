@@ -110,7 +110,7 @@ impl Writer {
                 let chosen = node.find(|option| option.attr("selected").is_some());
                 self.words(&format!(" {} ", chosen.map(|option| text_of(&option)).unwrap_or_default()));
             }
-            "button" | "label" => self.rewrite(node, |_, text| format!("{} ", text.trim_end())),
+            "button" | "label" | "textarea" => self.rewrite(node, |_, text| format!("{} ", text.trim_end())),
             "noscript" => {
                 let text = self.blocks(node);
                 self.noscript_bytes += text.len();

@@ -16,7 +16,7 @@ pub struct Attachment {
     /// The path as the model and the screen see it, or the command that wrote the text.
     pub name: String,
     /// The absolute path, which finds the file again from any folder. Output has none, and nor do attachments from
-    /// release 0.1.0.
+    /// release 0.1.0. That of a pipe is empty.
     pub path: Option<String>,
     /// The lines of a file, or the pages of a PDF, if only those were asked for.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -36,6 +36,7 @@ fn a_display_gets_rows_of_its_own() {
     }
     assert_eq!(rendered("1. Add:\n   \\[\n   a\n   - b\n   \\]\n2. End", 40), "1. Add:\n     a − b\n2. End");
     assert_eq!(rendered(r"$$\frac{a}{b}$$, so", 40), "   a\n  ───,\n   b\n\nso");
+    assert_eq!(rendered("$$x = 5$$ $$y = 6$$", 40), "  x = 5\n  y = 6");
     assert_eq!(rendered("> $$\n> a\n> = b\n> $$", 40), "│   a = b");
     assert_eq!(rendered(r"$$a + b + c + d + \frac{e}{f}$$", 14), "  a + b + c +\n  d + e/f");
 }
@@ -49,6 +50,9 @@ fn prices_variables_patterns_and_unknown_formulas_stay_as_written() {
         "5$ or 10$",
         "US$5, A$7",
         "rated $, $$ or $$$",
+        "rated $$-$$$",
+        "Luigi $$\nand Mario $$",
+        "1. Luigi $$\n2. Mario $$",
         "echo $$ and then $$",
         "$HOME/$USER:$PATH",
         "PATH=$PATH:$(pwd)",
@@ -68,6 +72,26 @@ fn prices_variables_patterns_and_unknown_formulas_stay_as_written() {
     }
     assert_eq!(rendered("`$x^2$`", 80), "$x^2$");
     assert!(rendered("```\n$$\nx^2\n$$\n```", 80).contains("│ $$\n│ x^2\n│ $$"));
+}
+
+#[test]
+fn dollars_in_different_cells_of_a_table_make_no_formula() {
+    for (row, cells) in [
+        ("| $$ | Good | $$ |", ["$$", "Good", "$$"]),
+        ("| $5 (a) | 6 | 7$ |", ["$5 (a)", "6", "7$"]),
+        ("|$5|6|7$|", ["$5", "6", "7$"]),
+        ("|$2|x|$|$P(A | B)$|$5|", ["2|x|", "P(A|B)", "$5"]),
+        (r"| $P(A\|B)$ | $\|x\|_2$ | c |", [r"$P(A\|B)$", "‖x‖₂", "c"]),
+    ] {
+        let shown = rendered(&format!("| In $ (net) | Tax in $ | c |\n|-|-|-|\n{row}"), 80);
+        let rows: Vec<Vec<&str>> = shown.lines().map(|line| line.split('│').map(str::trim).collect()).collect();
+        assert_eq!([&rows[0], &rows[2]], [&["In $ (net)", "Tax in $", "c"], &cells]);
+    }
+}
+
+#[test]
+fn a_price_range_at_the_end_of_a_line_leaves_the_next_its_markup() {
+    assert_eq!(rendered("- **Price:** $$\n- **Food:** Thai", 80), "• Price: $$\n• Food: Thai");
 }
 
 #[test]

@@ -11,7 +11,7 @@ const MATHS_WORDS: [&str; 11] = ["log", "ln", "lg", "exp", "sin", "cos", "tan", 
 pub struct Found {
     pub formula: Formula,
     pub is_display: bool,
-    /// Whether the formula has its lines to itself.
+    /// Whether the formula has its lines to itself, or shares them with another display.
     pub stands_alone: bool,
 }
 
@@ -33,10 +33,13 @@ pub fn read(text: &str, bytes: Range<usize>, is_quoted: bool) -> Option<Found> {
         .map(|(index, line)| if is_quoted && index > 0 { line.trim_start_matches(['>', ' ', '\t']) } else { line });
     let tex = unquoted.collect::<Vec<_>>().join("\n");
 
-    let stands_alone = starts_line && ends_line;
+    // Two displays on one line would read as one equation.
+    let follows_display = [r"\]", "$$"].iter().any(|closer| before.trim_end_matches(is_blank).ends_with(closer));
+    let precedes_display = [r"\[", "$$"].iter().any(|opener| after.trim_start_matches(is_blank).starts_with(opener));
+    let stands_alone = starts_line && ends_line || follows_display || precedes_display;
     let has_command = tex.as_bytes().windows(2).any(|pair| pair[0] == b'\\' && pair[1].is_ascii_alphabetic());
     let is_meant = match &source[..delimiter] {
-        "$" if before.ends_with('$') || after.starts_with('$') => false,
+        "$" | "$$" if before.ends_with('$') || after.starts_with('$') => false,
         _ if has_command => true,
         _ if is_unfinished(tex.trim()) => false,
         _ if has_prose(&tex) && (source.starts_with('$') || !tex.contains(['=', '^', '+'])) => false,
@@ -49,19 +52,21 @@ pub fn read(text: &str, bytes: Range<usize>, is_quoted: bool) -> Option<Found> {
     Some(Found { formula, is_display, stands_alone })
 }
 
-/// Whether `tex` is a word, or has a word beside another operand, as `5 and 10` does.
+/// Whether `tex` has a word and no operator, or has a word beside another operand, as `5 and 10` does.
 fn has_prose(tex: &str) -> bool {
     let is_word = |it: &str| it.len() > 1 && it.bytes().all(|c| c.is_ascii_alphabetic()) && !MATHS_WORDS.contains(&it);
     let parts: Vec<&str> = tex.split_whitespace().collect();
     // The corners of a figure, such as ABCD, are in order.
-    let is_one_word = matches!(parts[..], [word] if word.len() > 3 && is_word(word) && !word.as_bytes().is_sorted());
+    let is_long_word = |word: &str| word.len() > 3 && is_word(word) && !word.as_bytes().is_sorted();
+    let has_operator = tex.contains(['=', '<', '>', '+', '*', '/', '^', '_', '(', '×', '÷']);
+    let has_bare_word = !has_operator && tex.split(|c: char| !c.is_alphanumeric()).any(is_long_word);
     let is_phrase = |pair: &[&str]| {
         let left = pair[0].rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
         let right = pair[1].split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
         !left.is_empty() && !right.is_empty() && (is_word(left) || is_word(right))
     };
     // Scripts with no spaces between words have no letters in formulas either.
-    is_one_word || parts.windows(2).any(is_phrase) || tex.contains(super::mask::joins_words)
+    has_bare_word || parts.windows(2).any(is_phrase) || tex.contains(super::mask::joins_words)
 }
 
 /// Whether `tex` ends in an operator that lacks its operand, as between the dollars of `$5-$10` and `$PATH:$(pwd)`.

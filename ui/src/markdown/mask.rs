@@ -40,6 +40,8 @@ pub fn masked(text: &str, from: usize) -> Masked {
     let mut bytes = text.as_bytes()[start..].to_vec();
     let (mut rest, mut above, mut display) = (bytes.as_mut_slice(), "", None);
     let (mut atoms, mut offset) = (Vec::new(), start);
+    // The number of bars in the rule under the head of the table that is open.
+    let mut table_bars = None;
     for text in text[start..].split_inclusive('\n') {
         let mask;
         (mask, rest) = rest.split_at_mut(text.len());
@@ -49,7 +51,11 @@ pub fn masked(text: &str, from: usize) -> Masked {
         line.false_block_marker(above);
         line.drawing(above);
         line.punctuation_beside_bold();
-        display = line.inline(display);
+        let bars = text.matches('|').count();
+        display = line.inline(display, table_bars == Some(bars));
+        if bars == 0 || text.contains('-') && text.chars().all(|c| "|-:".contains(c) || c.is_whitespace()) {
+            table_bars = Some(bars).filter(|bars| *bars > 0);
+        }
         above = text;
         offset += text.len();
     }
@@ -136,9 +142,9 @@ impl Line<'_> {
     }
 
     /// Masks false inline markup. It takes the formula that is open before the line, and returns the one that is open
-    /// after it.
-    fn inline(&mut self, open: Option<Display>) -> Option<Display> {
-        let (text, mut formulas) = (self.text, maths::Finder::new(self.text, self.offset, open));
+    /// after it. `needs_bars` is set for a table's row that has no more bars than its columns call for.
+    fn inline(&mut self, open: Option<Display>, needs_bars: bool) -> Option<Display> {
+        let (text, mut formulas) = (self.text, maths::Finder::new(self.text, self.offset, open, needs_bars));
         let mut at = 0;
         if let (Some(display), Some(bytes)) = (open, formulas.continued()) {
             at = self.formula(bytes, display.start, display.is_quoted, formulas.open);

@@ -35,19 +35,21 @@ pub struct Finder<'a> {
     searched: [usize; PAIRS.len()],
     last_environment: Option<usize>,
     first_dollar: Option<usize>,
+    /// Whether the line is a table's row that needs all its bars to fill the columns.
+    needs_bars: bool,
 }
 
 impl<'a> Finder<'a> {
-    pub fn new(line: &'a str, offset: usize, open: Option<Display>) -> Self {
+    pub fn new(line: &'a str, offset: usize, open: Option<Display>, needs_bars: bool) -> Self {
         let (last_environment, first_dollar) = (line.rfind(BEGIN), line.find('$'));
-        Self { line, offset, open, searched: [0; PAIRS.len()], last_environment, first_dollar }
+        Self { line, offset, open, searched: [0; PAIRS.len()], last_environment, first_dollar, needs_bars }
     }
 
     /// The line's share of a formula that began above it.
     pub fn continued(&mut self) -> Option<Range<usize>> {
         let display = self.open.take()?;
         let body = self.line.trim_start_matches(|c: char| c.is_whitespace() || display.is_quoted && c == '>');
-        if body.is_empty() || body.contains('`') || body.starts_with("~~~") {
+        if body.is_empty() || body.contains('`') || starts_prose(body) || body.starts_with("~~~") {
             return None;
         }
         let start = self.line.len() - body.len();
@@ -69,6 +71,7 @@ impl<'a> Finder<'a> {
         let (inside, closer) = (start + PAIRS[pair].0.len(), PAIRS[pair].1);
         if inside > self.searched[pair] {
             match self.until(inside, closer) {
+                Ok(end) if closer == "$$" && self.spans_cells(&self.line[inside..end]) => return None,
                 Ok(end) => return Some(start..end),
                 Err(stop) => self.searched[pair] = stop,
             }
@@ -97,6 +100,19 @@ impl<'a> Finder<'a> {
         }
     }
 
+    /// Whether the dollars around `inside` stand in different cells of a table, as those of prices do.
+    fn spans_cells(&self, inside: &str) -> bool {
+        if inside.contains('\\') {
+            return false;
+        }
+        let mut depth = 0;
+        let has_bare_divider = inside.char_indices().any(|(at, c)| {
+            depth += i32::from("([{".contains(c)) - i32::from(")]}".contains(c));
+            depth <= 0 && inside[at..].starts_with(" | ")
+        });
+        self.needs_bars && inside.contains('|') || has_bare_divider && self.line.trim_start().starts_with('|')
+    }
+
     /// The formula between single dollars that starts here. Prices have dollars too, so a formula's must stand outside
     /// words, with a space inside both or neither.
     fn between_dollars(&self, start: usize) -> Option<Range<usize>> {
@@ -109,9 +125,17 @@ impl<'a> Finder<'a> {
         let is_affix =
             matches!(inside.as_bytes(), [b'_' | b'^', b'0'..=b'9' | b'{' | b'\\', ..] | [b'\\', b'a'..=b'z', ..])
                 || inside.len() == 1 && after.starts_with("th");
-        let spans_cells = inside.contains(" | ") && !inside.contains(['\\', '(']);
+        let spans_cells = self.spans_cells(inside) || inside.contains(" | ") && !inside.contains(['\\', '(']);
         let is_padded_evenly = inside.starts_with(' ') == inside.ends_with(' ');
         (!spans_cells && (is_affix && is_padded_evenly || !in_a_word && (is_padded_evenly || inside.starts_with('\\'))))
             .then_some(start..end)
     }
+}
+
+/// Whether `line` starts in bold, or is a list item that starts with a word. A `$$` above it was then a price range.
+fn starts_prose(line: &str) -> bool {
+    let unnumbered = line.trim_start_matches(|c: char| c.is_ascii_digit());
+    let item = ["- ", "* "].iter().find_map(|bullet| line.strip_prefix(bullet)).or(unnumbered.strip_prefix(". "));
+    item.unwrap_or(line).starts_with("**")
+        || item.is_some_and(|text| matches!(text.as_bytes(), [b'A'..=b'Z', b'a'..=b'z', b'a'..=b'z', ..]))
 }

@@ -371,6 +371,11 @@ impl<'a> Renderer<'a, '_> {
         if self.is_growing && bytes.end == self.text.len() && self.text.ends_with('$') {
             return None;
         }
+        // In a table, `\|` may be an escaped bar as well as a norm's. Only a norm takes a subscript.
+        let source = &self.text[bytes.clone()];
+        if self.table.is_some() && source.contains(r"\|") && !source.contains(r"\|_") {
+            return None;
+        }
         let Found { mut formula, is_display, stands_alone } = formulas::read(self.text, bytes.clone(), is_quoted)?;
         let width = self.writer.full_width().saturating_sub(DISPLAY_INDENT);
         let has_room = is_display && self.table.is_none() && !self.is_in_heading;

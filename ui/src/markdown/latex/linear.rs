@@ -3,6 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::node::{Class, Grid, GridKind, Node, Scripts, gaps};
+use super::symbols::takes_limits;
 use crate::text::{subscript, superscript};
 
 /// The text of one node.
@@ -22,6 +23,9 @@ fn joined(nodes: &[Node], is_script: bool) -> Option<Piece> {
         let next = piece(nodes, index, is_script)?;
         // A fraction in parentheses is the argument of the function before it.
         let is_argument = has_gap && next.text.starts_with('(') && nodes[index - 1].class() == Class::Function;
+        if is_argument && splits_argument(&nodes[index - 1..]) {
+            return None;
+        }
         let is_apart = has_gap && (!is_argument || nodes[index].class() != Class::Ordinary);
         if is_apart || index > 0 && joins_script(&nodes[index - 1], is_open, &nodes[index]) {
             text.push(' ');
@@ -30,6 +34,15 @@ fn joined(nodes: &[Node], is_script: bool) -> Option<Piece> {
         is_open = next.is_open;
     }
     Some(Piece { text, is_open })
+}
+
+/// Whether the parentheses around a fraction or a root would seem to end a function's argument, of which it is only the
+/// first factor, as in `\sin\frac{\pi}{2}x`. `nodes` starts at the function.
+fn splits_argument(nodes: &[Node]) -> bool {
+    let [function, Node::Fraction(..) | Node::Root { .. }, rest @ ..] = nodes else { return false };
+    let next = rest.iter().find(|node| !matches!(node, Node::Space(1)));
+    let is_continued = next.is_some_and(|it| is_factor(it) && !is_text(it) && it.text() != "d");
+    is_continued && !takes_limits(function.base().text())
 }
 
 /// Whether `node` needs a space after `before`, so that neither is read as a part of the other's script.
@@ -53,7 +66,10 @@ pub fn node(nodes: &[Node], index: usize) -> Option<String> {
 
 fn piece(nodes: &[Node], index: usize, is_script: bool) -> Option<Piece> {
     let is_neighbour = |node: &&Node| !matches!(node, Node::Space(1));
-    let before = || nodes[..index].iter().rev().find(is_neighbour);
+    // A sign or a wide space does not end a divisor, as in `6 ÷ −(a/b)`.
+    let is_passed = |node: &&Node| node.is_space() || matches!(node.text(), "+" | "−" | "±" | "∓");
+    let division = || nodes[..index].iter().rev().find(|it| !is_passed(it)).filter(|it| matches!(it.text(), "÷" | "/"));
+    let before = || division().or_else(|| nodes[..index].iter().rev().find(is_neighbour));
     let after = || nodes[index + 1..].iter().find(is_neighbour);
     let text = match &nodes[index] {
         Node::Symbol(text, _) => text.clone(),

@@ -2,7 +2,7 @@
 
 use super::super::node::{Class, Node, Scripts, Stroke};
 use super::super::symbols::{self, Font};
-use super::Parser;
+use super::{Parser, is_missing_braces};
 
 /// The combining overline. Unlike the macron of `\bar`, it joins that of the next character.
 const OVERLINE: char = '\u{305}';
@@ -22,7 +22,7 @@ impl Parser<'_> {
         let node = match name {
             "frac" | "dfrac" | "tfrac" | "cfrac" => Node::Fraction(self.operand()?, self.operand()?),
             "binom" | "dbinom" | "tbinom" => Node::Binomial(self.operand()?, self.operand()?),
-            "sqrt" => Node::Root { index: self.optional()?, radicand: self.operand()? },
+            "sqrt" => Node::Root { index: self.optional()?, radicand: self.radicand()? },
             "ket" => Node::Fenced { open: Some('|'), body: self.operand()?, close: Some('⟩') },
             "bra" => Node::Fenced { open: Some('⟨'), body: self.operand()?, close: Some('|') },
             "boxed" => Node::Boxed(self.item()?),
@@ -82,9 +82,14 @@ impl Parser<'_> {
         Some(vec![node])
     }
 
-    /// Parses an argument that must not be empty.
+    /// Parses an argument that must not be empty. In `\sqrt(x)`, TeX would take only the parenthesis for it.
     fn operand(&mut self) -> Option<Vec<Node>> {
-        self.item().filter(|nodes| !nodes.is_empty())
+        self.item().filter(|nodes| !matches!(nodes[..], [] | [Node::Symbol(_, Class::Open | Class::Binary)]))
+    }
+
+    /// Parses what a root is taken of. In `\sqrt 25`, TeX would take only the first digit for it.
+    fn radicand(&mut self) -> Option<Vec<Node>> {
+        if is_missing_braces(self.rest.trim_start()) { None } else { self.operand() }
     }
 
     /// Parses an argument in square brackets, which is empty if it was left out.

@@ -61,9 +61,14 @@ impl<'a> Parser<'a> {
         let start = self.rest;
         loop {
             let rest = self.rest.trim_start();
-            if rest.len() < self.rest.len() && separates_words(&start[..start.len() - self.rest.len()], rest) {
+            let follows_space = rest.len() < self.rest.len();
+            if follows_space && separates_words(&start[..start.len() - self.rest.len()], rest) {
                 nodes.push(Node::Space(1));
             }
+            if is_program_notation(rest) {
+                return None;
+            }
+            let first = nodes.len();
             self.rest = rest;
             let Some(next) = rest.chars().next() else { break };
             if matches!(next, '}' | '&') || matches!(self.next_command(), Some("\\" | "end" | "right")) {
@@ -76,17 +81,18 @@ impl<'a> Parser<'a> {
                     open.pop_if(|at| *at + 1 == nodes.len() && nodes.last().map(Node::class) == Some(Class::Bar));
                     self.script(&mut nodes)?;
                 }
-                '0'..='9' => nodes.push(self.number()),
+                '0'..='9' => nodes.push(self.number()?),
                 // A negative space takes the space from a comma, as in `1,\!000`.
                 ',' if self.eat(r",\!") => nodes.push(Node::symbol(',', Class::Ordinary)),
                 _ => {
                     let mut item = self.item()?;
                     let is_base = next == '{' && self.rest.trim_start().starts_with(['^', '_']);
+                    if next == '{' && are_braces_meant(nodes.last(), rest, &item, self.rest) {
+                        return None;
+                    }
                     match item[..] {
                         // An empty group is the base of the scripts in `{}^{14}C`.
                         [] if is_base => nodes.push(nothing()),
-                        // TeX shows `{a+b}^2` as a + b², which may not be what was meant.
-                        [_, _, ..] if is_base && item.iter().any(|node| node.class() == Class::Binary) => return None,
                         [Node::Symbol(_, Class::Open | Class::Close | Class::Bar)] => {
                             pair(item.remove(0), &mut nodes, &mut open);
                         }
@@ -94,22 +100,29 @@ impl<'a> Parser<'a> {
                     }
                 }
             }
+            if follows_space && first > 0 && nodes.get(first).is_some_and(|it| joins_text(&nodes[first - 1], it)) {
+                nodes.insert(first, Node::Space(1));
+            }
         }
         self.depth = depth;
         Some(nodes)
     }
 
     /// Parses a number, with the points and commas between its digits, and a percent sign after it.
-    fn number(&mut self) -> Node {
+    fn number(&mut self) -> Option<Node> {
         let bytes = self.rest.as_bytes();
         let is_digit = |at: usize| bytes.get(at).is_some_and(u8::is_ascii_digit);
         let is_part = |&at: &usize| is_digit(at) || matches!(bytes[at], b'.' | b',') && is_digit(at + 1);
         let length = (0..bytes.len()).take_while(is_part).count();
         let (number, rest) = self.rest.split_at(length + usize::from(bytes.get(length) == Some(&b'%')));
+        // TeX shows `1e-3` as a difference.
+        if matches!(rest.as_bytes(), [b'e' | b'E', b'-' | b'+', b'0'..=b'9', ..]) {
+            return None;
+        }
         self.rest = rest;
         // A bold number is only stressed, but a bold 0 or 1 may be a vector.
         let font = if self.font == Font::Bold && !matches!(number, "0" | "1") { Font::Plain } else { self.font };
-        Node::Symbol(number.chars().map(|c| font.styled(c)).collect(), Class::Number)
+        Some(Node::Symbol(number.chars().map(|c| font.styled(c)).collect(), Class::Number))
     }
 
     /// Parses one character, group or command, which is also what TeX takes for an argument.
@@ -190,6 +203,41 @@ fn separates_words(before: &str, after: &str) -> bool {
         && (follows_word && after.starts_with(|c: char| c.is_ascii_alphanumeric())
             || follows_operand && starts_word
             || before.ends_with(is_digit) && after.starts_with(is_digit))
+}
+
+/// Whether the text of `\text` would run into its neighbour without the space that was written between them.
+fn joins_text(before: &Node, node: &Node) -> bool {
+    let is_word = |it: &Node| matches!(it.class(), Class::Text | Class::Ordinary | Class::Number);
+    [before, node].into_iter().all(is_word)
+        && (before.class() == Class::Text || node.class() == Class::Text)
+        && before.base().text().ends_with(char::is_alphanumeric)
+        && node.text().starts_with(char::is_alphanumeric)
+}
+
+/// Whether `rest` starts with an operator of a programming language, which TeX takes apart: `x != 0` becomes x! = 0.
+fn is_program_notation(rest: &str) -> bool {
+    ["!=", "->", "**"].iter().any(|operator| rest.starts_with(operator))
+}
+
+/// Whether braces that are no argument were meant as those of a set, as in `{0, 1}`, or as parentheses, as in `{a+b}^2`
+/// and `1/{2a}`. TeX would drop them. `source` starts at the group, and `after` follows it.
+fn are_braces_meant(before: Option<&Node>, source: &str, group: &[Node], after: &str) -> bool {
+    let is_base = after.trim_start().starts_with(['^', '_']);
+    let holds = |classes: &[Class]| group.iter().any(|node| classes.contains(&node.class()));
+    let takes_set = before.is_some_and(|it| it.class() == Class::Relation || matches!(it.text(), "∪" | "∩" | "∖"));
+    let is_operand = before.is_some_and(|it| matches!(it.text(), "/" | "÷" | "√"));
+    let is_switch = [r"\color", r"\displaystyle", r"\textstyle", r"\rm"]
+        .iter()
+        .any(|switch| source[1..].trim_start().starts_with(switch));
+    match group {
+        [_, _, ..] if is_base && (holds(&[Class::Binary]) || group[0].class() == Class::Number) => true,
+        _ if is_switch => false,
+        [] => takes_set && after.trim().is_empty(),
+        [Node::Symbol(text, Class::Number)] if text.contains(',') => true,
+        [Node::Symbol(_, Class::Number | Class::Ordinary)] => takes_set && !is_base,
+        [_] => false,
+        _ => is_operand || holds(&[Class::Binary, Class::Relation, Class::Punctuation]),
+    }
 }
 
 /// Whether more of `script` was meant than the one character that TeX takes, as in `2^10`, `x^(n+1)` or `file_name`.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use sconce_protocol::{Code, Diagnostic};
 use sconce_session::toml_file::{self, Table};
 use sconce_ui::Keymap;
+use serde::Deserialize;
 use toml_edit::{DocumentMut, Value};
 
 use crate::{files, paths};
@@ -83,8 +84,18 @@ fn save(key: &str, value: Value) -> Result<(), Diagnostic> {
     })
 }
 
-fn folders(names: Vec<String>) -> Result<Vec<PathBuf>, String> {
-    let folders: Vec<PathBuf> = names.iter().map(paths::expand).collect();
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a path in quotes, or a list of paths")]
+enum Folders {
+    One(String),
+    Many(Vec<String>),
+}
+
+fn folders(names: Folders) -> Result<Vec<PathBuf>, String> {
+    let folders: Vec<PathBuf> = match names {
+        Folders::One(name) => vec![paths::expand(name)],
+        Folders::Many(names) => names.iter().map(paths::expand).collect(),
+    };
     match folders.iter().find(|folder| !folder.is_absolute()) {
         Some(folder) => Err(format!("{} must be a full path, or start with ~", folder.display())),
         None => Ok(folders),

@@ -75,6 +75,15 @@ fn a_path_that_loaded_is_remembered_until_it_is_forgotten() {
 }
 
 #[test]
+fn a_path_that_is_dropped_on_the_picker_loses_its_quotes() {
+    let sandbox = Sandbox::new();
+    let path = assemble("qwen3", &sandbox.path("My Models/Tiny"));
+    let mut chat = Pty::start(&sandbox, &[]);
+    chat.see("Welcome to sconce").press(&format!("'{}' ", path.display())).see("As typed");
+    chat.press(ENTER).see("Loaded Tiny");
+}
+
+#[test]
 fn a_damaged_file_of_paths_is_reported_and_left_alone() {
     let sandbox = with_cases(&["qwen3"]);
     let file = sandbox.write("sconce/model-paths.toml", "paths = ['/kept', ");

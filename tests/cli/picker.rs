@@ -94,7 +94,7 @@ fn a_model_in_an_own_folder_does_not_take_a_name_that_means_ollamas() {
     let manifest = r#"{"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:ab"}]}"#;
     sandbox.write("ollama/manifests/registry.ollama.ai/library/small/latest", manifest);
     let own = sandbox.write("mine/Small.gguf", "");
-    sandbox.write("sconce/config.toml", "model_folders = ['~/mine']");
+    sandbox.write("sconce/config.toml", "model_folders = '~/mine'");
     let list = sandbox.run(&["list", "--json"]).expect(0).json();
     assert_eq!(column(&list, "name"), ["small:latest", own.to_str().unwrap()]);
 }
@@ -125,4 +125,7 @@ fn what_cannot_be_listed_in_own_folders_is_named_with_its_cause() {
     sandbox.write("sconce/config.toml", "model_folders = ['mine']");
     let mistake = sandbox.run(&["list", "--json"]).expect(0).diagnostic("settings-invalid");
     assert_has(&mistake, &["model_folders", "full path"]);
+    sandbox.write("sconce/config.toml", "model_folders = true");
+    let mistake = sandbox.run(&["list", "--json"]).expect(0).diagnostic("settings-invalid");
+    assert_has(&mistake, &["model_folders", "a path in quotes, or a list of paths"]);
 }

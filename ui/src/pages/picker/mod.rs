@@ -13,6 +13,7 @@ pub(crate) use self::rows::verdict_span;
 use self::rows::{columns, describe};
 use super::{Page, field_row, list_row, list_step, moved};
 use crate::cards::{self, LoadedModel};
+use crate::command::unquoted;
 use crate::editor::Editor;
 use crate::format::{bytes, count, dotted};
 use crate::text::{Sheet, Span};
@@ -67,7 +68,8 @@ impl Item<'_> {
 
     fn name(&self) -> String {
         match self {
-            Self::Typed(text) => (*text).to_owned(),
+            // A terminal quotes the path of a file that is dropped on it.
+            Self::Typed(text) => unquoted(text),
             Self::Model(entry) => entry.name.clone(),
         }
     }

@@ -51,6 +51,8 @@ fn prices_variables_patterns_and_unknown_formulas_stay_as_written() {
         "US$5, A$7",
         "rated $, $$ or $$$",
         "rated $$-$$$",
+        "(about $6) or 5$",
+        "/tmp/f.$$ or /tmp/g.$$",
         "Luigi $$\nand Mario $$",
         "1. Luigi $$\n2. Mario $$",
         "echo $$ and then $$",

@@ -43,6 +43,8 @@ pub fn read(text: &str, bytes: Range<usize>, is_quoted: bool) -> Option<Found> {
         _ if has_command => true,
         _ if is_unfinished(tex.trim()) => false,
         _ if has_prose(&tex) && (source.starts_with('$') || !tex.contains(['=', '^', '+'])) => false,
+        // In a sentence, this is the shell's process id, as in `a.$$ or b.$$`.
+        "$$" if !starts_line && tex.starts_with(' ') && !tex.ends_with(char::is_whitespace) => false,
         "$" | "$$" => !is_money_or_shell(before, &tex, after),
         // Markdown escapes brackets in the same way, as in `see \[1\]`.
         r"\[" => starts_line && !tex.bytes().all(|byte| byte.is_ascii_digit()) || tex.contains(['=', '^', ' ']),
@@ -85,7 +87,9 @@ fn is_money_or_shell(before: &str, tex: &str, after: &str) -> bool {
     let opens_variable = tex.starts_with(['{', '?', '!', '@', '#', ',', '"', '\'']) || tex.contains('"');
     let variable_follows =
         after.starts_with(['{', '(', '@', '#']) || tex.ends_with([',', '.']) && after.starts_with(['_', '?', '!', '*']);
-    follows_amount || is_short_word || opens_variable || variable_follows
+    // The parenthesis was opened before the dollar, as in `(about $6) or 5$`.
+    let closes_aside = tex.find(')').is_some_and(|at| !tex[..at].contains(['(', '[']));
+    follows_amount || closes_aside || is_short_word || opens_variable || variable_follows
 }
 
 /// Whether `\(` and `\)` are a group of a basic regular expression, as in `s/\(a\|b\)/\1/`.

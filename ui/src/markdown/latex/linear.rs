@@ -41,7 +41,9 @@ fn joined(nodes: &[Node], is_script: bool) -> Option<Piece> {
 fn splits_argument(nodes: &[Node]) -> bool {
     let [function, Node::Fraction(..) | Node::Root { .. }, rest @ ..] = nodes else { return false };
     let next = rest.iter().find(|node| !matches!(node, Node::Space(1)));
-    let is_continued = next.is_some_and(|it| is_factor(it) && !is_text(it) && it.text() != "d");
+    let is_continued = next.is_some_and(|it| {
+        matches!(it, Node::Fraction(..) | Node::Root { .. }) || is_factor(it) && !is_text(it) && it.text() != "d"
+    });
     is_continued && !takes_limits(function.base().text())
 }
 
@@ -68,7 +70,8 @@ fn piece(nodes: &[Node], index: usize, is_script: bool) -> Option<Piece> {
     let is_neighbour = |node: &&Node| !matches!(node, Node::Space(1));
     // A sign or a wide space does not end a divisor, as in `6 ÷ −(a/b)`.
     let is_passed = |node: &&Node| node.is_space() || matches!(node.text(), "+" | "−" | "±" | "∓");
-    let division = || nodes[..index].iter().rev().find(|it| !is_passed(it)).filter(|it| matches!(it.text(), "÷" | "/"));
+    let division =
+        || nodes[..index].iter().rev().find(|it| !is_passed(it)).filter(|it| matches!(it.text(), "÷" | "/" | ":"));
     let before = || division().or_else(|| nodes[..index].iter().rev().find(is_neighbour));
     let after = || nodes[index + 1..].iter().find(is_neighbour);
     let text = match &nodes[index] {
@@ -106,7 +109,10 @@ fn is_boundary(node: &Node) -> bool {
 
 fn is_boundary_before(node: Option<&Node>) -> bool {
     node.is_none_or(|it| {
-        is_boundary(it) || matches!(it.class(), Class::Open | Class::Large) || it.text().ends_with(' ') && is_text(it)
+        // Much of the world divides with a colon.
+        is_boundary(it) && it.text() != ":"
+            || matches!(it.class(), Class::Open | Class::Large)
+            || it.text().ends_with(' ') && is_text(it)
     })
 }
 

@@ -83,7 +83,10 @@ pub fn replace(path: &Path, contents: &str) -> io::Result<()> {
     // A new file gets the usual permissions, less the user's mask.
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    let mut file = builder.tempfile_in(path.parent().unwrap_or(Path::new("")))?;
+    let folder = path.parent().unwrap_or(Path::new(""));
+    // The error of a missing folder must not name the temporary file.
+    fs::metadata(Path::new(".").join(folder))?;
+    let mut file = builder.tempfile_in(folder)?;
     if let Some(metadata) = existing {
         file.as_file().set_permissions(metadata.permissions())?;
     }

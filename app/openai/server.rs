@@ -130,7 +130,9 @@ impl Connection {
             (429 | 503, Some(seconds)) => format!("The server is busy. Try again in {seconds} s."),
             (429 | 503, None) => "The server is busy. Try again shortly.".into(),
             (500.., _) => "See the server's log, and try again.".into(),
-            _ => "Change what the server names. If the conversation is too long for it, start a new one.".into(),
+            _ => {
+                "Change what the server names. If the conversation is too long, unpin turns or start a new one.".into()
+            }
         };
         let mut bytes = Vec::new();
         // The status alone will do if the body does not come.

@@ -82,6 +82,11 @@ impl Editor {
         self.draft.literal |= self.is_shell_command();
     }
 
+    /// Shows the text of every chip, and returns whether there was any.
+    pub fn expand_chips(&mut self) -> bool {
+        !std::mem::take(&mut self.draft.chips).is_empty()
+    }
+
     /// The word that ends at the cursor and where it starts, unless it has over `longest` bytes or lies in a chip.
     pub fn word_at_cursor(&self, longest: usize) -> Option<(usize, &str)> {
         let Draft { text, cursor, chips, .. } = &self.draft;

@@ -30,6 +30,9 @@ pub struct Attachment {
     /// The folder or glob through which the file was found. Files that share one are shown as one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// The path after the `@` that brought the file, which stays attached only while the message mentions that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mention: Option<String>,
     pub text: String,
     pub tokens: Option<usize>,
     /// Whether the file was read for the message that is being written, and not for an earlier one.

@@ -99,7 +99,8 @@ impl Compaction {
         options.max_tokens = Some(self.max_tokens());
         // A budget ends reasoning without changing the prompt, as turning it off would.
         options.think_budget = Some(0);
-        options.keep_all = true;
+        // Without pins, any lack of room ends the request, so that the round can shrink.
+        (options.keep_all, options.pinned) = (true, Vec::new());
         request
     }
 
@@ -206,7 +207,7 @@ mod tests {
         let request = ReplyRequest::for_last_turn(&conversation, &Settings::default());
         let texts: Vec<_> = request.messages.iter().map(|message| message.content.as_str()).collect();
         assert_eq!(texts, ["System", "a", "A", "Summarize our conversation so far.", "So far", "c", "C", "d"]);
-        assert_eq!(request.options.pinned, [1]);
+        assert_eq!(request.options.pinned, [1, 3]);
         assert_eq!(request.turns[5], Some(5));
 
         assert_eq!(Compaction::plan(&conversation, 500, true).unwrap().last_turn(), 6);

@@ -13,7 +13,7 @@ pub struct View {
     pub messages: Vec<Message>,
     /// The turn behind each message. A summary's two messages have none.
     pub turns: Vec<Option<Id>>,
-    /// The indices of the pinned messages.
+    /// The indices of the messages that are never dropped: the pinned ones and the summary's.
     pub pinned: Vec<usize>,
 }
 
@@ -38,6 +38,7 @@ impl View {
         let pinned = exchanges(covered).filter(|exchange| exchange[0].pinned || !exchange[0].is_user());
         pinned.flatten().for_each(|turn| view.push(turn));
         if let Some(summary) = summary {
+            view.pinned.push(view.messages.len());
             view.messages.extend([Message::new(Role::User, SUMMARY_QUESTION), Message::new(Role::Assistant, summary)]);
             view.turns.extend([None, None]);
         }

@@ -121,6 +121,19 @@ impl Chat {
         ))
     }
 
+    /// Takes back the attachments of a message, but for those that the draft has already.
+    pub(super) fn attach_again(&mut self, files: Vec<Attachment>) {
+        let key = |file: &Attachment| (file.label(), file.path.clone().ok_or_else(|| file.text.clone()));
+        let present: HashSet<_> = self.attachments.iter().map(key).collect();
+        self.attachments.extend(files.into_iter().filter(|file| !present.contains(&key(file))));
+    }
+
+    /// Removes the attachments that came back with the message `edited`.
+    pub(super) fn detach_those_of(&mut self, edited: Id) {
+        let old: HashSet<_> = self.attachments_of(Some(edited)).iter().map(identity).collect();
+        self.attachments.retain(|file| file.is_fresh || !old.contains(&identity(file)));
+    }
+
     /// Removes the attachments of the last chip.
     pub(super) fn remove_last_chip(&mut self) {
         let chip = self.attachments.chunk_by(Attachment::is_grouped_with).next_back().map_or(0, <[_]>::len);

@@ -22,6 +22,10 @@ pub(super) const MUST_WAIT: &str = "That has to wait until the model is done.";
 impl Chat {
     /// Handles Enter in the composer.
     pub(super) fn submit(&mut self) {
+        if self.composer.is_shell_command() && self.composer.expand_chips() {
+            self.flash = Some(Flash::Info("Not run yet: this is the whole command. Send again to run it.".to_owned()));
+            return;
+        }
         let typed = self.composer.typed();
         if !self.may_be_dropped_file(&typed) {
             return self.submit_as_typed(&typed);
@@ -207,6 +211,9 @@ impl Chat {
             Command::Why => self.focus = Focus::Pager(Pager::new(Topic::Why)),
             Command::Tokens => match &self.last_reply {
                 None => return Err("There is no reply from this run to step through.".to_owned()),
+                Some(last) if self.transcript.conversation().backwards().all(|turn| turn.id != last.id) => {
+                    return Err("Only the reply that was written last has probabilities, and it is not shown.".into());
+                }
                 Some(last) if last.tokens.is_empty() => {
                     return Err("The last reply came without probabilities.".to_owned());
                 }

@@ -22,7 +22,34 @@ pub(super) struct Compacting {
     reply: Option<Box<Reply>>,
 }
 
+/// The summary that was in force when the transcript last ended at `head`.
+#[derive(Default)]
+pub(super) struct SummarySeen {
+    head: Option<Id>,
+    holder: Option<Id>,
+}
+
 impl Chat {
+    /// Says so if the transcript has moved to a version that the summary does not belong to.
+    pub(super) fn watch_summary(&mut self) {
+        let conversation = self.transcript.conversation();
+        if conversation.header.head == self.summary_seen.head {
+            return;
+        }
+        let before = self.summary_seen.holder.filter(|id| conversation.get(*id).is_some());
+        let is_left = before.is_some_and(|id| conversation.backwards().all(|turn| turn.id != id));
+        self.see_summary();
+        if is_left {
+            let note = "The summary belongs to the version that you left, so the model does not read it here.";
+            self.transcript.push_above_live(Content::Note(note.to_owned()));
+        }
+    }
+
+    fn see_summary(&mut self) {
+        let holder = self.newest_summary().map(|(id, _)| id);
+        self.summary_seen = SummarySeen { head: self.transcript.header().head, holder };
+    }
+
     pub(super) fn compact(&mut self, action: CompactAction) -> Result<(), String> {
         let newest = self.newest_summary().ok_or("This conversation has no summary. /compact makes one.");
         match action {
@@ -144,13 +171,14 @@ impl Chat {
     }
 
     /// The turn that holds the summary in force, and that summary.
-    fn newest_summary(&self) -> Option<(Id, String)> {
+    pub(super) fn newest_summary(&self) -> Option<(Id, String)> {
         self.transcript.conversation().backwards().find_map(|turn| Some((turn.id, turn.summary.clone()?)))
     }
 
     fn set_summary(&mut self, id: Id, summary: Option<String>) {
         self.compacted_at = summary.as_ref().and(self.transcript.header().head);
         self.transcript.change_turn(id, |turn| turn.summary = summary);
+        self.see_summary();
         self.save(Some(id));
         // What the last reply could not see says nothing about the next one any more.
         if let Some((reply, _)) = self.transcript.last_dropping() {

@@ -169,6 +169,7 @@ impl Chat {
                     &format!("Type the next message; {} queues it", self.keymap().label(Action::Send, false))
                 }
                 (None, None) => "Choose a model with /model",
+                (None, Some(_)) if self.composer_width < 64 => "Send a message, or / for commands",
                 (None, Some(_)) => "Send a message, or / for commands, @ for files, ! for the shell",
             };
             layout.rows = vec![Row::new(vec![Span::new(placeholder, muted)])];

@@ -189,8 +189,8 @@ impl Chat {
     fn clear_composer(&mut self) {
         self.prompts.add(&self.composer.typed(), self.transcript.header().id, State::Cleared);
         self.composer.set("");
-        if self.editing.take().is_some() {
-            self.attachments.clear();
+        if let Some(edited) = self.editing.take() {
+            self.detach_those_of(edited);
         }
     }
 

@@ -1,6 +1,6 @@
 //! `@path` in a message, which attaches that file for as long as the message mentions it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use sconce_session::{Attachment, Gathered};
 
@@ -13,8 +13,8 @@ const LONGEST_PATH: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Mentions {
-    /// The paths that have been looked for, each with the labels of the attachments that it added.
-    resolved: HashMap<String, HashSet<String>>,
+    /// The paths that have been looked for.
+    resolved: HashSet<String>,
     /// The paths that the user has typed or completed. Any other, as in a paste, is shown before it is sent.
     typed: HashSet<String>,
 }
@@ -54,7 +54,7 @@ impl Chat {
         self.composer.replace_to_cursor(start, &mention);
         self.draft_changed();
         self.mentions.typed.insert(path.to_owned());
-        if !path.ends_with('/') && !self.is_busy() && !self.mentions.resolved.contains_key(path) {
+        if !path.ends_with('/') && !self.is_busy() && !self.mentions.resolved.contains(path) {
             self.resolve_mentions(vec![path.to_owned()]);
         }
     }
@@ -68,23 +68,22 @@ impl Chat {
 
     /// Takes off what was attached through a mention that neither `message` nor the queue holds any more.
     pub(super) fn drop_unmentioned(&mut self, message: Option<&str>) {
-        if self.mentions.resolved.is_empty() {
+        if self.mentions.resolved.is_empty() && self.attachments.iter().all(|file| file.mention.is_none()) {
             return;
         }
         let queued = self.queue.iter().map(String::as_str).filter(|_| message.is_none());
         let present: HashSet<&str> =
             queued.chain([message.unwrap_or(self.composer.text())]).flat_map(paths_in).collect();
-        for (_, labels) in self.mentions.resolved.extract_if(|path, _| !present.contains(path.as_str())) {
-            self.attachments.retain(|file| !labels.contains(&file.label()));
-        }
+        self.mentions.resolved.retain(|path| present.contains(path.as_str()));
+        self.attachments.retain(|file| file.mention.as_deref().is_none_or(|path| present.contains(path)));
     }
 
     /// Starts to attach what `message` mentions, and returns whether there is anything to wait for.
     pub(super) fn attach_mentions(&mut self, message: &str) -> bool {
         self.drop_unmentioned(Some(message));
-        let names = |file: &Attachment| [Some(file.label()), file.group.clone()];
+        let names = |file: &Attachment| [Some(file.label()), file.group.clone(), file.mention.clone()];
         let mut known: HashSet<String> = self.attachments.iter().flat_map(names).flatten().collect();
-        known.extend(self.mentions.resolved.keys().cloned());
+        known.extend(self.mentions.resolved.iter().cloned());
         let paths: Vec<String> = paths_in(message).map(str::to_owned).filter(|it| known.insert(it.clone())).collect();
         let has_any = !paths.is_empty();
         if has_any {
@@ -106,7 +105,7 @@ impl Chat {
         let (mut all, mut needs_look, mut problem) = (Gathered::default(), false, None);
         let mut attached: HashSet<String> = self.attachments.iter().map(Attachment::label).collect();
         for (path, gathered) in found {
-            let (is_typed, mut labels) = (self.mentions.typed.contains(&path), HashSet::new());
+            let is_typed = self.mentions.typed.contains(&path);
             match gathered {
                 None if is_typed && path.contains(['/', '.']) => problem = Some(format!("@{path} names no file.")),
                 None => {}
@@ -115,13 +114,13 @@ impl Chat {
                     let is_group = gathered.files.iter().any(|file| file.group.is_some());
                     needs_look |= !is_typed || is_group || !gathered.warnings.is_empty();
                     gathered.files.retain(|file| attached.insert(file.label()));
-                    labels.extend(gathered.files.iter().map(Attachment::label));
-                    all.files.extend(gathered.files);
+                    let mentioned = |file| Attachment { mention: Some(path.clone()), ..file };
+                    all.files.extend(gathered.files.into_iter().map(mentioned));
                     all.left_out.extend(gathered.left_out);
                     all.warnings.extend(gathered.warnings);
                 }
             }
-            self.mentions.resolved.insert(path, labels);
+            self.mentions.resolved.insert(path);
         }
         if !all.files.is_empty()
             && let Err(reason) = self.add_attachments(all)

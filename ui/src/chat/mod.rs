@@ -30,7 +30,7 @@ use sconce_protocol::{Code, Diagnostic, Event, Outcome};
 use sconce_session::{Attachment, Header, Id, Persona, Settings};
 
 use self::attaching::{Attaching, Counting};
-use self::compacting::Compacting;
+use self::compacting::{Compacting, SummarySeen};
 use self::completion::Completion;
 use self::deleting::Deletion;
 use self::focus::Focus;
@@ -99,6 +99,7 @@ pub struct Chat {
     auto_compact: bool,
     /// The last turn when the summary last changed. Until another follows, the size of the context is unknown.
     compacted_at: Option<Id>,
+    summary_seen: SummarySeen,
 
     themes: Themes,
     theme: String,
@@ -262,6 +263,7 @@ impl Chat {
             self.run(&typed);
         }
         self.drop_unmentioned(None);
+        self.watch_summary();
         self.keep_unsent_if_due();
         self.read_ahead_if_due();
         if let Some(model) = &self.model {
@@ -326,7 +328,8 @@ impl Chat {
             parts.extend((!self.composer.is_empty()).then(|| self.composer.text().to_owned()));
             self.set_draft(&parts.join("\n"));
             // The lines after a shell command were never meant for the shell.
-            if parts.len() > 1 {
+            if parts.len() > 1 && self.composer.is_shell_command() {
+                self.flash = Some(Flash::Info("The command has not run. With these lines it is a message.".to_owned()));
                 self.composer.disarm();
             }
             self.kept.touch(self.now);

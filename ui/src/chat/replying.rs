@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, Progress, Role, Usage};
-use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Turn, format};
+use sconce_session::format::title;
+use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Turn};
 
 use super::{Chat, Job};
 use crate::command::escape;
@@ -47,9 +48,8 @@ impl Chat {
         self.require_room(text.len())?;
         let parent = self.parent_of_draft();
         let (editing, head) = (self.editing.take(), self.transcript.header().head);
-        let title = &mut self.transcript.header_mut().title;
-        if title.is_empty() {
-            *title = format::title(&text);
+        if self.lacks_title(parent) {
+            self.transcript.header_mut().title = title(&text);
         }
         if self.transcript.conversation().is_empty() {
             let system = self.model.as_ref().and_then(|model| model.info.defaults.system.clone());
@@ -63,6 +63,14 @@ impl Chat {
         self.save(Some(question));
         self.answer(question, Origin::Message { question, head, editing });
         Ok(())
+    }
+
+    /// Whether a message after `parent` names the conversation, which has no title or that of a message taken back.
+    fn lacks_title(&self, parent: Option<Id>) -> bool {
+        let conversation = self.transcript.conversation();
+        let mut firsts = conversation.versions_after(None).iter().filter_map(|id| conversation.get(*id));
+        let gave_title = |turn: &Turn| turn.undone && title(&turn.message.content) == conversation.header.title;
+        conversation.header.title.is_empty() || parent.is_none() && firsts.any(gave_title)
     }
 
     /// The turn that the draft will follow.
@@ -86,6 +94,9 @@ impl Chat {
         if finish_reason == Some(FinishReason::Stop) && !last.message.content.is_empty() {
             return Err("The last reply is complete. /retry answers again.");
         }
+        if last.summary.is_some() {
+            return Err("The summary covers this reply. To continue it, first use /compact undo.");
+        }
         Ok(last)
     }
 
@@ -93,8 +104,6 @@ impl Chat {
         let last = self.unfinished_reply()?;
         let (id, before) = (last.id, last.reply.clone().unwrap_or_default());
         self.require_model()?;
-        // A summary that covers the reply would hide what is added to it.
-        self.transcript.change_turn(id, |turn| turn.summary = None);
         self.extend_reply(id, Origin::Continue(Box::new(before)));
         Ok(())
     }
@@ -134,7 +143,7 @@ impl Chat {
         let turn = id.and_then(|id| self.transcript.conversation().get(id)).cloned();
         let turn = turn.ok_or("There is no message to edit yet.")?;
         self.return_to_composer(Some(&escape(&turn.message.content)));
-        self.attachments.extend(turn.attachments);
+        self.attach_again(turn.attachments);
         self.editing = id;
         Ok(())
     }
@@ -239,6 +248,10 @@ impl Chat {
                 diagnostic.hint.insert_str(0, "/compact summarizes them, and /pin keeps an exchange. ");
             }
         }
+        if diagnostic.code == Code::ContextExceeded && self.newest_summary().is_some() {
+            diagnostic.hint +=
+                " The summary counts as pinned: /compact edit shortens it, and /compact undo removes it.";
+        }
         self.diagnostics.push(diagnostic.clone());
         if !is_marked {
             self.change_metadata(id, |metadata| metadata.diagnostics.push(diagnostic));
@@ -314,7 +327,7 @@ impl Chat {
             Origin::Message { question, head, editing } => {
                 if let Some(turn) = self.transcript.conversation().get(question).cloned() {
                     self.return_to_composer(Some(&escape(&turn.message.content)));
-                    self.attachments.extend(turn.attachments);
+                    self.attach_again(turn.attachments);
                 }
                 self.editing = editing;
                 // The text is kept as a draft before it leaves the history.

@@ -16,7 +16,7 @@ impl Chat {
         let (id, parent, quote) = (question.id, question.parent, quote(question));
         self.transcript.change_turn(id, |turn| turn.undone = true);
         self.transcript.show_up_to(parent);
-        (self.last_reply, self.editing) = (None, None);
+        self.editing = None;
         self.save(Some(id));
         self.note(format!("Took back {quote} and its reply. /redo brings them back."));
         Ok(())

@@ -116,3 +116,33 @@ fn a_command_runs_only_if_its_sign_was_typed_at_the_start_in_this_chat() {
         .press(KeyCode::Enter)
         .did(Effect::RunCommand("ls".into()));
 }
+
+#[test]
+fn a_command_with_a_long_paste_is_shown_before_it_runs() {
+    let mut harness = Harness::new();
+    harness.write("!").paste(&"touch x\n".repeat(12)).shows("[pasted 12 lines]").press(KeyCode::Enter);
+    assert!(!harness.shows("touch x").shows("Not run yet").ran_a_command());
+    assert!(harness.press(KeyCode::Enter).ran_a_command());
+}
+
+#[test]
+fn an_edit_that_deletes_a_mention_does_not_send_its_file() {
+    let mut harness = Harness::new();
+    harness.send("See @.env").mentioned(".env", Some(gathered(vec![file(".env", "KEY")]))).counted(&[1]);
+    harness.text("Ok").finish(FinishReason::Stop).send("/edit").key(KeyCode::Char('u'), KeyModifiers::CONTROL);
+    assert_eq!(harness.send("Never mind").last_request(), ["Never mind"]);
+}
+
+#[test]
+fn an_edit_neither_doubles_nor_takes_what_was_attached_before_it() {
+    let mut harness = Harness::new();
+    let attach = |harness: &mut Harness, names: [&str; 2]| {
+        let files = names.map(|name| file(name, "text")).to_vec();
+        harness.send("/attach x").input(Input::Attached(Ok(gathered(files)))).counted(&[1, 1]);
+    };
+    let names = |harness: &Harness| harness.chat.attachments.iter().map(Attachment::label).collect::<Vec<_>>();
+    attach(&mut harness, ["a", "b"]);
+    attach(harness.exchange("Hi", "Ok"), ["b", "c"]);
+    assert_eq!(names(harness.send("/edit")), ["b", "c", "a"]);
+    assert_eq!(names(harness.press(KeyCode::Esc)), ["b", "c"]);
+}

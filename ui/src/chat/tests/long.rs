@@ -111,3 +111,28 @@ fn an_alternative_token_starts_a_version_that_goes_on_from_it() {
     assert_eq!((texts, options.continue_last), (vec!["Where?", "In Lyon"], true));
     harness.text("!").finish(FinishReason::Stop).shows("In Lyon!").press(KeyCode::Left).shows("In Paris.");
 }
+
+#[test]
+fn a_summary_of_the_last_reply_is_neither_erased_nor_left_in_silence() {
+    let mut harness = Harness::new();
+    harness
+        .send("a")
+        .text("Cut")
+        .finish(FinishReason::Length)
+        .send("/compact")
+        .text("Of a.")
+        .finish(FinishReason::Stop);
+    harness.send("/continue").shows("first use /compact undo").key(KeyCode::Char('u'), KeyModifiers::CONTROL);
+    assert_eq!(harness.hides("that you left").send("/retry").shows("version that you left").last_request(), ["a"]);
+    harness.text("A").finish(FinishReason::Stop).press(KeyCode::Left).send("b");
+    assert_eq!(harness.last_request(), [ASKED, "Of a.", "b"]);
+    assert_eq!(harness.requests().pop().unwrap().1.pinned, [0]);
+}
+
+#[test]
+fn a_first_message_that_is_taken_back_does_not_name_the_conversation() {
+    let mut harness = Harness::new();
+    harness.exchange("Oops", "A").send("/undo").send("/tokens").shows("it is not shown");
+    harness.key(KeyCode::Char('u'), KeyModifiers::CONTROL).send("Better");
+    assert_eq!(harness.chat.transcript.header().title, "Better");
+}

@@ -8,13 +8,15 @@ pub enum Syntax {
     Toml,
 }
 
+type FrontMatter = (Syntax, String);
+
 /// Returns the front matter, if there is any, and the body. Blank lines stand in for what comes before the front matter,
 /// so that its lines keep their numbers. `keys` are the keys that the caller knows.
 pub fn split<'a>(
     file_name: &str,
     text: &'a str,
     keys: &[String],
-) -> Result<(Option<(Syntax, String)>, &'a str), Diagnostic> {
+) -> Result<(Option<FrontMatter>, &'a str), Diagnostic> {
     let (first_line, rest) = text.trim_start().split_once('\n').unwrap_or_default();
     let fence = first_line.trim();
     let closers: &[&str] = match fence {

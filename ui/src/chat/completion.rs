@@ -58,11 +58,10 @@ impl Chat {
         }
         let Some((name, Some(argument))) = self.command_line() else { return };
         match name {
+            "model" | "retry" if !is_path(argument) && self.completion.models.is_some() => {}
             "model" | "retry" if !is_path(argument) => {
-                if self.completion.models.is_none() {
-                    self.completion.models = Some(Vec::new());
-                    self.effects.push(Effect::ListModels(self.transcript.header().settings.clone()));
-                }
+                self.completion.models = Some(Vec::new());
+                self.effects.push(Effect::ListModels(self.transcript.header().settings.clone()));
             }
             "model" | "retry" | "export" => self.effects.push(Effect::ListPaths(argument.to_owned())),
             "attach" | "save" => {

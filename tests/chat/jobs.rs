@@ -1,5 +1,6 @@
 //! Whole jobs, from the first attachment to the result on disk.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::json;
@@ -103,14 +104,12 @@ fn a_conversation_three_times_the_context() {
     let sandbox = Sandbox::new();
     let mut chat = open(&sandbox, &[smollm2().to_str().unwrap(), "--context", "512"]);
     chat.run("/set temperature 0").run("/set max-tokens 16").run("The door code is 4711. Say OK.").run("/pin");
-    let mut summaries = 0;
     // Each message has over 120 tokens.
     for day in 1..=13 {
         chat.run(&format!("Day {day}: the keeper climbs the stairs. ").repeat(12));
-        summaries += usize::from(chat.shows("The model now reads this"));
-        assert!(!chat.shows("context-trimmed"), "{}", chat.screen());
     }
-    assert!(summaries > 1);
+    let screen = chat.resize_and_wait(80, 400).see("Day 1:").screen();
+    assert!(screen.matches("The model now reads this").count() > 1 && !screen.contains("context-trimmed"), "{screen}");
     chat.run("/compact edit The keeper is called Ada.").run("What is the door code?");
     assert!(chat.screen().rsplit("door code?").next().unwrap().contains("4711"), "{}", chat.screen());
     chat.ctrl('d').exits_with(0);
@@ -139,8 +138,9 @@ fn a_server_that_refuses_a_long_conversation_is_sent_a_summary_of_all_of_it() {
             let message = "the request exceeds the available context size, try increasing it";
             return Response::new(400, json!({"error": {"message": message}}).to_string());
         }
-        let marks: Vec<&str> = texts.iter().flat_map(|text| text.split(' ')).filter(|it| it.starts_with('#')).collect();
-        let is_summary = texts.last().unwrap().contains("Write a summary");
+        let is_summary = texts.last().unwrap().ends_with("write nothing else.");
+        let words = texts.iter().flat_map(|text| text.split_whitespace());
+        let marks = Vec::from_iter(words.filter(|it| it.starts_with('#')).collect::<BTreeSet<_>>());
         let steps: [Step; 2] = [
             openai::text(&if is_summary { format!("- {}", marks.join(" ")) } else { format!("Saw {}.", marks.len()) }),
             openai::end("stop"),

@@ -1,7 +1,9 @@
 //! Plans the requests in which a model summarizes the older turns of a conversation.
 //!
 //! A request is the start of the conversation with one more message, so the KV cache already holds nearly all of it.
-//! What does not fit in one request is summarized in rounds, each of which builds on the last summary.
+//! What does not fit in one request is summarized in rounds. A round writes notes on the new turns alone, which are added
+//! to the summary: asked for a whole new summary, a small model copies the old one and adds nothing. A summary that has
+//! grown too long is condensed in a round of its own.
 
 use sconce_protocol::{Message, Role, Sampling};
 
@@ -12,6 +14,10 @@ use crate::{Conversation, Id, ReplyRequest, Settings, Turn, View};
 const USUAL_CONTEXT: usize = 4096;
 /// A text that is shorter than this is not halved any further.
 const SHORTEST_PIECE: usize = 256;
+const CONTENTS: &str = "First give each fact, preference and rule that I told you, with the exact names, numbers and \
+    file names. Then say briefly what we did, and what is decided or still open.";
+/// The most bytes of a message that the request repeats.
+const LONGEST_QUOTE: usize = 300;
 
 #[derive(Debug)]
 pub struct Compaction {
@@ -20,6 +26,8 @@ pub struct Compaction {
     /// How many of `turns` the summary so far covers.
     covered: usize,
     summary: Option<String>,
+    /// The newest notes, while they wait for the summary to be condensed.
+    waiting: Option<String>,
     /// The most exchanges in a round.
     batch: usize,
     /// The text of the next exchange, last piece first, if it does not fit in one round.
@@ -53,6 +61,7 @@ impl Compaction {
             turns: path[..end].iter().map(|turn| turn.id).collect(),
             covered,
             summary: path[..covered].last().and_then(|turn| turn.summary.clone()),
+            waiting: None,
             batch: open.len(),
             pieces: Vec::new(),
             context,
@@ -64,31 +73,48 @@ impl Compaction {
         self.turns[self.turns.len() - 1]
     }
 
-    /// The most tokens in a summary.
-    pub fn max_tokens(&self) -> usize {
-        (self.context / 5).clamp(32, 1024)
+    /// The summary so far.
+    pub fn summary(&self) -> &str {
+        self.summary.as_deref().unwrap_or_default()
+    }
+
+    /// The most tokens in a condensed summary.
+    fn summary_tokens(&self) -> usize {
+        (self.context / 5).clamp(64, 1024)
+    }
+
+    /// The most tokens that the next round may write.
+    fn max_tokens(&self) -> usize {
+        self.summary_tokens() / if self.waiting.is_some() { 1 } else { 2 }
+    }
+
+    fn view(&self, path: &[&Turn]) -> View {
+        let (summary, tokens) = (self.summary.as_deref(), self.max_tokens());
+        let notes = format!(
+            "Write notes on only these messages and your replies to them, which will replace them in your memory. \
+             {CONTENTS} Leave out general knowledge, and whatever an earlier summary says. Use at most {} words, with \
+             no headings, and write nothing else.",
+            tokens / 2,
+        );
+        let (mut view, instruction) = if self.waiting.is_some() {
+            let (summary, words) = (self.summary(), tokens / 3);
+            let shorter =
+                format!("Rewrite them in at most {words} words. {CONTENTS} Use no headings, and write nothing else.");
+            (View::default(), format!("These are notes on our conversation:\n\n{summary}\n\n{shorter}"))
+        } else if let Some(piece) = self.pieces.last() {
+            (View::summarizing(&[], summary), format!("These are our next messages:\n\n{piece}\n\n{notes}"))
+        } else {
+            let mut view = View::summarizing(&path[..self.covered], summary);
+            self.round(path).iter().for_each(|turn| view.push(turn));
+            (view, format!("{}\n{notes}", reminder(self.round(path), self.context / 2)))
+        };
+        view.messages.push(Message::new(Role::User, instruction));
+        view
     }
 
     /// The request of the next round.
     pub fn request(&self, conversation: &Conversation, model_defaults: &Settings) -> ReplyRequest {
-        let path = self.path(conversation);
-        let words = self.max_tokens() / 2;
-        let mut instruction = format!(
-            "Write a summary of our whole conversation up to now, which will replace it in your memory. Keep every \
-             fact from any earlier summary. Begin with what I told you or asked you to remember, with the exact \
-             names, numbers and file names. Then give the decisions and the open tasks. Use a plain list of at most \
-             {words} words, and write nothing else."
-        );
-        let mut view;
-        if let Some(piece) = self.pieces.last() {
-            view = View::summarizing(&[], self.summary.as_deref());
-            instruction = format!("This is the next part of our conversation:\n\n{piece}\n\n{instruction}");
-        } else {
-            view = View::summarizing(&path[..self.covered], self.summary.as_deref());
-            self.round(&path).iter().for_each(|turn| view.push(turn));
-        }
-        view.messages.push(Message::new(Role::User, instruction));
-
+        let view = self.view(&self.path(conversation));
         let mut request = ReplyRequest::within(conversation, view, model_defaults);
         let options = &mut request.options;
         // What was chosen for replies, such as a high temperature or a stop string, would spoil a summary.
@@ -106,6 +132,9 @@ impl Compaction {
 
     /// Makes the next round smaller, because it did not fit. Returns whether it could.
     pub fn shrink(&mut self, conversation: &Conversation) -> bool {
+        if self.waiting.is_some() {
+            return false;
+        }
         let path = self.path(conversation);
         let taken = exchanges(self.round(&path)).count();
         if self.pieces.is_empty() && taken > 1 {
@@ -131,9 +160,18 @@ impl Compaction {
         true
     }
 
-    /// Takes the summary that a round has given, and returns whether it was the last round.
-    pub fn advance(&mut self, conversation: &Conversation, summary: String) -> bool {
-        self.summary = Some(summary);
+    /// Takes the text that a round has written, and returns whether it was the last round.
+    pub fn advance(&mut self, conversation: &Conversation, text: String) -> bool {
+        self.summary = Some(match (self.waiting.take(), self.summary()) {
+            (Some(notes), _) => format!("{text}\n\n{notes}"),
+            (None, "") => text,
+            // Lists of names and numbers take about three bytes a token.
+            (None, earlier) if earlier.len() > self.summary_tokens() * 3 => {
+                self.waiting = Some(text);
+                return false;
+            }
+            (None, earlier) => format!("{earlier}\n\n{text}"),
+        });
         if self.pieces.pop().is_none() || self.pieces.is_empty() {
             self.covered += self.round(&self.path(conversation)).len();
             // The next exchanges may be shorter than those that made the round shrink.
@@ -152,6 +190,19 @@ impl Compaction {
         let batch = if self.pieces.is_empty() { self.batch } else { self.batch.min(1) };
         &rest[..exchanges(rest).take(batch).map(<[_]>::len).sum()]
     }
+}
+
+/// Repeats the start of each of the user's messages, in about `room` bytes. That says which turns the notes are
+/// on, and keeps the user's facts from drowning in the replies.
+fn reminder(turns: &[&Turn], room: usize) -> String {
+    let said: Vec<&str> = turns.iter().filter(|turn| turn.is_user()).map(|turn| turn.message.content.trim()).collect();
+    let longest = (room / said.len().max(1)).min(LONGEST_QUOTE);
+    let quote = |text: &str| match text.split_at(text.floor_char_boundary(longest)) {
+        (start, "") => format!("- {start}\n"),
+        // Half a word or number would be a wrong fact.
+        (start, _) => format!("- {}…\n", start.rsplit_once(char::is_whitespace).map_or("", |(words, _)| words)),
+    };
+    format!("These are my latest messages:\n{}", said.into_iter().map(quote).collect::<String>())
 }
 
 fn bytes(turns: &[&Turn]) -> usize {
@@ -173,7 +224,7 @@ mod tests {
         conversation
     }
 
-    /// The model here reads at most `LIMIT` bytes, and its summary is the number of marks that it was shown.
+    /// The model here reads at most `LIMIT` bytes. Its notes count the marks in the new turns, and it condenses by adding up.
     #[test]
     fn every_word_reaches_the_summary_once_however_the_turns_are_sized() {
         const LIMIT: usize = 2000;
@@ -181,16 +232,22 @@ mod tests {
             let texts: Vec<String> = sizes.iter().map(|marks| "¤ ".repeat(*marks)).collect();
             let conversation = conversation(&texts);
             let mut compaction = Compaction::plan(&conversation, 500, false).unwrap();
-            let marks = loop {
+            let sum = |text: &str| {
+                text.split_whitespace().filter_map(|word| word.strip_prefix('#')?.parse::<usize>().ok()).sum()
+            };
+            let marks: usize = loop {
                 let messages = compaction.request(&conversation, &Settings::default()).messages;
                 if messages.iter().map(|message| message.content.len()).sum::<usize>() > LIMIT {
                     assert!(compaction.shrink(&conversation));
                     continue;
                 }
-                let count = |text: &str| text.parse().unwrap_or_else(|_| text.matches('¤').count());
-                let marks: usize = messages.iter().map(|message| count(&message.content)).sum();
-                if compaction.advance(&conversation, marks.to_string()) {
-                    break marks;
+                let turns = messages.iter().filter(|it| !it.content.starts_with("These are my"));
+                let marks = match &messages[0].content {
+                    notes if notes.starts_with("These are notes") => sum(notes),
+                    _ => turns.map(|it| it.content.matches('¤').count()).sum(),
+                };
+                if compaction.advance(&conversation, format!("#{marks} {}", "-".repeat(90))) {
+                    break sum(compaction.summary());
                 }
             };
             assert_eq!(marks, sizes[..compaction.last_turn() as usize].iter().sum::<usize>());

@@ -132,16 +132,15 @@ impl Chat {
     }
 
     fn round_succeeded(&mut self, mut job: Box<Compacting>, usage: &Usage) {
-        let summary = job.text.trim().to_owned();
         job.was_cut |= usage.cut_by.is_some();
-        if !job.compaction.advance(self.transcript.conversation(), summary.clone()) {
+        if !job.compaction.advance(self.transcript.conversation(), job.text.trim().to_owned()) {
             return self.next_round(job);
         }
+        let summary = job.compaction.summary().to_owned();
         self.set_summary(job.compaction.last_turn(), Some(summary.clone()));
         let mut card = self.summary_card(summary);
         if job.was_cut {
-            let limit = plural(job.compaction.max_tokens(), "token");
-            card.warning = format!("The summary was cut at its limit of {limit}, so it may lack the later turns.");
+            card.warning = "The model wrote more than the summary has room for, so a part was cut.".to_owned();
         }
         self.transcript.change_summary_card(|shown| *shown = card);
         job.diagnostics.retain(|diagnostic| diagnostic.code == Code::TextDropped);

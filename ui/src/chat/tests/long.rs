@@ -29,7 +29,7 @@ impl Harness {
 fn older_turns_are_summarized_before_they_would_be_dropped_and_that_can_be_edited_and_undone() {
     let mut harness = long();
     harness.press(KeyCode::Tab).press(KeyCode::Home).write("p").press(KeyCode::Esc).send("d").overflow();
-    assert_eq!(harness.starts(), ["a", "A", "b", "B", "W"]);
+    assert_eq!(harness.starts(), ["a", "A", "b", "B", "T"]);
     harness.text("Of b.").shows("summarizing").finish(FinishReason::Stop);
     assert_eq!(harness.starts(), ["a", "A", ASKED, "Of b.", "c", "C", "d"]);
     harness.text("D").finish(FinishReason::Stop).shows("in place of 1 exchange\n  Of b.");

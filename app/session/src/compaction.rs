@@ -14,8 +14,9 @@ use crate::{Conversation, Id, ReplyRequest, Settings, Turn, View};
 const USUAL_CONTEXT: usize = 4096;
 /// A text that is shorter than this is not halved any further.
 const SHORTEST_PIECE: usize = 256;
-const CONTENTS: &str = "First give each fact, preference and rule that I told you, with the exact names, numbers and \
-    file names. Then say briefly what we did, and what is decided or still open.";
+const CONTENTS: &str = "First list every fact, preference and rule that I gave you in it, with the exact names, numbers \
+    and file names. Then name the topics, the decisions and the open tasks in a few words each. Leave out general \
+    knowledge that you could tell me again";
 /// The most bytes of a message that the request repeats.
 const LONGEST_QUOTE: usize = 300;
 
@@ -89,20 +90,20 @@ impl Compaction {
     }
 
     fn view(&self, path: &[&Turn]) -> View {
-        let (summary, tokens) = (self.summary.as_deref(), self.max_tokens());
+        let (summary, words) = (self.summary.as_deref(), self.summary_tokens() / 4);
+        let form = format!("Use a plain list of at most {words} words, and write nothing else.");
         let notes = format!(
-            "Write notes on only these messages and your replies to them, which will replace them in your memory. \
-             {CONTENTS} Leave out general knowledge, and whatever an earlier summary says. Use at most {} words, with \
-             no headings, and write nothing else.",
-            tokens / 2,
+            "Write a summary of this part of our conversation, which will replace it in your memory. {CONTENTS}, and \
+             what an earlier summary says. {form}"
         );
         let (mut view, instruction) = if self.waiting.is_some() {
-            let (summary, words) = (self.summary(), tokens / 3);
-            let shorter =
-                format!("Rewrite them in at most {words} words. {CONTENTS} Use no headings, and write nothing else.");
-            (View::default(), format!("These are notes on our conversation:\n\n{summary}\n\n{shorter}"))
+            let shorter = format!("Write a shorter summary of it, which says nothing twice. {CONTENTS}. {form}");
+            (View::default(), format!("These are notes on our conversation:\n\n{}\n\n{shorter}", self.summary()))
         } else if let Some(piece) = self.pieces.last() {
-            (View::summarizing(&[], summary), format!("These are our next messages:\n\n{piece}\n\n{notes}"))
+            (
+                View::summarizing(&[], summary),
+                format!("This is the next part of our conversation:\n\n{piece}\n\n{notes}"),
+            )
         } else {
             let mut view = View::summarizing(&path[..self.covered], summary);
             self.round(path).iter().for_each(|turn| view.push(turn));
@@ -202,7 +203,7 @@ fn reminder(turns: &[&Turn], room: usize) -> String {
         // Half a word or number would be a wrong fact.
         (start, _) => format!("- {}…\n", start.rsplit_once(char::is_whitespace).map_or("", |(words, _)| words)),
     };
-    format!("These are my latest messages:\n{}", said.into_iter().map(quote).collect::<String>())
+    format!("These are my messages that no summary covers yet:\n{}", said.into_iter().map(quote).collect::<String>())
 }
 
 fn bytes(turns: &[&Turn]) -> usize {

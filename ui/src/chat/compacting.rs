@@ -133,7 +133,10 @@ impl Chat {
 
     fn round_succeeded(&mut self, mut job: Box<Compacting>, usage: &Usage) {
         job.was_cut |= usage.cut_by.is_some();
-        if !job.compaction.advance(self.transcript.conversation(), job.text.trim().to_owned()) {
+        // The last line of a text that was cut may end in half a name or number.
+        let whole_lines = job.text.trim_start().rsplit_once('\n').filter(|_| usage.cut_by.is_some());
+        let text = whole_lines.map_or(job.text.as_str(), |(lines, _)| lines).trim().to_owned();
+        if !job.compaction.advance(self.transcript.conversation(), text) {
             return self.next_round(job);
         }
         let summary = job.compaction.summary().to_owned();

@@ -58,7 +58,8 @@ impl Comparison {
         let half = (width - 2) / 2;
         let turns = self.shown.map(|index| conversation.get(self.versions[index]));
         let texts = turns.map(|turn| {
-            let mut markdown = Markdown { theme, highlighter, width: half, offset: 0, copy_labels: false };
+            // The space at which a row breaks may hang over its width.
+            let mut markdown = Markdown { theme, highlighter, width: half - 1, offset: 0, copy_labels: false };
             markdown.render(turn.map_or("", |turn| &turn.message.content))
         });
         let room = height - Page::FRAME_ROWS - HEAD_ROWS;

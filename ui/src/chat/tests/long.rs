@@ -1,6 +1,6 @@
 //! Summaries, pins, and moving about in the tree of versions.
 
-use sconce_protocol::{Candidate, Code, Diagnostic, TokenChoice};
+use sconce_protocol::{Candidate, Code, Diagnostic, Limit, TokenChoice};
 
 use super::*;
 
@@ -135,4 +135,25 @@ fn a_first_message_that_is_taken_back_does_not_name_the_conversation() {
     harness.exchange("Oops", "A").send("/undo").send("/tokens").shows("it is not shown");
     harness.key(KeyCode::Char('u'), KeyModifiers::CONTROL).send("Better");
     assert_eq!(harness.chat.transcript.header().title, "Better");
+}
+
+#[test]
+fn versions_side_by_side_lose_no_letter_at_any_width() {
+    let mut harness = Harness::new();
+    let text = "abc ".repeat(30);
+    harness.exchange("Hi", &text).send("/retry").text(&text).finish(FinishReason::Stop).send("/compare");
+    for width in 70..80 {
+        harness.size = (width, 24);
+        assert_eq!(harness.screen().matches("abc").count(), 60, "{}", harness.screen());
+    }
+}
+
+#[test]
+fn a_summary_that_is_cut_keeps_only_its_whole_lines() {
+    let mut usage = Usage::default();
+    usage.cut_by = Some(Limit::MaxTokens);
+    let mut harness = Harness::new();
+    harness.exchange("a", "A").send("/compact").text("- Ada\n- Room 2");
+    harness.event(Event::Finished(Outcome::Replied { finish_reason: FinishReason::Length, usage }));
+    assert_eq!(harness.shows("a part was cut").send("b").last_request(), [ASKED, "- Ada", "b"]);
 }

@@ -1,9 +1,7 @@
 //! Plans the requests in which a model summarizes the older turns of a conversation.
 //!
 //! A request is the start of the conversation with one more message, so the KV cache already holds nearly all of it.
-//! What does not fit in one request is summarized in rounds. A round writes notes on the new turns alone, which are added
-//! to the summary: asked for a whole new summary, a small model copies the old one and adds nothing. A summary that has
-//! grown too long is condensed in a round of its own.
+//! What does not fit in one request is summarized in rounds, each of which builds on the last summary.
 
 use sconce_protocol::{Message, Role, Sampling};
 
@@ -14,9 +12,6 @@ use crate::{Conversation, Id, ReplyRequest, Settings, Turn, View};
 const USUAL_CONTEXT: usize = 4096;
 /// A text that is shorter than this is not halved any further.
 const SHORTEST_PIECE: usize = 256;
-const CONTENTS: &str = "First list every fact, preference and rule that I gave you in it, with the exact names, numbers \
-    and file names. Then name the topics, the decisions and the open tasks in a few words each. Leave out general \
-    knowledge that you could tell me again";
 /// The most bytes of a message that the request repeats.
 const LONGEST_QUOTE: usize = 300;
 
@@ -27,8 +22,6 @@ pub struct Compaction {
     /// How many of `turns` the summary so far covers.
     covered: usize,
     summary: Option<String>,
-    /// The newest notes, while they wait for the summary to be condensed.
-    waiting: Option<String>,
     /// The most exchanges in a round.
     batch: usize,
     /// The text of the next exchange, last piece first, if it does not fit in one round.
@@ -62,7 +55,6 @@ impl Compaction {
             turns: path[..end].iter().map(|turn| turn.id).collect(),
             covered,
             summary: path[..covered].last().and_then(|turn| turn.summary.clone()),
-            waiting: None,
             batch: open.len(),
             pieces: Vec::new(),
             context,
@@ -79,43 +71,33 @@ impl Compaction {
         self.summary.as_deref().unwrap_or_default()
     }
 
-    /// The most tokens in a condensed summary.
-    fn summary_tokens(&self) -> usize {
-        (self.context / 5).clamp(64, 1024)
-    }
-
-    /// The most tokens that the next round may write.
-    fn max_tokens(&self) -> usize {
-        self.summary_tokens() / if self.waiting.is_some() { 1 } else { 2 }
-    }
-
-    fn view(&self, path: &[&Turn]) -> View {
-        let (summary, words) = (self.summary.as_deref(), self.summary_tokens() / 4);
-        let form = format!("Use a plain list of at most {words} words, and write nothing else.");
-        let notes = format!(
-            "Write a summary of this part of our conversation, which will replace it in your memory. {CONTENTS}, and \
-             what an earlier summary says. {form}"
-        );
-        let (mut view, instruction) = if self.waiting.is_some() {
-            let shorter = format!("Write a shorter summary of it, which says nothing twice. {CONTENTS}. {form}");
-            (View::default(), format!("These are notes on our conversation:\n\n{}\n\n{shorter}", self.summary()))
-        } else if let Some(piece) = self.pieces.last() {
-            (
-                View::summarizing(&[], summary),
-                format!("This is the next part of our conversation:\n\n{piece}\n\n{notes}"),
-            )
-        } else {
-            let mut view = View::summarizing(&path[..self.covered], summary);
-            self.round(path).iter().for_each(|turn| view.push(turn));
-            (view, format!("{}\n{notes}", reminder(self.round(path), self.context / 2)))
-        };
-        view.messages.push(Message::new(Role::User, instruction));
-        view
+    /// The most tokens in a summary.
+    pub fn max_tokens(&self) -> usize {
+        (self.context / 5).clamp(32, 1024)
     }
 
     /// The request of the next round.
     pub fn request(&self, conversation: &Conversation, model_defaults: &Settings) -> ReplyRequest {
-        let view = self.view(&self.path(conversation));
+        let path = self.path(conversation);
+        let words = self.max_tokens() / 2;
+        let instruction = format!(
+            "Write a summary of our whole conversation, which will replace it in your memory. First list every fact, \
+             preference and rule that I gave you, with the exact names, numbers and file names, both from any earlier \
+             summary and from my messages since. Then name the topics, the decisions and the open tasks in a few \
+             words each. Leave out general knowledge that you could tell me again. Use a plain list of at most \
+             {words} words, and write nothing else."
+        );
+        let mut view;
+        let lead = if let Some(piece) = self.pieces.last() {
+            view = View::summarizing(&[], self.summary.as_deref());
+            format!("This is the next part of our conversation:\n\n{piece}\n")
+        } else {
+            view = View::summarizing(&path[..self.covered], self.summary.as_deref());
+            self.round(&path).iter().for_each(|turn| view.push(turn));
+            reminder(self.round(&path), self.context / 2)
+        };
+        view.messages.push(Message::new(Role::User, format!("{lead}\n{instruction}")));
+
         let mut request = ReplyRequest::within(conversation, view, model_defaults);
         let options = &mut request.options;
         // What was chosen for replies, such as a high temperature or a stop string, would spoil a summary.
@@ -133,9 +115,6 @@ impl Compaction {
 
     /// Makes the next round smaller, because it did not fit. Returns whether it could.
     pub fn shrink(&mut self, conversation: &Conversation) -> bool {
-        if self.waiting.is_some() {
-            return false;
-        }
         let path = self.path(conversation);
         let taken = exchanges(self.round(&path)).count();
         if self.pieces.is_empty() && taken > 1 {
@@ -161,18 +140,9 @@ impl Compaction {
         true
     }
 
-    /// Takes the text that a round has written, and returns whether it was the last round.
-    pub fn advance(&mut self, conversation: &Conversation, text: String) -> bool {
-        self.summary = Some(match (self.waiting.take(), self.summary()) {
-            (Some(notes), _) => format!("{text}\n\n{notes}"),
-            (None, "") => text,
-            // Lists of names and numbers take about three bytes a token.
-            (None, earlier) if earlier.len() > self.summary_tokens() * 3 => {
-                self.waiting = Some(text);
-                return false;
-            }
-            (None, earlier) => format!("{earlier}\n\n{text}"),
-        });
+    /// Takes the summary that a round has given, and returns whether it was the last round.
+    pub fn advance(&mut self, conversation: &Conversation, summary: String) -> bool {
+        self.summary = Some(summary);
         if self.pieces.pop().is_none() || self.pieces.is_empty() {
             self.covered += self.round(&self.path(conversation)).len();
             // The next exchanges may be shorter than those that made the round shrink.
@@ -193,8 +163,8 @@ impl Compaction {
     }
 }
 
-/// Repeats the start of each of the user's messages, in about `room` bytes. That says which turns the notes are
-/// on, and keeps the user's facts from drowning in the replies.
+/// Repeats the start of each of the user's messages, in about `room` bytes. Without it, a small model tends to copy the
+/// earlier summary and to miss what the user has said since.
 fn reminder(turns: &[&Turn], room: usize) -> String {
     let said: Vec<&str> = turns.iter().filter(|turn| turn.is_user()).map(|turn| turn.message.content.trim()).collect();
     let longest = (room / said.len().max(1)).min(LONGEST_QUOTE);
@@ -225,7 +195,7 @@ mod tests {
         conversation
     }
 
-    /// The model here reads at most `LIMIT` bytes. Its notes count the marks in the new turns, and it condenses by adding up.
+    /// The model here reads at most `LIMIT` bytes, and its summary is the number of marks that it was shown.
     #[test]
     fn every_word_reaches_the_summary_once_however_the_turns_are_sized() {
         const LIMIT: usize = 2000;
@@ -233,22 +203,21 @@ mod tests {
             let texts: Vec<String> = sizes.iter().map(|marks| "¤ ".repeat(*marks)).collect();
             let conversation = conversation(&texts);
             let mut compaction = Compaction::plan(&conversation, 500, false).unwrap();
-            let sum = |text: &str| {
-                text.split_whitespace().filter_map(|word| word.strip_prefix('#')?.parse::<usize>().ok()).sum()
-            };
-            let marks: usize = loop {
+            let marks = loop {
                 let messages = compaction.request(&conversation, &Settings::default()).messages;
                 if messages.iter().map(|message| message.content.len()).sum::<usize>() > LIMIT {
                     assert!(compaction.shrink(&conversation));
                     continue;
                 }
-                let turns = messages.iter().filter(|it| !it.content.starts_with("These are my"));
-                let marks = match &messages[0].content {
-                    notes if notes.starts_with("These are notes") => sum(notes),
-                    _ => turns.map(|it| it.content.matches('¤').count()).sum(),
-                };
-                if compaction.advance(&conversation, format!("#{marks} {}", "-".repeat(90))) {
-                    break sum(compaction.summary());
+                let count = |text: &str| text.parse().unwrap_or_else(|_| text.matches('¤').count());
+                let marks: usize = messages
+                    .iter()
+                    .map(|it| it.content.as_str())
+                    .filter(|it| !it.starts_with("These are my"))
+                    .map(count)
+                    .sum();
+                if compaction.advance(&conversation, marks.to_string()) {
+                    break marks;
                 }
             };
             assert_eq!(marks, sizes[..compaction.last_turn() as usize].iter().sum::<usize>());

@@ -18,6 +18,8 @@ pub(super) struct Compacting {
     pub progress: Option<Progress>,
     /// Whether any round's summary was cut at its limit.
     was_cut: bool,
+    /// Whether any round only repeated the summary before it.
+    was_repeated: bool,
     /// The reply that waits for the room.
     reply: Option<Box<Reply>>,
 }
@@ -81,7 +83,15 @@ impl Chat {
         let card = SummaryCard { title: "Summarizing the older turns…".to_owned(), ..SummaryCard::default() };
         self.transcript.push_above_live(Content::Summary(card));
         let (text, diagnostics) = (String::new(), Vec::new());
-        self.next_round(Box::new(Compacting { compaction, text, diagnostics, progress: None, was_cut: false, reply }));
+        self.next_round(Box::new(Compacting {
+            compaction,
+            text,
+            diagnostics,
+            progress: None,
+            was_cut: false,
+            was_repeated: false,
+            reply,
+        }));
     }
 
     fn next_round(&mut self, mut job: Box<Compacting>) {
@@ -136,13 +146,16 @@ impl Chat {
         // The last line of a text that was cut may end in half a name or number.
         let whole_lines = job.text.trim_start().rsplit_once('\n').filter(|_| usage.cut_by.is_some());
         let text = whole_lines.map_or(job.text.as_str(), |(lines, _)| lines).trim().to_owned();
+        job.was_repeated |= job.compaction.summary().contains(&text);
         if !job.compaction.advance(self.transcript.conversation(), text) {
             return self.next_round(job);
         }
         let summary = job.compaction.summary().to_owned();
         self.set_summary(job.compaction.last_turn(), Some(summary.clone()));
         let mut card = self.summary_card(summary);
-        if job.was_cut {
+        if job.was_repeated {
+            card.warning = "The model only repeated its earlier summary, so this lacks newer turns.".to_owned();
+        } else if job.was_cut {
             card.warning = "The model wrote more than the summary has room for, so a part was cut.".to_owned();
         }
         self.transcript.change_summary_card(|shown| *shown = card);

@@ -157,3 +157,10 @@ fn a_summary_that_is_cut_keeps_only_its_whole_lines() {
     harness.event(Event::Finished(Outcome::Replied { finish_reason: FinishReason::Length, usage }));
     assert_eq!(harness.shows("a part was cut").send("b").last_request(), [ASKED, "- Ada", "b"]);
 }
+
+#[test]
+fn a_summary_that_only_repeats_the_last_one_gets_a_warning() {
+    let mut harness = Harness::new();
+    harness.exchange("a", "A").send("/compact").text("Of a.").finish(FinishReason::Stop).hides("only repeated");
+    harness.exchange("b", "B").send("/compact").text("Of a.").finish(FinishReason::Stop).shows("only repeated");
+}

@@ -1,8 +1,8 @@
 //! Estimates whether a conversation leaves room to answer in a server's context. Only the server has the tokenizer.
 
 use sconce_protocol::{Diagnostic, Message};
+use sconce_session::BYTES_PER_TOKEN;
 
-const BYTES_PER_TOKEN: usize = 4;
 /// The smallest context that Ollama has given a model by default.
 const SMALLEST_CONTEXT: usize = 2048;
 

@@ -6,7 +6,7 @@ use std::path::{self, Path};
 
 use sconce_protocol::{Code, Diagnostic, LoadReport, Outcome, Request};
 use sconce_session::format::{count, plural};
-use sconce_session::{Attachment, Gathered};
+use sconce_session::{Attachment, BYTES_PER_TOKEN, Gathered, context_for};
 use serde_json::json;
 
 use crate::attach::{self, Pipe};
@@ -16,8 +16,6 @@ use crate::commands::runner::Runner;
 
 /// How many names a line on standard error gives. The JSON has them all.
 const NAMED: usize = 10;
-/// The usual size of a token, for a server, whose tokenizer is not at hand.
-const BYTES_PER_TOKEN: usize = 4;
 /// Few texts have larger tokens, so a server is not sent what would be too long even at this size.
 const MOST_BYTES_PER_TOKEN: usize = 6;
 
@@ -138,7 +136,7 @@ pub fn require_room(files: &[Attachment], report: &LoadReport) -> Result<(), Dia
         count(report.context),
         largest.iter().take(3).map(sized).collect::<Vec<_>>().join(", "),
     );
-    let needed = (tokens + tokens / 4).next_multiple_of(1024).min(report.context_limit);
+    let needed = context_for(tokens, report.context_limit);
     let larger = if needed > tokens { format!(", or use --context {needed}") } else { String::new() };
     let hint = format!("Attach fewer files or a range such as FILE:1-20{larger}.");
     Err(Diagnostic::new(Code::ContextExceeded, "--file", message, hint))

@@ -8,7 +8,7 @@ mod thread;
 use sconce_protocol::{
     Code, Diagnostic, Event, FinishReason, Limit, LoadReport, Message, Outcome, Request, Role, Usage,
 };
-use sconce_session::{Id, ReplyMetadata, ReplyRequest, Settings, Turn};
+use sconce_session::{Id, ReplyMetadata, ReplyRequest, Settings, Turn, first_turn_seen};
 use serde_json::json;
 
 use self::thread::Thread;
@@ -157,12 +157,11 @@ impl Answer {
     fn metadata(&self, model: &Model, result: &Result<(), CommandError>, turns: &[Option<Id>]) -> ReplyMetadata {
         let was_stopped = matches!(result, Err(CommandError::Interrupted | CommandError::PipeClosed));
         let unfinished = if was_stopped { FinishReason::Cancelled } else { FinishReason::Error };
-        let seen = self.usage.first_seen.and_then(|first| turns.get(first..));
         ReplyMetadata {
             model: model.name.clone(),
             finish_reason: Some(self.finish_reason.unwrap_or(unfinished)),
             usage: self.usage.clone(),
-            first_seen: seen.and_then(|turns| turns.iter().flatten().next().copied()),
+            first_seen: first_turn_seen(turns, &self.usage),
             ..ReplyMetadata::default()
         }
     }

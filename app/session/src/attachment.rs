@@ -40,6 +40,11 @@ pub struct Attachment {
     pub is_fresh: bool,
 }
 
+/// The context to suggest for attachments of so many `tokens`, with room for a question and its reply.
+pub fn context_for(tokens: usize, limit: usize) -> usize {
+    (tokens + tokens / 4).next_multiple_of(1024).min(limit)
+}
+
 /// A run of lines or pages, counted from 1, with both ends included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Range {

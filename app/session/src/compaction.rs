@@ -6,7 +6,7 @@
 use sconce_protocol::{Message, Role, Sampling};
 
 use crate::view::exchanges;
-use crate::{Conversation, Id, ReplyRequest, Settings, Turn, View};
+use crate::{BYTES_PER_TOKEN, Conversation, Id, ReplyRequest, Settings, Turn, View};
 
 /// The context that is assumed of a server that does not name its own.
 const USUAL_CONTEXT: usize = 4096;
@@ -35,17 +35,17 @@ impl Compaction {
     pub fn plan(conversation: &Conversation, context: usize, is_answering: bool) -> Option<Self> {
         let context = if context == 0 { USUAL_CONTEXT } else { context };
         let path = conversation.path();
-        let mut open: Vec<_> = exchanges(&path).collect();
-        let current = if is_answering { open.pop()? } else { &[] };
+        let current = if is_answering { exchanges(&path).next_back()? } else { &[] };
         let covered = View::covered(&path[..path.len() - current.len()]);
         let mut open: Vec<_> = exchanges(&path[covered..path.len() - current.len()]).collect();
         let least = open.iter().position(|exchange| !exchange[0].pinned)? + 1;
 
-        // What stays word for word takes about a fifth of the context, at four bytes a token.
-        let mut room = (context * 4 / 5).saturating_sub(bytes(current));
+        // What stays word for word takes about a fifth of the context.
+        let mut room = (context * BYTES_PER_TOKEN / 5).saturating_sub(bytes(current));
+        let uncovered = open.len();
         while open.len() > least
             && let Some(left) = open.last().and_then(|last| room.checked_sub(bytes(last)))
-            && (is_answering || open.len() * 2 > exchanges(&path[covered..]).count())
+            && (is_answering || open.len() * 2 > uncovered)
         {
             room = left;
             open.pop();
@@ -72,7 +72,7 @@ impl Compaction {
     }
 
     /// The most tokens in a summary.
-    pub fn max_tokens(&self) -> usize {
+    fn max_tokens(&self) -> usize {
         (self.context / 5).clamp(32, 1024)
     }
 

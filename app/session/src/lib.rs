@@ -17,13 +17,16 @@ mod suggestion;
 pub mod toml_file;
 mod view;
 
-pub use attachment::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range};
+pub use attachment::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range, context_for};
 pub use compaction::Compaction;
 pub use conversation::Conversation;
 pub use history::{Export, HistoryEvent, Summary};
 pub use models::{ModelEntry, ModelInfo, Place, Speed, SpeedBasis, Verdict};
-pub use request::ReplyRequest;
+pub use request::{ReplyRequest, first_turn_seen};
 pub use settings::Settings;
 pub use stored::{Header, Id, Persona, ReplyMetadata, SavedConversation, Turn};
 pub use suggestion::did_you_mean;
 pub use view::View;
+
+/// The usual size of a token, for text that no tokenizer here has counted.
+pub const BYTES_PER_TOKEN: usize = 4;

@@ -1,6 +1,6 @@
 //! Builds the request for a reply. Every front end comes through here, so that one conversation gives one prompt.
 
-use sconce_protocol::{Message, ReplyOptions, Request, Role};
+use sconce_protocol::{Message, ReplyOptions, Request, Role, Usage};
 
 use crate::{Conversation, Id, Settings, Turn, View};
 
@@ -69,6 +69,11 @@ impl ReplyRequest {
         request.turns = std::iter::repeat_n(None, added).chain(view.turns).collect();
         request
     }
+}
+
+/// The oldest turn that a reply saw, if older ones were dropped for it. `turns` are those of its [`ReplyRequest`].
+pub fn first_turn_seen(turns: &[Option<Id>], usage: &Usage) -> Option<Id> {
+    turns.get(usage.first_seen?..)?.iter().flatten().next().copied()
 }
 
 impl From<ReplyRequest> for Request {

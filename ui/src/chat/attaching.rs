@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use sconce_protocol::{Outcome, Request};
-use sconce_session::{Attachment, Gathered, Id, MESSAGE_LIMIT};
+use sconce_session::{Attachment, BYTES_PER_TOKEN, Gathered, Id, MESSAGE_LIMIT, context_for};
 
 use super::focus::{Focus, Question};
 use super::{Chat, Flash, Job};
@@ -14,8 +14,6 @@ use crate::pages::AttachmentList;
 use crate::transcript::{AttachedCard, Content};
 
 const LONGEST_PATH: usize = 4096;
-/// The usual size of a token, for text that no tokenizer here has counted.
-const BYTES_PER_TOKEN: usize = 4;
 /// How many of the files that have changed get a note each.
 const MOST_NOTES: usize = 5;
 
@@ -35,7 +33,7 @@ pub(super) struct Counting {
     rest: Gathered,
 }
 
-fn identity(file: &Attachment) -> (String, usize) {
+pub(super) fn identity(file: &Attachment) -> (String, usize) {
     (file.label(), file.text.len())
 }
 
@@ -111,7 +109,7 @@ impl Chat {
             Some(left) if left < (context / 8).min(1024) => "This leaves little room for a question and its reply",
             Some(_) => return None,
         };
-        let needed = (tokens + tokens / 4).next_multiple_of(1024).min(limit);
+        let needed = context_for(tokens, limit);
         let larger = if needed > tokens.max(context) { format!(", or /set context {needed}") } else { String::new() };
         Some(format!(
             "{verdict}: the attachments take {about}{}, and the context holds {}. Remove some in /attachments, or \

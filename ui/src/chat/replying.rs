@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, Progress, Role, Usage};
 use sconce_session::format::title;
-use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Turn};
+use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Turn, first_turn_seen};
 
 use super::{Chat, Job};
 use crate::command::escape;
@@ -295,8 +295,7 @@ impl Chat {
             metadata.finish_reason = Some(reason);
             let Some(usage) = &usage else { return };
             metadata.usage = usage.clone();
-            let seen = usage.first_seen.and_then(|first| reply.turns.get(first..));
-            metadata.first_seen = seen.and_then(|turns| turns.iter().flatten().next().copied());
+            metadata.first_seen = first_turn_seen(&reply.turns, usage);
             if let Origin::Continue(before) = &reply.origin {
                 metadata.usage.reasoning_tokens += before.usage.reasoning_tokens;
                 metadata.usage.reasoning_time += before.usage.reasoning_time;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sconce_session::Attachment;
 
-use super::attaching::Attaching;
+use super::attaching::{Attaching, identity};
 use super::focus::{Focus, Question};
 use super::{Chat, Job};
 use crate::{Effect, Time};
@@ -41,7 +41,7 @@ impl SavedDraft {
 /// The name and size of each attachment, which is enough to notice a change without comparing megabytes of text at
 /// every key.
 pub(super) fn outline(attachments: &[Attachment]) -> Vec<(String, usize)> {
-    attachments.iter().map(|file| (file.label(), file.text.len())).collect()
+    attachments.iter().map(identity).collect()
 }
 
 impl Chat {

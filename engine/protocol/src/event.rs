@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Diagnostic, Kernels, SAMPLER_SETTINGS, Sampling, SamplingSource};
+use crate::{Device, Diagnostic, Kernels, PictureSize, SAMPLER_SETTINGS, Sampling, SamplingSource, Vision};
 
 /// Something that happens while a request runs.
 #[derive(Clone, Debug, PartialEq)]
@@ -84,6 +84,8 @@ pub enum Stage {
     Loading,
     /// The model is reading the prompt (prefill). Progress is in tokens.
     ReadingPrompt,
+    /// The vision tower is reading pictures. Progress is in its blocks, over all the tiles that it has yet to read.
+    ReadingPictures,
     /// A benchmark is running. Progress is in timed runs.
     Measuring,
     /// The GPU is taking the weights, and its kernels are being compiled and checked. There is no count.
@@ -120,6 +122,8 @@ pub enum Outcome {
     Counted { tokens: usize },
     /// The result of `CountEach`.
     CountedEach { tokens: Vec<usize> },
+    /// The result of `MeasurePictures`.
+    MeasuredPictures { sizes: Vec<PictureSize> },
     /// The result of `SaveCache`. Both numbers are zero if nothing was written.
     CacheSaved { tokens: usize, bytes: u64 },
     /// The result of `RestoreCache`. The number is zero if nothing was restored.
@@ -163,6 +167,8 @@ pub struct LoadReport {
     pub experts_on_disk: bool,
     /// What drafts tokens for speculative decoding besides prompt lookup, such as `MTP head` or a draft model's name.
     pub drafter: Option<String>,
+    /// Whether the model can see pictures.
+    pub vision: Vision,
     /// Whether the model is known to reason before it answers.
     pub reasons: bool,
     /// Whether the model reasons when the request leaves that open.

@@ -9,6 +9,7 @@ mod diagnostic;
 mod event;
 mod hint;
 mod message;
+mod picture;
 mod request;
 mod sampling;
 
@@ -19,6 +20,7 @@ pub use event::{
 };
 pub use hint::HintPhrase;
 pub use message::{Message, Role};
+pub use picture::{Picture, PictureDetail, PictureSize, PlacedPicture, Vision};
 pub use request::{
     BenchPlan, Device, Kernels, LoadOptions, ReasoningEffort, ReplyOptions, Request, ScoreInput, UnsentMessage,
     check_stop,

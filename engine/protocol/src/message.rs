@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::PlacedPicture;
+
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,11 +35,14 @@ pub struct Message {
     /// The model's reasoning before its answer. It returns to the prompt only if the chat template asks for it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub reasoning_content: String,
+    /// The pictures of a user's message, in the order of their offsets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pictures: Vec<PlacedPicture>,
 }
 
 impl Message {
-    /// Creates a message without reasoning.
+    /// Creates a message without reasoning or pictures.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning_content: String::new() }
+        Self { role, content: content.into(), reasoning_content: String::new(), pictures: Vec::new() }
     }
 }

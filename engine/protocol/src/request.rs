@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Message, Sampling};
+use crate::{Message, Picture, PictureDetail, Sampling};
 
 /// One piece of work for the engine. Each ends in exactly one [`Outcome`](crate::Outcome).
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +35,8 @@ pub enum Request {
     Count { text: String },
     /// Counts the tokens of each text, as `Count` does.
     CountEach { texts: Vec<String> },
+    /// Says what the loaded model would be given of each picture. It reads only their headers, and loads no tower.
+    MeasurePictures { pictures: Vec<Picture>, detail: PictureDetail },
     /// Writes the KV cache to `path`. The file is written whole or not at all, and not if it would take more than
     /// `limit_bytes`. What `ReadAhead` has read of an unsent message is dropped first.
     SaveCache { path: PathBuf, limit_bytes: Option<u64> },
@@ -104,6 +106,8 @@ pub struct LoadOptions {
     pub draft: Option<PathBuf>,
     /// The LoRA adapter to apply: a folder from PEFT or mlx-lm, the safetensors file in one, or a GGUF file.
     pub adapter: Option<PathBuf>,
+    /// The `mmproj` file with a GGUF's vision tower. If unset, one is looked for beside the model.
+    pub projector: Option<PathBuf>,
     /// The `renderer` in the config of an Ollama model. It helps to choose the chat format if the file has no template.
     pub renderer: Option<String>,
     /// Whether to leave out the MTP head in the model's own files, which saves its memory and its work on each prompt.
@@ -158,6 +162,8 @@ pub struct ReplyOptions {
     /// Whether to use speculative decoding, which verifies several drafted tokens in one step. It changes the speed, and
     /// not the distribution. The default is on.
     pub speculate: Option<bool>,
+    /// How finely the model looks at pictures.
+    pub picture_detail: PictureDetail,
     /// The indices of the messages whose exchanges stay when old ones are dropped to fit the context.
     pub pinned: Vec<usize>,
     /// Whether to end with [`Outcome::Overflowed`](crate::Outcome::Overflowed) rather than drop an exchange.

@@ -25,6 +25,16 @@ pub fn adapter_case(name: &str) -> String {
     cases().with_file_name("adapters").join(name).to_str().unwrap().to_owned()
 }
 
+/// The cases of models that can see.
+pub fn vision_cases() -> Vec<String> {
+    let folders = files(&cases().with_file_name("vision"), "*").into_iter().filter(|path| path.is_dir());
+    folders.map(|path| path.to_str().unwrap().to_owned()).collect()
+}
+
+pub fn vision_case(name: &str) -> String {
+    cases().with_file_name("vision").join(name).to_str().unwrap().to_owned()
+}
+
 /// The adapter of a case that has been assembled in `folder`, if it has one.
 pub fn adapter_in(case: &str, folder: &Path) -> Option<PathBuf> {
     Some(folder.join(expected(case)["lora"].as_str()?))

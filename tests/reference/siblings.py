@@ -70,8 +70,12 @@ def qwen2_moe(rng: Random) -> Checkpoint:
 
 
 def gemma4_unified(rng: Random) -> Checkpoint:
-    """It has no per-layer embedding, and its config does not say so."""
-    model = renamed(newer.gemma4_dense(rng), "gemma4_unified", "Gemma4UnifiedForConditionalGeneration")
+    return unified(newer.gemma4_dense(rng))
+
+
+def unified(gemma4: Checkpoint) -> Checkpoint:
+    """Gemma 4 12B has no per-layer embedding, and its config does not say so."""
+    model = renamed(gemma4, "gemma4_unified", "Gemma4UnifiedForConditionalGeneration")
     text = {key: it for key, it in model.config["text_config"].items() if not re.search("per_layer|moe", key)}
     tensors = {name: tensor for name, tensor in model.tensors.items() if "language_model" in name}
     tensors["model.vision_embedder.patch_ln1.weight"] = torch.ones(8).bfloat16()

@@ -228,6 +228,9 @@ pub struct Attend<'a> {
     /// The size of the blocks within which attention is bidirectional; 1 makes it causal. Blocks count from position
     /// zero, and the last query ends one.
     pub block: usize,
+    /// If this is not zero, the step ends here and each query also sees the rest of it, as a picture's rows do in Gemma.
+    /// A window still counts back from the end of the query's block.
+    pub two_way_end: usize,
     pub scale: f32,
     /// If set, each scaled score becomes `cap · tanh(score / cap)`.
     pub soft_cap: Option<f32>,
@@ -261,10 +264,15 @@ impl Selection {
 }
 
 impl Attend<'_> {
+    #[cfg_attr(not(target_os = "macos"), allow(dead_code))]
+    pub fn is_causal(&self) -> bool {
+        self.block == 1 && self.two_way_end == 0
+    }
+
     /// The positions that query `token` may see, before any selection.
     pub fn range(&self, token: usize) -> Range<usize> {
         let end = (self.position + token + 1).next_multiple_of(self.block);
-        self.window.map_or(0, |window| end.saturating_sub(window))..end
+        self.window.map_or(0, |window| end.saturating_sub(window))..end.max(self.two_way_end)
     }
 
     /// The attention mask of query `token`, as one bit for each of the 64 positions from `64 · word` on.

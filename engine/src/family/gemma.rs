@@ -71,7 +71,11 @@ pub fn gemma3(config: &Config) -> Spec {
     let config = &text_config(config).with_defaults(defaults);
     let mut spec = gemma(config, config.factor("query_pre_attn_scalar").powf(-0.5));
     spec.ropes.push(rope(config, false, grouped_heads(config, true).head_width));
-    Spec { norm_offset: 1.0, ..spec.with_attention(|_, it| it.rope = Some(usize::from(it.window.is_none()))) }
+    let spec = spec.with_attention(|_, it| {
+        it.rope = Some(usize::from(it.window.is_none()));
+        it.two_way_pictures = true;
+    });
+    Spec { norm_offset: 1.0, ..spec }
 }
 
 /// The config with one layer's own settings laid over it.
@@ -121,7 +125,8 @@ pub fn gemma4(config: &Config) -> Spec {
         let heads =
             Grouped { value_norm: true, values_from_keys, shares_cache_of: kinds[kind].2.filter(|_| shares), ..heads };
         let (window, kind, rope) = (plain.window.filter(|_| sliding), AttentionKind::Grouped(heads), Some(kind));
-        layer.mixer = Mixer::Attention(AttentionSpec { window, rope, kind, ..plain });
+        let two_way_pictures = sliding && config.get("use_bidirectional_attention").is_some_and(|it| it == "vision");
+        layer.mixer = Mixer::Attention(AttentionSpec { window, two_way_pictures, rope, kind, ..plain });
 
         let width = own.size("intermediate_size") * if shares && config.flag("use_double_wide_mlp") { 2 } else { 1 };
         let beside = |experts| {
@@ -131,6 +136,7 @@ pub fn gemma4(config: &Config) -> Spec {
     }
     Spec {
         per_layer_width: config.count("hidden_size_per_layer_input").filter(|&it| it > 0),
+        pad_token: config.count_in("pad_token_id", 0..=spec.vocabulary.saturating_sub(1)).unwrap_or(0) as u32,
         layer_scales: true,
         ..spec
     }
@@ -140,6 +146,7 @@ pub fn gemma4(config: &Config) -> Spec {
 pub fn gemma4_unified(config: &Config) -> Spec {
     gemma4(&config.with_defaults(json!({
         "sliding_window": 1024, "hidden_size_per_layer_input": 0, "max_position_embeddings": 262144,
+        "use_bidirectional_attention": "vision",
     })))
 }
 

@@ -1,11 +1,14 @@
-//! Qwen2 and Qwen3, and the language models of their VL editions. For text, their multimodal RoPE is the usual one.
+//! Qwen2 and Qwen3, and the language models of their VL editions.
 
 use serde_json::json;
 
 use super::common::{grouped, text_config};
 use super::experts;
+use super::rope::Rope;
 use super::spec::{ExpertSpec, SharedExpertKind, Spec};
 use crate::checkpoint::Config;
+
+const VL_SECTIONS: [usize; 2] = [20, 20];
 
 /// Published configs declare a sliding window and switch it off, so the window counts only with `use_sliding_window`.
 fn windowed(config: &Config, qk_norm: bool, slides: impl Fn(usize) -> bool) -> Spec {
@@ -41,7 +44,8 @@ fn qwen3_vl_text<'a>(config: &Config<'a>) -> Config<'a> {
 }
 
 pub fn qwen3_vl(config: &Config) -> Spec {
-    qwen3(&qwen3_vl_text(config))
+    let config = &qwen3_vl_text(config);
+    qwen3(config).with_mrope(config, VL_SECTIONS)
 }
 
 /// Routed experts beside a shared one that has a sigmoid gate.
@@ -52,6 +56,12 @@ pub fn with_gated_shared_expert(config: &Config) -> ExpertSpec {
 }
 
 impl Spec {
+    /// Gives RoPE three axes for pictures. For text they are equal, which is the usual RoPE.
+    pub(super) fn with_mrope(mut self, config: &Config, default_sections: [usize; 2]) -> Self {
+        self.ropes[0].sections = Rope::read(config).sections().or(Some(default_sections));
+        self
+    }
+
     /// Gives `experts` to the layers that Qwen's keys make sparse, with the config's choice of normalizing.
     pub(super) fn with_qwen_experts(self, config: &Config, mut experts: ExpertSpec) -> Self {
         experts.routing.normalize = config.flag("norm_topk_prob");
@@ -77,5 +87,5 @@ pub fn qwen3_moe(config: &Config) -> Spec {
 pub fn qwen3_vl_moe(config: &Config) -> Spec {
     let config = &qwen3_vl_text(config).with(json!({ "norm_topk_prob": true }));
     let experts = ExpertSpec { maybe_transposed: true, ..experts::top_k(config, "moe_intermediate_size") };
-    grouped(config, true).with_qwen_experts(config, experts)
+    grouped(config, true).with_qwen_experts(config, experts).with_mrope(config, VL_SECTIONS)
 }

@@ -7,6 +7,8 @@ use super::qwen::with_gated_shared_expert;
 use super::spec::{DeltaNetSpec, Mixer, Spec};
 use crate::checkpoint::Config;
 
+const SECTIONS: [usize; 2] = [11, 10];
+
 fn text_config<'a>(config: &Config<'a>) -> Config<'a> {
     config.with_nested("text_config").with_defaults(json!({
         "head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768,
@@ -40,10 +42,11 @@ pub fn qwen3_next(config: &Config) -> Spec {
 
 pub fn qwen3_5(config: &Config) -> Spec {
     let config = &text_config(config);
-    hybrid(config, false).with_dense_mlps(config).with_mtp_head()
+    hybrid(config, false).with_dense_mlps(config).with_mrope(config, SECTIONS).with_mtp_head()
 }
 
 pub fn qwen3_5_moe(config: &Config) -> Spec {
     let config = &text_config(config);
-    hybrid(config, false).with_experts(config, with_gated_shared_expert(config), |_| true).with_mtp_head()
+    let spec = hybrid(config, false).with_experts(config, with_gated_shared_expert(config), |_| true);
+    spec.with_mrope(config, SECTIONS).with_mtp_head()
 }

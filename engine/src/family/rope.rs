@@ -19,7 +19,7 @@ enum Scaling {
     Proportional,
 }
 
-/// `dynamic` changes nothing within the declared context, and `mrope` nothing for text.
+/// `dynamic` changes nothing within the declared context, and `mrope` only names the sections.
 const SCALINGS: [(&str, Scaling); 9] = [
     ("default", Scaling::None),
     ("dynamic", Scaling::None),
@@ -154,7 +154,20 @@ impl<'a> Rope<'a> {
                 _ => 1.0,
             } as f32,
             pairing: if self.config.flag("rope_interleave") { Pairing::Adjacent } else { Pairing::Halves },
+            sections: None,
         }
+    }
+
+    /// M-RoPE's sections for rows and columns. A config lists that of time first, and a GGUF adds a fourth.
+    pub fn sections(&self) -> Option<[usize; 2]> {
+        self.config.read("mrope_section", "a list of three counts", |value| match serde_json::from_value::<Vec<usize>>(
+            value.clone(),
+        )
+        .ok()?[..]
+        {
+            [_, rows, columns] | [_, rows, columns, _] => Some([rows, columns]),
+            _ => None,
+        })
     }
 
     /// The list of frequency divisors at `key`, or an empty one if the config has none.

@@ -34,6 +34,8 @@ pub struct Spec {
     pub mlp_bias: bool,
     /// The width of the per-layer embedding, if each layer gets one for each token.
     pub per_layer_width: Option<usize>,
+    /// The token whose per-layer embedding the rows of a picture take.
+    pub pad_token: u32,
     /// Whether each layer's output has a stored factor.
     pub layer_scales: bool,
     pub layers: Vec<LayerSpec>,
@@ -87,6 +89,11 @@ impl Spec {
                 change(heads);
             }
         })
+    }
+
+    /// Whether a picture has to be read in one step.
+    pub fn has_two_way_pictures(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.mixer, Mixer::Attention(it) if it.two_way_pictures))
     }
 
     /// Gives `mixer` to the layers for which `has_it` is true.
@@ -194,6 +201,8 @@ pub struct AttentionSpec {
     pub sinks: bool,
     /// The sliding window, including the current token.
     pub window: Option<usize>,
+    /// Whether the rows of one picture see each other, and not only the earlier ones.
+    pub two_way_pictures: bool,
     pub rope: Option<usize>,
     pub sparse: Option<Sparse>,
     pub kind: AttentionKind,
@@ -294,4 +303,17 @@ pub struct RopeSpec {
     /// A factor on the cosines and sines.
     pub magnitude: f32,
     pub pairing: Pairing,
+    /// For M-RoPE, how many frequencies follow a picture's rows, and how many its columns.
+    pub sections: Option<[usize; 2]>,
+}
+
+impl RopeSpec {
+    /// The axis of a position that rotates a pair: 0 for time, 1 for the row, and 2 for the column. The axes take turns
+    /// until their sections are used up, and time has the rest.
+    pub fn axis(&self, pair: usize) -> usize {
+        match (self.sections, pair % 3) {
+            (Some(sections), axis @ 1..) if pair / 3 < sections[axis - 1] => axis,
+            _ => 0,
+        }
+    }
 }

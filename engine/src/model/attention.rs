@@ -19,6 +19,8 @@ pub struct Step<'a, B: Backend> {
     pub angles: Vec<B::Rows>,
     /// A factor for each row's queries, from the attention temperature. `None` while every factor is one.
     pub query_scales: Option<B::Rows>,
+    /// Whether the rows are embeddings, and not tokens.
+    pub is_picture: bool,
     /// The slots that the last indexer selected. `None` while it would select every slot.
     pub selection: Option<Selection>,
     /// Set if the current layer's experts are read from disk.
@@ -194,6 +196,7 @@ impl<B: Backend> Step<'_, B> {
         Attend {
             position: self.slots.start,
             block: self.spec.diffusion.map_or(1, |it| it.block),
+            two_way_end: if self.is_picture && weights.spec.two_way_pictures { self.slots.end } else { 0 },
             scale: weights.spec.scale,
             soft_cap: weights.spec.soft_cap,
             window: weights.spec.window,

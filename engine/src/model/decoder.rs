@@ -10,7 +10,7 @@ use super::output::Output;
 use super::shared_backend::lock;
 use super::state::{LayerState, SequenceState};
 use super::weights::{Layer, Mixer, PerLayerEmbedding, PerLayerInput};
-use super::{Network, Segment, recurrent};
+use super::{Network, Position, Segment, recurrent};
 use crate::backend::sampling::{SampleRequest, Sampled};
 use crate::backend::{Backend, Error, Norm, Normed, Part, Pointwise, Result, rotary_angles};
 use crate::family::{RopeSpec, Spec};
@@ -19,8 +19,10 @@ use crate::weights::Linear;
 /// What one step reads.
 pub struct StepInput<'a> {
     pub segment: Segment<'a>,
-    /// The RoPE position of each row of the segment. The rows fill the next free cache slots, whatever their positions.
-    pub positions: &'a [usize],
+    /// The rows of the segment to read.
+    pub rows: Range<usize>,
+    /// The RoPE position of each of those rows. They fill the next free cache slots, whatever their positions.
+    pub positions: &'a [Position],
     /// How many of the last rows need logits or hidden states.
     pub outputs: usize,
     /// Whether the network's draft head, if it has one, follows the step.
@@ -80,20 +82,26 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
         }
         let backend = &*lock(&self.backend);
         let Network { spec, weights, prefetcher, .. } = network;
-        let StepInput { segment, positions, outputs, with_head } = *input;
-        let tokens = segment.tokens();
+        let StepInput { segment, positions, outputs, with_head, .. } = *input;
+        let tokens = &segment.tokens()[input.rows.clone()];
+        let embeddings = if let Segment::Embeddings(embeddings) = segment { Some(embeddings) } else { None };
+        // The values of the step's last `count` rows.
+        let last_rows = |count: usize| (input.rows.end - count) * spec.hidden..input.rows.end * spec.hidden;
 
         backend.enter(Part::Layer(0));
         let slots = self.state.length()..self.state.length() + tokens.len();
         let mut step = Step::new(backend, spec, slots, positions)?;
+        step.is_picture = embeddings.is_some();
 
         backend.begin_step(tokens.len())?;
-        let mut x = match segment {
-            Segment::Tokens(tokens) => backend.embed(&weights.embedding, tokens, spec.embedding_scale)?,
-            Segment::Embeddings(embeddings) => backend.upload(&embeddings.rows, spec.hidden)?,
+        let mut x = match embeddings {
+            None => backend.embed(&weights.embedding, tokens, spec.embedding_scale)?,
+            Some(embeddings) => backend.upload(&embeddings.rows[last_rows(tokens.len())], spec.hidden)?,
         };
+        let pads = embeddings.map(|_| vec![spec.pad_token; tokens.len()]);
+        let looked_up = pads.as_deref().unwrap_or(tokens);
         let per_layer = weights.per_layer_embedding.as_ref();
-        let mut per_layer = per_layer.map(|it| step.per_layer_embeddings(it, tokens, &x)).transpose()?;
+        let mut per_layer = per_layer.map(|it| step.per_layer_embeddings(it, looked_up, &x)).transpose()?;
 
         let states = self.state.begin_step(backend, tokens.len())?;
         // Once the last layer with state has seen a row, the row matters only if it is an output, or if an MTP head
@@ -116,6 +124,9 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
                 step.keep_last(outputs, per_layer.iter_mut().chain([&mut x]))?;
             }
             step.layer(&mut x, layer, &mut states[..=index], per_layer.as_ref())?;
+            if let Some(more) = embeddings.and_then(|it| it.deepstack.get(index)) {
+                backend.add(&mut x, &backend.upload(&more[last_rows(step.slots.len())], spec.hidden)?, 1.0)?;
+            }
         }
         self.state.end_step(backend, tokens.len());
         if let Some(head) = head.filter(|_| rows > 0) {
@@ -211,24 +222,27 @@ impl<B: Backend> AnyDecoder for Decoder<B> {
 }
 
 /// A row of RoPE's cosines and sines for each position. A GPU computes those of consecutive positions itself.
-fn rope_angles<B: Backend>(backend: &B, rope: &RopeSpec, positions: &[usize]) -> Result<B::Rows> {
-    let consecutive = positions[0]..positions[0] + positions.len();
-    if positions.iter().copied().eq(consecutive.clone()) {
+fn rope_angles<B: Backend>(backend: &B, rope: &RopeSpec, positions: &[Position]) -> Result<B::Rows> {
+    let consecutive = positions[0][0]..positions[0][0] + positions.len();
+    if positions.iter().copied().eq(consecutive.clone().map(|it| [it; 3])) {
         return backend.angles(&rope.frequencies, rope.magnitude, consecutive);
     }
-    let angles = rotary_angles(&rope.frequencies, rope.magnitude, positions.iter().copied());
-    backend.upload(&angles, 2 * rope.frequencies.len())
+    let pairs = rope.frequencies.len();
+    let mut angles = Vec::with_capacity(positions.len() * 2 * pairs);
+    for position in positions {
+        let by_axis = rotary_angles(&rope.frequencies, rope.magnitude, position.iter().copied());
+        angles.extend((0..2 * pairs).map(|index| by_axis[rope.axis(index % pairs) * 2 * pairs + index]));
+    }
+    backend.upload(&angles, 2 * pairs)
 }
 
 impl<'a, B: Backend> Step<'a, B> {
-    pub fn new(backend: &'a B, spec: &'a Spec, slots: Range<usize>, positions: &[usize]) -> Result<Self> {
+    pub fn new(backend: &'a B, spec: &'a Spec, slots: Range<usize>, positions: &[Position]) -> Result<Self> {
         let angles = spec.ropes.iter().map(|rope| rope_angles(backend, rope, positions)).collect::<Result<_>>()?;
-        let temperature =
-            spec.attention_temperature.filter(|it| positions.iter().any(|&position| position >= it.period));
-        let scales =
-            temperature.map(|it| positions.iter().map(|&position| it.query_scale(position)).collect::<Vec<_>>());
+        let temperature = spec.attention_temperature.filter(|it| positions.iter().any(|&[time, ..]| time >= it.period));
+        let scales = temperature.map(|it| positions.iter().map(|&[time, ..]| it.query_scale(time)).collect::<Vec<_>>());
         let query_scales = scales.map(|scales| backend.upload(&scales, 1)).transpose()?;
-        Ok(Self { backend, spec, slots, angles, query_scales, selection: None, prefetcher: None })
+        Ok(Self { backend, spec, slots, angles, query_scales, is_picture: false, selection: None, prefetcher: None })
     }
 
     /// Runs one layer on the residual `x`. The last of `states` is this layer's, if it has any.

@@ -11,14 +11,14 @@ use std::ops::Range;
 use super::attention::Step;
 use super::state::{KvCache, LayerState, SequenceState};
 use super::weights::{DraftHead, DraftHeadKind};
-use super::{Network, WIDEST_DRAFT_STEP};
+use super::{Network, Position, WIDEST_DRAFT_STEP};
 use crate::backend::sampling::{SampleRequest, Sampled, count_not_finite};
 use crate::backend::{Backend, Error, Normed, Part, Result};
 
 /// A step that the model has just finished.
 pub struct FinishedStep<'a, B: Backend> {
     pub tokens: &'a [u32],
-    pub positions: &'a [usize],
+    pub positions: &'a [Position],
     /// The residual after the last layer, for the step's last `rows`. A head with a cache needs all of them.
     pub residual: &'a B::Rows,
     pub rows: usize,
@@ -134,7 +134,7 @@ impl<B: Backend> HeadState<B> {
             None => (model.layers_mut(), 0),
         };
         let slot = length - 1 + ahead;
-        let mut step = Step::new(backend, &head.spec, slot..slot + 1, &[position + ahead])?;
+        let mut step = Step::new(backend, &head.spec, slot..slot + 1, &[[position + ahead; 3]])?;
         let mut x = project_input(backend, network, &[token], &hidden)?;
         for layer in &head.layers {
             step.layer(&mut x, layer, states, None)?;
@@ -233,7 +233,7 @@ fn fill_cache<B: Backend>(
     cache: &mut KvCache<B>,
     slots: Range<usize>,
     tokens: &[u32],
-    positions: &[usize],
+    positions: &[Position],
     hidden: &B::Rows,
 ) -> Result<()> {
     let head = head_of(network);

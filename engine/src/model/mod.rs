@@ -32,8 +32,7 @@ pub use costs::{StepCosts, WIDEST_DRAFT_STEP};
 pub use growth::{CacheGrowth, MemoryGauge};
 pub use network::{ContextRange, Network};
 pub use prefetch::Prefetcher;
-#[cfg(test)]
-pub use segment::Embeddings;
-pub use segment::{Contents, Segment, common_prefix};
+use segment::Position;
+pub use segment::{Contents, Embeddings, Grid, Segment, common_prefix};
 pub use sequence::Sequence;
 pub use shared_backend::SharedBackend;

@@ -1,7 +1,7 @@
 //! The segments that a prompt is made of, and the record of those that a KV cache holds.
 //!
 //! A *slot* is a row's index in the KV cache. A *position* is the number that RoPE rotates the row by. The two are
-//! equal until a segment of embeddings takes more or fewer positions than it has rows, as a picture does under M-RoPE.
+//! equal until a picture under M-RoPE, which takes only as many positions as its longer side has rows.
 
 use std::ops::Range;
 
@@ -11,8 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy)]
 pub enum Segment<'a> {
     Tokens(&'a [u32]),
-    /// No step, snapshot or reused prefix ends inside a segment of embeddings.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no request carries embeddings"))]
+    /// No snapshot or reused prefix ends inside a segment of embeddings.
     Embeddings(&'a Embeddings),
 }
 
@@ -21,13 +20,31 @@ pub enum Segment<'a> {
 pub struct Embeddings {
     /// A row of the model's hidden width for each token. The model's embedding scale is not applied to the rows.
     pub rows: Vec<f32>,
-    /// The placeholder token of each row. Per-layer embeddings are looked up by it.
+    /// Further rows like `rows`: the first set is added to the residual after the first layer, and so on.
+    pub deepstack: Vec<Vec<f32>>,
+    /// The placeholder token of each row.
     pub tokens: Vec<u32>,
-    /// Each row's position, counted from the segment's start. The next segment starts after the highest.
-    pub offsets: Vec<u32>,
+    /// Set if the rows take M-RoPE's positions. Otherwise they take consecutive ones, as text does.
+    pub grid: Option<Grid>,
     /// A hash of all that the rows were computed from. Equal hashes are trusted to mean equal rows.
     pub source: [u8; 32],
 }
+
+/// How the rows of a picture lie in it, line by line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grid {
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Grid {
+    pub fn has_cells(self, count: usize) -> bool {
+        self.rows.checked_mul(self.columns) == Some(count)
+    }
+}
+
+/// A position on each of M-RoPE's axes: time, the row and the column. For text all three are equal.
+pub type Position = [usize; 3];
 
 impl<'a> Segment<'a> {
     /// One token for each row: the tokens themselves, or the placeholders of embeddings.
@@ -52,7 +69,7 @@ pub struct Contents {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct EmbeddedSpan {
     slots: Range<usize>,
-    offsets: Vec<u32>,
+    grid: Option<Grid>,
     source: [u8; 32],
 }
 
@@ -72,11 +89,11 @@ impl Contents {
     pub fn push(&mut self, segment: Segment<'_>) {
         let start = self.tokens.len();
         self.tokens.extend(segment.tokens());
-        if let Segment::Embeddings(Embeddings { offsets, source, .. }) = segment
+        if let Segment::Embeddings(Embeddings { grid, source, .. }) = segment
             && start < self.tokens.len()
         {
             let slots = start..self.tokens.len();
-            self.embeddings.push(EmbeddedSpan { slots, offsets: offsets.clone(), source: *source });
+            self.embeddings.push(EmbeddedSpan { slots, grid: *grid, source: *source });
         }
     }
 
@@ -101,24 +118,27 @@ impl Contents {
     }
 
     /// The position of each row of `segment`, if it comes next.
-    pub fn positions_of(&self, segment: Segment<'_>) -> Vec<usize> {
-        let start = self.next_position();
+    pub fn positions_of(&self, segment: Segment<'_>) -> Vec<Position> {
+        let (start, rows) = (self.next_position(), 0..segment.tokens().len());
         match segment {
-            Segment::Tokens(tokens) => (start..start + tokens.len()).collect(),
-            Segment::Embeddings(embeddings) => embeddings.offsets.iter().map(|&it| start + it as usize).collect(),
+            Segment::Embeddings(&Embeddings { grid: Some(Grid { columns, .. }), .. }) => {
+                rows.map(|row| [start, start + row / columns, start + row % columns]).collect()
+            }
+            _ => rows.map(|row| [start + row; 3]).collect(),
         }
     }
 
     pub fn next_position(&self) -> usize {
-        let advance = |span: &EmbeddedSpan| span.offsets.iter().max().map_or(0, |&highest| highest as usize + 1);
-        let embedded_slots: usize = self.embeddings.iter().map(|span| span.slots.len()).sum();
-        self.tokens.len() - embedded_slots + self.embeddings.iter().map(advance).sum::<usize>()
+        let saved = |span: &EmbeddedSpan| span.grid.map_or(0, |grid| span.slots.len() - grid.rows.max(grid.columns));
+        self.tokens.len() - self.embeddings.iter().map(saved).sum::<usize>()
     }
 
     /// Whether the segments of embeddings are in order and within the tokens. Those read from a file may not be.
     pub fn is_well_formed(&self) -> bool {
         let bounds = self.embeddings.iter().flat_map(|span| [span.slots.start, span.slots.end]);
-        bounds.chain([self.tokens.len()]).is_sorted()
+        let fills_grid =
+            |it: &EmbeddedSpan| !it.slots.is_empty() && it.grid.is_none_or(|grid| grid.has_cells(it.slots.len()));
+        bounds.chain([self.tokens.len()]).is_sorted() && self.embeddings.iter().all(fills_grid)
     }
 }
 

@@ -9,7 +9,7 @@ use sconce_protocol::{Code, Diagnostic, HintPhrase};
 
 use super::decoder::{AnyDecoder, StepInput};
 use super::head::DraftInput;
-use super::{CacheGrowth, Contents, Network, Segment, device_errors};
+use super::{CacheGrowth, Contents, Embeddings, Grid, Network, Segment, device_errors};
 use crate::backend;
 use crate::backend::sampling::{SampleRequest, Sampled};
 use crate::job::{Abort, invalid};
@@ -120,9 +120,7 @@ impl Sequence {
         if tokens.is_empty() {
             return Ok(());
         }
-        let input =
-            StepInput { segment, positions: &self.contents.positions_of(segment), outputs, with_head: self.with_head };
-        let stop = match self.decoder.step(&self.network, &input, cancelled) {
+        let stop = match self.run(segment, outputs, cancelled) {
             Ok(true) => {
                 self.contents.push(segment);
                 return Ok(());
@@ -132,6 +130,26 @@ impl Sequence {
         };
         self.truncate(held);
         Err(stop)
+    }
+
+    /// Returns false if it was cancelled. A large picture goes through the decoder in chunks, which bounds the memory,
+    /// unless its rows have to see each other.
+    fn run(&mut self, segment: Segment<'_>, outputs: usize, cancelled: &dyn Fn() -> bool) -> backend::Result<bool> {
+        let (network, positions) = (&self.network, self.contents.positions_of(segment));
+        let is_divisible = matches!(segment, Segment::Embeddings(_)) && !network.spec.has_two_way_pictures();
+        let mut start = 0;
+        while start < positions.len() {
+            let is_last = !is_divisible || start + network.chunk + outputs.max(1) > positions.len();
+            let rows = start..if is_last { positions.len() } else { start + network.chunk };
+            start = rows.end;
+            let outputs = if is_last { outputs } else { 0 };
+            let input =
+                StepInput { segment, positions: &positions[rows.clone()], rows, outputs, with_head: self.with_head };
+            if !self.decoder.step(network, &input, cancelled)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Runs a step in which every token is an output.
@@ -259,16 +277,19 @@ impl Sequence {
 
     fn check_embeddings(&self, segment: Segment<'_>) -> Result<(), Abort> {
         let Segment::Embeddings(embeddings) = segment else { return Ok(()) };
-        let (count, width) = (embeddings.tokens.len(), self.network.spec.hidden);
-        if embeddings.rows.len() == count * width && embeddings.offsets.len() == count {
+        let Embeddings { rows, deepstack, tokens, grid, .. } = embeddings;
+        let (spec, count) = (&self.network.spec, tokens.len());
+        let message = if let Some(values) = deepstack.iter().chain([rows]).find(|it| it.len() != count * spec.hidden) {
+            format!("{count} rows of embeddings need {} values, but have {}.", count * spec.hidden, values.len())
+        } else if deepstack.len() > spec.layers.len() {
+            format!("The embeddings are for {} layers, but the model has {}.", deepstack.len(), spec.layers.len())
+        } else if let Some(Grid { rows, columns }) = grid.filter(|it| !it.has_cells(count)) {
+            format!("{count} rows of embeddings do not fill a grid of {rows} by {columns}.")
+        } else if grid.is_some() && spec.ropes.iter().all(|rope| rope.sections.is_none()) {
+            "The embeddings need positions on three axes (M-RoPE), which this model does not have.".into()
+        } else {
             return Ok(());
-        }
-        let message = format!(
-            "{count} rows of embeddings need {} values and {count} positions, but have {} and {}.",
-            count * width,
-            embeddings.rows.len(),
-            embeddings.offsets.len()
-        );
+        };
         Err(invalid("embeddings", message, "Use embeddings that were made for this model."))
     }
 }

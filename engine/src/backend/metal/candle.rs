@@ -113,7 +113,7 @@ impl LibraryKernel for CandleKernel {
 
     fn for_attention(shape: CacheShape, how: &Attend, tokens: usize) -> Option<AttentionCall<Self>> {
         let width = shape.key_width;
-        let is_plain = how.sinks.is_none() && how.selection.is_none() && how.soft_cap.is_none() && how.block == 1;
+        let is_plain = how.sinks.is_none() && how.selection.is_none() && how.soft_cap.is_none() && how.is_causal();
         if shape.values != Values::Own(width) || !is_plain {
             return None;
         }

@@ -104,6 +104,7 @@ arguments! {
         first_token: usize,
         position: usize,
         block: usize,
+        two_way_end: usize,
         window: usize,
         scale: f32,
         /// Zero if the scores are not capped.

@@ -142,15 +142,17 @@ impl<D: Driver> Gpu<D> {
         if how.selection.is_some() {
             selected = self.filled(&how.all_visible(queries.tokens, words))?;
         }
-        let (sinks, work) = (self.vector(how.sinks)?, tokens * last.len() * (queries.width + out.width));
+        let widest = last.len().max(how.range(first).len());
+        let (sinks, work) = (self.vector(how.sinks)?, tokens * widest * (queries.width + out.width));
         for (piece, work) in self.pieces(tokens, work) {
             let attention = Attention {
                 heads,
                 value_width,
-                parts: last.len().div_ceil(PART_POSITIONS).min(MAX_PARTS.div_ceil(piece.len())),
+                parts: widest.div_ceil(PART_POSITIONS).min(MAX_PARTS.div_ceil(piece.len())),
                 first_token: first + piece.start,
                 position: how.position,
                 block: how.block,
+                two_way_end: how.two_way_end,
                 window: how.window.map_or(last.end, |window| window.min(last.end)),
                 scale: how.scale,
                 soft_cap: how.soft_cap.unwrap_or(0.0),

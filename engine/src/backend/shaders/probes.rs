@@ -147,6 +147,7 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
     let at = |position| Attend {
         position,
         block: 1,
+        two_way_end: 0,
         scale,
         soft_cap: heads.soft_cap.then_some(1.0),
         window: None,
@@ -160,6 +161,7 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
         (MANY_TOKENS, at(37)),
         (3, Attend { window: Some(50), selection: Some(&selection), ..at(70) }),
         (4, Attend { block: 4, ..at(8) }),
+        (5, Attend { two_way_end: 14, window: Some(3), ..at(9) }),
     ];
     for (tokens, how) in trials {
         let queries = random.values(tokens * width);

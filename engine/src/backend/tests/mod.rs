@@ -429,6 +429,7 @@ fn attention_matches_the_reference(target: Target) {
         let how = Attend {
             position,
             block: 1,
+            two_way_end: if trial % 9 == 2 || trial % 9 == 5 { length } else { 0 },
             scale: 0.9,
             soft_cap: (trial % 6 == 1).then_some(1.5),
             window: [None, Some(1), Some(70), None][rng.usize(..4)].filter(|_| !sparse),
@@ -456,11 +457,21 @@ fn the_indexer_scores_like_the_reference(target: Target) {
 
 #[test]
 fn a_query_sees_its_window_and_nothing_later() {
-    let how =
-        Attend { position: 62, block: 1, scale: 1.0, soft_cap: None, window: Some(4), sinks: None, selection: None };
+    let how = Attend {
+        position: 62,
+        block: 1,
+        two_way_end: 0,
+        scale: 1.0,
+        soft_cap: None,
+        window: Some(4),
+        sinks: None,
+        selection: None,
+    };
     assert_eq!([0, 1, 2].map(|word| how.visible(0, word)), [0b1111 << 59, 0, 0]);
     assert_eq!([0, 1, 2].map(|word| how.visible(3, word)), [0b11 << 62, 0b11, 0]);
     assert_eq!([0, 1, 2].map(|word| Attend { window: None, ..how }.visible(3, word)), [u64::MAX, 0b11, 0]);
     let in_blocks = Attend { position: 32, block: 32, window: None, ..how };
     assert_eq!([0, 31, 32].map(|token| in_blocks.range(token)), [0..64, 0..64, 0..96]);
+    let two_way = Attend { two_way_end: 70, ..how };
+    assert_eq!([0, 7].map(|token| two_way.range(token)), [59..70, 66..70]);
 }

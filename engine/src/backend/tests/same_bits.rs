@@ -53,6 +53,7 @@ fn attention_gives_the_same_values_in_any_step() {
             let how = Attend {
                 position,
                 block: 1,
+                two_way_end: 0,
                 scale: 2.0,
                 soft_cap: (trial % 2 == 1).then_some(3.0),
                 window,

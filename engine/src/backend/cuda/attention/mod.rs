@@ -64,6 +64,7 @@ arguments! {
         group: usize,
         last_row_block: usize,
         block: usize,
+        two_way_end: usize,
         window: usize,
         scale: f32,
         /// The cap on the scores, which only a program with `SOFT_CAP` reads.
@@ -178,6 +179,7 @@ impl Cuda {
             group: plan.group,
             last_row_block: 0,
             block: how.block,
+            two_way_end: how.two_way_end,
             window: how.window.unwrap_or(usize::MAX).min(u32::MAX as usize),
             scale: how.scale,
             soft_cap: how.soft_cap.unwrap_or(0.0),
@@ -209,7 +211,8 @@ impl Cuda {
         let program = Some(Program { kernel: &ATTEND, settings }).filter(|it| self.may_run(it))?;
 
         let (row_blocks, depth) = (rows.div_ceil(layout.block_rows()), how.position + queries.tokens);
-        let positions = planned_depth(depth).min(how.window.unwrap_or(usize::MAX));
+        let ahead = how.two_way_end.saturating_sub(how.position);
+        let positions = planned_depth(depth).min(how.window.map_or(usize::MAX, |window| window + ahead));
         let blocks = row_blocks * shape.heads;
         let best = || layout::parts(positions, blocks, device.multiprocessors);
         let parts = self.attention.forced_parts.get().unwrap_or_else(best);

@@ -17,6 +17,8 @@ const DEPTH: usize = 396;
 pub struct Step {
     pub positions: Range<usize>,
     pub block: usize,
+    /// Whether each query sees the whole step.
+    pub two_way: bool,
     pub window: Option<usize>,
     /// How many positions each query picks.
     pub picks: Option<usize>,
@@ -31,7 +33,17 @@ pub struct Step {
 
 impl Step {
     pub fn at(positions: Range<usize>) -> Self {
-        Self { positions, block: 1, window: None, picks: None, stores: true, normed: false, rope: None, parts: None }
+        Self {
+            positions,
+            block: 1,
+            two_way: false,
+            window: None,
+            picks: None,
+            stores: true,
+            normed: false,
+            rope: None,
+            parts: None,
+        }
     }
 }
 
@@ -117,7 +129,17 @@ impl Layer {
         let scores = self.numbers(0, 2 * positions.end);
         let selection = picks.map(|picks| Selection::best(positions.clone().map(|it| &scores[it..=2 * it]), picks));
         let (position, sinks, selection) = (positions.start, self.sinks.as_ref(), selection.as_ref());
-        let how = Attend { position, block, scale: self.scale, soft_cap: self.soft_cap, window, sinks, selection };
+        let two_way_end = if step.two_way { positions.end } else { 0 };
+        let how = Attend {
+            position,
+            block,
+            two_way_end,
+            scale: self.scale,
+            soft_cap: self.soft_cap,
+            window,
+            sinks,
+            selection,
+        };
         let angles = self.angles(backend, step)?;
         let new = step.stores.then(|| self.entries(backend, step, angles.as_ref())).transpose()?;
         backend.rotate_store_attend(self.input(backend, step, 0, angles.as_ref())?, new, cache, &how)
@@ -161,6 +183,7 @@ fn attention(checker: &Checker, random: &mut Random, real: Heads) -> Result<()> 
         Step { positions: DEPTH + 1..DEPTH + 2, parts: Some(3), ..adjacent.clone() },
         Step { positions: DEPTH + 2..DEPTH + 4, window: Some(90), picks: Some(200), parts: Some(2), ..halves.clone() },
         Step { positions: after(DEPTH + 4, 34), window: Some(150), block: 2, parts: Some(1), ..adjacent },
+        Step { positions: after(DEPTH + 4, 40), window: Some(9), two_way: true, ..halves.clone() },
         Step { positions: after(2, 130), window: Some(40), parts: Some(2), ..halves },
     ];
     let parts = &checker.backend.attention.forced_parts;

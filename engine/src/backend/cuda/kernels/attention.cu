@@ -29,9 +29,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_tiles(const Attenti
     // Some row of the warp sees as far as `reach`. All its rows see from `open_start` to `open_end`, where no mask is
     // needed.
     uint furthest = end_of(a, share, warp_row + WARP_ROWS - 1);
-    uint reach = warp_row < share.rows ? min(furthest, share.last) : 0;
+    uint reach = warp_row < share.rows ? min(window_end(a, furthest), share.last) : 0;
     uint open_start = window_start(a, furthest);
-    uint open_end = a.selected ? 0 : min(end_of(a, share, warp_row), share.last);
+    uint open_end = a.selected ? 0 : min(window_end(a, end_of(a, share, warp_row)), share.last);
     if constexpr (FEW_ROWS) {
         prefetch_ring<KEY_WIDTH>(a, share, a.cache.keys);
         if constexpr (OWN_VALUES) {

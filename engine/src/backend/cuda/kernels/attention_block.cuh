@@ -38,13 +38,18 @@ __forceinline__ uint index_of(const AttentionArgs& a, const BlockWork& share, ui
     return (token * a.cache.heads + share.head) * a.group + member;
 }
 
-// The end of the range of positions that a row sees.
+// The end of a row's block of tokens, from which its window counts back.
 __forceinline__ uint end_of(const AttentionArgs& a, const BlockWork& share, uint row) {
     return (share.position + token_of(a, share, row) + a.block) / a.block * a.block;
 }
 
+// The range of positions that a row sees, given the `end` of its block.
 __forceinline__ uint window_start(const AttentionArgs& a, uint end) {
     return end - min(end, a.window);
+}
+
+__forceinline__ uint window_end(const AttentionArgs& a, uint end) {
+    return max(end, a.two_way_end);
 }
 
 // Finds this block's work. The last rows see the most positions, so their blocks start first.
@@ -54,7 +59,7 @@ __forceinline__ BlockWork find_share(const AttentionArgs& a) {
     share.first_row = (a.last_row_block - blockIdx.x / a.cache.heads) * BLOCK_ROWS;
     share.rows = min(BLOCK_ROWS, a.tokens * a.group - share.first_row);
     share.position = *a.position;
-    uint end = min(end_of(a, share, BLOCK_ROWS), share.position + a.tokens);
+    uint end = min(window_end(a, end_of(a, share, BLOCK_ROWS)), share.position + a.tokens);
     uint start = min(window_start(a, end_of(a, share, 0)), end);
     uint each = (end - start + 16 * a.parts.count - 1) / (16 * a.parts.count) * 16;
     share.first = min(start + blockIdx.y * each, end);
@@ -187,7 +192,7 @@ __forceinline__ ulong bits_before(uint end, uint from) {
 }
 
 __forceinline__ ulong seen_bits(const AttentionArgs& a, const BlockWork& share, uint row, uint end, uint from) {
-    ulong seen = bits_before(min(end, share.last), from) & ~bits_before(window_start(a, end), from);
+    ulong seen = bits_before(min(window_end(a, end), share.last), from) & ~bits_before(window_start(a, end), from);
     if (a.selected) {
         const ulong* words = reinterpret_cast<const ulong*>(a.selected);
         words += token_of(a, share, row) * a.selection_words + from / 64;

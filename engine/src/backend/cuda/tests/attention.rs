@@ -81,6 +81,7 @@ fn any_step_matches_the_reference() {
             steps.push(Step {
                 positions: start..start + tokens,
                 block,
+                two_way: seed % 4 == 1,
                 window,
                 // A selection is used only where each query is sure to see some position.
                 picks: (block == 1 && window.is_none() && rng.bool()).then(|| rng.usize(1..100)),
@@ -145,7 +146,8 @@ fn attend_last<B: Backend>(backend: &B, [queries, keys, values]: [&[f32]; 3], wi
         KeysAndValues { keys, values: Some(values) }
     };
     backend.rotate_store(&mut cache, 0, entries(0..position)).unwrap();
-    let how = Attend { position, block: 1, scale: 1.0, soft_cap: None, window, sinks: None, selection: None };
+    let how =
+        Attend { position, block: 1, two_way_end: 0, scale: 1.0, soft_cap: None, window, sinks: None, selection: None };
     let (queries, new) = (HeadRows::new(rows(queries)), entries(position..length));
     backend.download(&backend.rotate_store_attend(queries, Some(new), &mut cache, &how).unwrap()).unwrap()
 }
@@ -255,8 +257,16 @@ fn a_norm_over_all_heads_runs_first() {
             backend.upload(x, 16).map(|rows| HeadRows { rows, norm: Some(norm), rope })
         };
         let new = KeysAndValues { keys: rotated()?, values: Some(HeadRows::new(values)) };
-        let how =
-            Attend { position: 0, block: 1, scale: 2.0, soft_cap: None, window: None, sinks: None, selection: None };
+        let how = Attend {
+            position: 0,
+            block: 1,
+            two_way_end: 0,
+            scale: 2.0,
+            soft_cap: None,
+            window: None,
+            sinks: None,
+            selection: None,
+        };
         backend.download(&backend.rotate_store_attend(rotated()?, Some(new), &mut cache, &how)?)
     }
     let expected = run(&Reference, &x, &angles, &norm).unwrap();

@@ -50,6 +50,7 @@ kernel void attend_part(constant Attention& a, constant CacheLayout& cache, IN(f
     uint token = a.first_token + group.z;
     uint end = (a.position + token + a.block) / a.block * a.block;
     uint start = end - min(end, a.window);
+    end = max(end, a.two_way_end);
     uint cache_head = group.y / (a.heads / cache.heads);
     IN(float) query = queries + (token * a.heads + group.y) * cache.key_width;
     OUT(float) part = parts + part_start(a, group.z, group.y, group.x);

@@ -207,6 +207,7 @@ fn candle_takes_the_attention_that_fits_it_and_our_shader_the_rest() {
         let at = |position| Attend {
             position,
             block: 1,
+            two_way_end: 0,
             scale: 0.3,
             soft_cap: None,
             window: None,
@@ -260,7 +261,16 @@ fn a_long_operation_is_cut_into_batches_and_gives_the_same_values() {
     }
     let sinks = random_vector(&mut rng, 4);
     for (kernel, sinks, least_launches) in [("attend_part", Some(&sinks), 30), ("steel_attention", None, 2)] {
-        let how = Attend { position: 21, block: 1, scale: 0.3, soft_cap: None, window: None, sinks, selection: None };
+        let how = Attend {
+            position: 21,
+            block: 1,
+            two_way_end: 0,
+            scale: 0.3,
+            soft_cap: None,
+            window: None,
+            sinks,
+            selection: None,
+        };
         check(kernel, least_launches, attention(&gpu, 64, 100, &how), attention(&Reference, 64, 100, &how));
     }
 }

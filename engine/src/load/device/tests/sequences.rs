@@ -7,7 +7,7 @@ use sconce_protocol::{Kernels, Usage};
 
 use super::*;
 use crate::generate::prefill::prefill;
-use crate::model::{Contents, Embeddings, Network};
+use crate::model::{Contents, Embeddings, Grid, Network};
 use crate::testing::with_job;
 
 /// Dense; sliding with a shared KV cache and per-layer embeddings; experts; latent and sparse; recurrent.
@@ -140,15 +140,16 @@ fn embeddings_of(network: &Network, tokens: &[u32], source: u8) -> Embeddings {
     Embeddings {
         rows: tokens.iter().flat_map(row).map(|value| value * network.spec.embedding_scale).collect(),
         tokens: tokens.to_vec(),
-        offsets: (0..tokens.len() as u32).collect(),
+        deepstack: Vec::new(),
+        grid: None,
         source: [source; 32],
     }
 }
 
-/// Rows with the same placeholders whatever the `seed`, as pictures have, and three rows at each position.
+/// Rows with the same placeholders whatever the `seed`, as pictures have.
 fn picture(network: &Network, seed: u8) -> Embeddings {
     let rows = embeddings_of(network, &tokens(seed.into(), 6), seed);
-    Embeddings { tokens: vec![PLACEHOLDER; 6], offsets: vec![0, 0, 0, 1, 1, 1], ..rows }
+    Embeddings { tokens: vec![PLACEHOLDER; 6], ..rows }
 }
 
 fn logits_of_each_row(network: &Arc<Network>, prompt: &[Segment<'_>]) -> Vec<f32> {
@@ -169,6 +170,9 @@ fn read(sequence: &mut Sequence, prompt: &[Segment<'_>]) -> (usize, Vec<f32>) {
 }
 
 fn embeddings_equal_their_tokens(network: &Arc<Network>, case: &str) {
+    if network.spec.has_two_way_pictures() || network.weights.per_layer_embedding.is_some() {
+        return;
+    }
     let text = tokens(3, 15);
     let part = |range: Range<usize>| Segment::Tokens(&text[range]);
     let [first, many, one] = [0..4, 7..13, 13..14].map(|range| embeddings_of(network, &text[range], 0));
@@ -186,8 +190,7 @@ fn other_rows_never_reuse_a_cache(network: &Arc<Network>, case: &str) {
     sequence.export_cache(&mut saved).unwrap();
     let header = serde_json::to_string(sequence.contents()).unwrap();
 
-    let moved = Embeddings { offsets: (0..6).collect(), ..cat.clone() };
-    for other in [Segment::Embeddings(&dog), Segment::Embeddings(&moved), Segment::Tokens(&cat.tokens)] {
+    for other in [Segment::Embeddings(&dog), Segment::Tokens(&cat.tokens)] {
         sequence.import_cache(serde_json::from_str(&header).unwrap(), &mut &saved[..]).unwrap();
         let (reused, found) = read(&mut sequence, &around(other));
         let (_, cold) = read(&mut sibling(network), &around(other));
@@ -201,26 +204,11 @@ fn other_rows_never_reuse_a_cache(network: &Arc<Network>, case: &str) {
     assert!(sequence.tokens().len() <= 4, "{case} was rewound into a segment of embeddings");
 }
 
-/// Attention under RoPE depends only on distances, so a shift of all positions changes nothing, and a gap does.
-fn positions_are_apart_from_slots(network: &Arc<Network>, case: &str) {
-    let text = tokens(5, 7);
-    let logits = |offsets: [u32; 4]| {
-        let rows = Embeddings { offsets: offsets.into(), ..embeddings_of(network, &text[..4], 0) };
-        let all = logits_of_each_row(network, &[Segment::Embeddings(&rows), Segment::Tokens(&text[4..])]);
-        all[4 * network.spec.vocabulary..].to_vec()
-    };
-    let plain = logits([0, 1, 2, 3]);
-    let shifted = largest_gap(&logits([40, 41, 42, 43]), &plain);
-    let gapped = largest_gap(&logits([0, 1, 2, 43]), &plain);
-    assert!(shifted < 0.03 && gapped > 10.0 * shifted.max(1e-4), "{case}: {shifted} and {gapped}");
-}
-
 fn segments_hold(load: Load) {
     for case in CASES {
         let network = load(case).network().clone();
         embeddings_equal_their_tokens(&network, case);
         other_rows_never_reuse_a_cache(&network, case);
-        positions_are_apart_from_slots(&network, case);
     }
 }
 
@@ -333,12 +321,29 @@ fn text_before_other_rows_is_reused_and_a_prompt_may_end_in_rows() {
 }
 
 #[test]
+fn a_picture_gives_the_same_logits_in_chunks_of_any_size() {
+    let logits = |chunk: usize| {
+        let network = on_cpu("qwen3_5", Kernels::Fast).network().clone();
+        let mut network = Arc::into_inner(network).unwrap();
+        network.chunk = chunk;
+        let [rows, more] = [1, 2].map(|seed| picture(&network, seed));
+        let rows = Embeddings { grid: Some(Grid { rows: 2, columns: 3 }), deepstack: vec![more.rows], ..rows };
+        let mut sequence = Sequence::new(Arc::new(network)).unwrap();
+        let (_, logits) = read(&mut sequence, &[Segment::Tokens(&[1, 2]), Segment::Embeddings(&rows)]);
+        assert_eq!(sequence.contents().next_position(), 5);
+        logits
+    };
+    assert!([1, 2, 4].into_iter().all(|chunk| logits(chunk) == logits(512)));
+}
+
+#[test]
 fn malformed_embeddings_are_refused() {
     let mut sequence = on_cpu("llama", Kernels::Fast);
     let good = picture(sequence.network(), 1);
     let short = Embeddings { rows: good.rows[1..].to_vec(), ..good.clone() };
-    let unplaced = Embeddings { offsets: Vec::new(), ..good.clone() };
-    for bad in [short, unplaced] {
+    let on_grid = |rows| Embeddings { grid: Some(Grid { rows, columns: 3 }), ..good.clone() };
+    let too_deep = Embeddings { deepstack: vec![good.rows.clone(); 99], ..good.clone() };
+    for bad in [short, on_grid(1), on_grid(2), too_deep] {
         let refusal = sequence.step(Segment::Embeddings(&bad), 1, &|| false).unwrap_err();
         assert!(matches!(refusal, Abort::Failed(errors) if errors[0].code == Code::InputInvalid));
     }

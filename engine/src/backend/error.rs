@@ -9,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The device refused memory. A shorter context or a smaller model may fit.
     OutOfMemory(String),
-    /// The caller cancelled the upload of the weights or the check at load.
+    /// The caller cancelled the upload of the weights, the check at load, or a vision tower's pass.
     Cancelled,
     /// The host refused a read, a write, a mapping or a thread.
     Io(String),

@@ -40,6 +40,15 @@ pub enum Pointwise {
     Scale(f32),
     /// `cap · tanh(x / cap)`
     SoftCap(f32),
+    /// GELU in its tanh form.
+    Gelu,
+    /// `x · Φ(x)`, where `Φ` is the normal distribution.
+    ExactGelu,
+    /// A clamp that keeps a NaN.
+    Clamp {
+        least: f32,
+        most: f32,
+    },
 }
 
 pub enum GateUp {

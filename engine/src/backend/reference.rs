@@ -103,6 +103,9 @@ impl Backend for Reference {
         *x = match function {
             Pointwise::Scale(scale) => (&*x * f64::from(scale))?,
             Pointwise::SoftCap(cap) => soft_cap(x, cap)?,
+            Pointwise::Gelu => x.gelu()?,
+            Pointwise::ExactGelu => x.gelu_erf()?,
+            Pointwise::Clamp { least, most } => clamp(x, least, most)?,
         };
         Ok(())
     }

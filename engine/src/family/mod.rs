@@ -23,6 +23,7 @@ mod rope;
 mod sampling;
 mod smollm;
 mod spec;
+pub mod vision;
 
 pub use sampling::advised_sampling;
 use sconce_protocol::{Code, Diagnostic};
@@ -72,6 +73,8 @@ const FAMILIES: &[(&str, Family)] = &[
     ("minimax_m2", minimax::minimax_m2),
     ("phi3", phi::phi3),
     ("smollm3", smollm::smollm3),
+    ("idefics3", smollm::smolvlm),
+    ("smolvlm", smollm::smolvlm),
     ("granite", granite::granite),
     ("granitemoe", granite::granitemoe),
     ("granitemoehybrid", granite::granitemoehybrid),

@@ -1,7 +1,8 @@
-//! SmolLM3: Llama without RoPE in some layers.
+//! SmolLM3, which is Llama without RoPE in some layers, and SmolVLM's language model.
 
 use serde_json::json;
 
+use super::common::text_config;
 use super::llama::llama;
 use super::spec::Spec;
 use crate::checkpoint::Config;
@@ -16,4 +17,11 @@ pub fn smollm3(config: &Config) -> Spec {
     let rotated = rotated.unwrap_or_else(|| (1..=spec.layers.len()).map(|it| !it.is_multiple_of(period)).collect());
     let spec = spec.with_attention(|layer, it| it.rope = rotated[layer].then_some(0));
     if config.flag("use_sliding_window") { spec.with_windows(config, |layer| !rotated[layer]) } else { spec }
+}
+
+/// A wrapper for images around a Llama.
+pub fn smolvlm(config: &Config) -> Spec {
+    let text = text_config(&config.with(json!({ "model_type": "llama" })));
+    text.choice("model_type", &[("llama", ())]);
+    llama(&text.with_defaults(json!({ "num_attention_heads": 32 })))
 }

@@ -18,6 +18,7 @@ mod start;
 pub mod tensors;
 #[cfg(test)]
 mod tests;
+mod vision;
 
 pub use context::{USUAL_CONTEXT, with_room_to_spare};
 pub use cpu::threads;
@@ -26,3 +27,4 @@ pub use draft::LoadedDraft;
 pub use head::own as own_head;
 pub use plan::Plan;
 pub use start::Started;
+pub use vision::TowerPlan;

@@ -11,24 +11,47 @@ const fn name(safetensors: &'static [&'static str], gguf: &'static [&'static str
 }
 
 /// The prefixes that can come before `layers.N`, the embedding and the final norm.
-pub const BODIES: [&str; 5] = ["model.", "language_model.model.", "model.language_model.", "backbone.", ""];
-/// The prefixes of the tensors for images and sound.
-pub const VISION: [&str; 14] = [
+pub const BODIES: [&str; 7] = [
+    "model.",
+    "language_model.model.",
+    "model.language_model.",
+    "model.text_model.",
+    "language_model.",
+    "backbone.",
+    "",
+];
+/// The prefixes of a vision tower's tensors, and of those for sound. Either may follow `model.`.
+const VISION: [&str; 15] = [
     "embed_vision.",
     "vision_embedder.",
-    "audio_tower.",
-    "embed_audio.",
-    "a.",
     "vision_tower.",
     "vision_model.",
     "visual.",
+    "language_model.visual.",
     "multi_modal_projector.",
     "mm_projector.",
+    "connector.",
     "siglip2.",
     "merger.",
+    "vit_merger.",
+    "vpm.",
     "v.",
     "mm.",
 ];
+const SOUND: [&str; 4] = ["audio_tower.", "embed_audio.", "a.", "mm.a."];
+
+fn is_under(name: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| name.strip_prefix("model.").unwrap_or(name).starts_with(prefix))
+}
+
+pub fn is_vision(name: &str) -> bool {
+    is_under(name, &VISION) && !is_sound(name)
+}
+
+pub fn is_sound(name: &str) -> bool {
+    is_under(name, &SOUND)
+}
+
 /// The endings of tensors that healthy checkpoints have and the decoder does not need: scales for activations and
 /// caches, and derived tables. GGUF's RoPE factors are read with the config.
 pub const NEEDLESS: [&str; 7] = [

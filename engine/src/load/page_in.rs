@@ -7,7 +7,7 @@ use super::device::{Placement, add_draft_head};
 use crate::backend::Mlp;
 use crate::job::{Abort, Job};
 use crate::model::weights::{DraftHead, stored_bytes};
-use crate::weights::Linear;
+use crate::weights::{Bytes, Linear};
 
 const PAGE_BYTES: usize = 4096;
 
@@ -45,9 +45,7 @@ pub fn page_in(plan: &Plan, job: &mut Job<'_>) -> Result<(), Abort> {
             }
         }
         if has_room || !on_gpu {
-            for plane in planes() {
-                std::hint::black_box(plane.iter().step_by(PAGE_BYTES).fold(0, |all, byte| all ^ byte));
-            }
+            planes().for_each(touch);
         }
     }
     // The groups leave out the embedding tables and some small matrices.
@@ -59,6 +57,11 @@ pub fn page_in(plan: &Plan, job: &mut Job<'_>) -> Result<(), Abort> {
         matrix.prepare(report.threads)?;
     }
     Ok(())
+}
+
+/// Reads one byte of each page, which brings the plane into memory.
+pub fn touch(plane: &Bytes) {
+    std::hint::black_box(plane.iter().step_by(PAGE_BYTES).fold(0, |all, byte| all ^ byte));
 }
 
 fn groups(plan: &Plan) -> Vec<Group<'_>> {

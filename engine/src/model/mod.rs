@@ -26,6 +26,7 @@ mod shared_backend;
 pub mod state;
 #[cfg(test)]
 mod tests;
+pub mod vision;
 pub mod weights;
 
 pub use costs::{StepCosts, WIDEST_DRAFT_STEP};

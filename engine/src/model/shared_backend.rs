@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use sconce_protocol::{Device, Diagnostic};
 
 use super::decoder::{AnyDecoder, Decoder};
+use super::vision::pass::{self, Work};
 use super::{Network, device_errors};
 use crate::backend::check::Workload;
 use crate::backend::{Adapted, Backend, Boundary, Cpu, Fallback, Result};
@@ -19,13 +20,16 @@ pub struct SharedBackend {
     pub hardware: String,
     /// Set if the back end splits a network between a GPU and the CPU.
     pub split: Option<Boundary>,
+    /// The bytes that were free for models on the GPU when it was opened. It is zero for the CPU.
+    pub gpu_bytes: u64,
     batch_invariant: bool,
 }
 
 impl SharedBackend {
     pub fn new(backend: impl Backend, device: Device, hardware: String, split: Option<Boundary>) -> Self {
         let batch_invariant = (&backend as &dyn Any).is::<Cpu>();
-        Self { backend: Arc::new(Mutex::new(Adapted::new(backend))), device, hardware, split, batch_invariant }
+        let backend = Arc::new(Mutex::new(Adapted::new(backend)));
+        Self { backend, device, hardware, split, gpu_bytes: 0, batch_invariant }
     }
 
     /// Whether a token's logits have the same bits in a step of any width. Only the CPU's fast kernels promise that.
@@ -51,17 +55,22 @@ impl SharedBackend {
         self.backend.clone().new_decoder(network)
     }
 
+    pub(super) fn run_tower(&self, work: &Work, progress: &mut dyn FnMut(usize)) -> Result<Vec<Vec<f32>>> {
+        self.backend.run_tower(work, progress)
+    }
+
     #[cfg(test)]
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.backend, &other.backend)
     }
 }
 
-/// Hides the type of a back end, so that only the decoder is generic.
+/// Hides the type of a back end, so that only the decoder and the vision tower are generic.
 trait AnyBackend: Send + Sync {
     fn add_weights(&self, workload: &Workload) -> Result<Vec<Fallback>>;
     fn new_fallbacks(&self) -> Vec<Fallback>;
     fn new_decoder(self: Arc<Self>, network: &Network) -> Result<Box<dyn AnyDecoder>>;
+    fn run_tower(&self, work: &Work, progress: &mut dyn FnMut(usize)) -> Result<Vec<Vec<f32>>>;
 }
 
 impl<B: Backend> AnyBackend for Mutex<Adapted<B>> {
@@ -76,6 +85,10 @@ impl<B: Backend> AnyBackend for Mutex<Adapted<B>> {
     fn new_decoder(self: Arc<Self>, network: &Network) -> Result<Box<dyn AnyDecoder>> {
         lock(&self).has_adapter |= network.has_adapter;
         Ok(Box::new(Decoder::new(self, network)?))
+    }
+
+    fn run_tower(&self, work: &Work, progress: &mut dyn FnMut(usize)) -> Result<Vec<Vec<f32>>> {
+        pass::run(&*lock(self), work, progress)
     }
 }
 

@@ -13,18 +13,48 @@ pub fn add(set: InstructionSet, x: &mut [f32], y: &[f32], scale: f32) {
 }
 
 pub fn map(set: InstructionSet, x: &mut [f32], function: Pointwise) {
+    vectorized!(set, |isa| {
+        let (whole, rest) = x.as_chunks_mut::<8>();
+        for eight in whole {
+            *eight = isa.to_array(mapped(isa, isa.load(eight), function));
+        }
+        for x in rest {
+            *x = isa.to_array(mapped(isa, isa.splat(*x), function))[0];
+        }
+    })
+}
+
+#[inline(always)]
+fn mapped<I: Isa>(isa: I, x: I::Floats, function: Pointwise) -> I::Floats {
     match function {
-        Pointwise::Scale(scale) => x.iter_mut().for_each(|x| *x *= scale),
-        Pointwise::SoftCap(cap) => vectorized!(set, |isa| {
-            let (whole, rest) = x.as_chunks_mut::<8>();
-            for eight in whole {
-                *eight = isa.to_array(capped(isa, isa.load(eight), cap));
-            }
-            for x in rest {
-                *x = isa.to_array(capped(isa, isa.splat(*x), cap))[0];
-            }
-        }),
+        Pointwise::Scale(scale) => isa.mul(x, isa.splat(scale)),
+        Pointwise::SoftCap(cap) => capped(isa, x, cap),
+        Pointwise::Gelu => gelu(isa, x),
+        Pointwise::ExactGelu => exact_gelu(isa, x),
+        Pointwise::Clamp { least, most } => isa.at_most(isa.at_least(x, isa.splat(least)), isa.splat(most)),
     }
+}
+
+#[inline(always)]
+fn gelu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+    // Half of `1 + tanh(u)` is `sigmoid(2u)`.
+    const SLOPE: f32 = -std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    let factor = isa.mul_add(isa.mul(x, x), isa.splat(0.044715 * SLOPE), isa.splat(SLOPE));
+    over_one_plus_exp(isa, x, isa.mul(x, factor))
+}
+
+/// `relu(x) − |x| · Φ(−|x|)`. The tail of `Φ` is formula 26.2.17 of Abramowitz and Stegun, whose error is under 1e-7.
+#[inline(always)]
+fn exact_gelu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+    const DENSITY_AT_ZERO: f32 = 0.398_942_3;
+    let size = isa.abs(x);
+    let t = isa.div(isa.splat(1.0), isa.mul_add(size, isa.splat(0.231_641_9), isa.splat(1.0)));
+    let mut series = isa.zero();
+    for coefficient in [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53] {
+        series = isa.mul(isa.add(series, isa.splat(coefficient * DENSITY_AT_ZERO)), t);
+    }
+    let tail = isa.mul(series, isa.exp(isa.mul(isa.mul(x, x), isa.splat(-0.5))));
+    isa.sub(isa.at_least(x, isa.zero()), isa.mul(size, tail))
 }
 
 /// `cap · tanh(x / cap)`
@@ -93,12 +123,7 @@ pub fn gate(set: InstructionSet, gate: &mut [f32], up: &[f32], gating: Gating) {
 fn gated<I: Isa>(isa: I, gate: I::Floats, up: I::Floats, gating: Gating) -> I::Floats {
     match gating {
         Gating::Silu => isa.mul(swish(isa, gate, 1.0), up),
-        Gating::Gelu => {
-            // Half of `1 + tanh(u)` is `sigmoid(2u)`.
-            const SLOPE: f32 = -std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-            let factor = isa.mul_add(isa.mul(gate, gate), isa.splat(0.044715 * SLOPE), isa.splat(SLOPE));
-            isa.mul(over_one_plus_exp(isa, gate, isa.mul(gate, factor)), up)
-        }
+        Gating::Gelu => isa.mul(gelu(isa, gate), up),
         Gating::Sigmoid => over_one_plus_exp(isa, up, isa.sub(isa.zero(), gate)),
         Gating::Relu => isa.mul(isa.at_least(gate, isa.zero()), up),
         Gating::Product => isa.mul(gate, up),

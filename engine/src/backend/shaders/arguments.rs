@@ -28,6 +28,12 @@ arguments! {
     const GATE_SHIFTED = 4;
     const GATE_RELU = 5;
     const GATE_PRODUCT = 6;
+
+    const MAP_SCALE = 0;
+    const MAP_SOFT_CAP = 1;
+    const MAP_GELU = 2;
+    const MAP_EXACT_GELU = 3;
+    const MAP_CLAMP = 4;
     ---
     struct Items { count: usize }
 
@@ -43,7 +49,8 @@ arguments! {
 
     struct AddArgs { count: usize, period: usize, scale: f32 }
 
-    struct MapArgs { count: usize, factor: f32, capped: bool }
+    /// An elementwise function. `first` is its factor, its cap or its lower bound, and `second` its upper bound.
+    struct MapArgs { count: usize, kind: usize, first: f32, second: f32 }
 
     /// A gated activation. `stride` is 2 where gate and up are interleaved, and otherwise 1.
     struct Gate { kind: usize, alpha: f32, limit: f32, stride: usize }

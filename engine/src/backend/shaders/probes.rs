@@ -82,6 +82,14 @@ fn activations<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random) -> Res
             Ok([backend.download(&backend.tokens(&joined, 1..3)?)?, backend.download(&joined)?].concat())
         })?;
     }
+    for function in [Pointwise::Gelu, Pointwise::ExactGelu, Pointwise::Clamp { least: -0.5, most: 1.5 }] {
+        probe!(checker, format!("the function {function:?}"), |backend| {
+            let mut x = backend.upload(&x, width)?;
+            backend.map(&mut x, Pointwise::Scale(3.0))?;
+            backend.map(&mut x, function)?;
+            backend.download(&x)
+        })?;
+    }
     let limited = [Gating::ClippedSilu { limit: 0.2 }, Gating::Shifted { alpha: 1.7, limit: 0.5 }];
     for gating in
         [Gating::Silu, Gating::Gelu, Gating::Sigmoid, Gating::Relu, Gating::Product].into_iter().chain(limited)

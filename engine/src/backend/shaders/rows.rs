@@ -1,6 +1,9 @@
 //! Operations that read only activations and norms.
 
-use super::arguments::{AddArgs, CopyArgs, Gate, Gated, Items, MapArgs, NormArgs, RopeLayout};
+use super::arguments::{
+    AddArgs, CopyArgs, Gate, Gated, Items, MAP_CLAMP, MAP_EXACT_GELU, MAP_GELU, MAP_SCALE, MAP_SOFT_CAP, MapArgs,
+    NormArgs, RopeLayout,
+};
 use super::driver::Driver;
 use super::memory::{Memory, Rows};
 use super::source::Shader;
@@ -83,8 +86,14 @@ impl<D: Driver> Gpu<D> {
     }
 
     pub(super) fn map_values(&self, x: &Rows<D>, function: Pointwise) -> Result<()> {
-        let (Pointwise::Scale(factor) | Pointwise::SoftCap(factor)) = function;
-        let mapping = MapArgs { count: x.count(), factor, capped: matches!(function, Pointwise::SoftCap(_)) };
+        let (kind, first, second) = match function {
+            Pointwise::Scale(factor) => (MAP_SCALE, factor, 0.0),
+            Pointwise::SoftCap(cap) => (MAP_SOFT_CAP, cap, 0.0),
+            Pointwise::Gelu => (MAP_GELU, 0.0, 0.0),
+            Pointwise::ExactGelu => (MAP_EXACT_GELU, 0.0, 0.0),
+            Pointwise::Clamp { least, most } => (MAP_CLAMP, least, most),
+        };
+        let mapping = MapArgs { count: x.count(), kind, first, second };
         self.run_items(Shader::Map, x.count(), vec![by_value(mapping)?, x.bind()])
     }
 

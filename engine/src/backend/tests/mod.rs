@@ -98,6 +98,8 @@ on_each_target!(
     the_delta_rule_matches_the_reference_across_steps,
     the_scan_and_its_norm_match_the_reference_across_steps,
     attention_matches_the_reference,
+    attention_within_a_view_or_its_windows_matches_the_reference,
+    activations_and_clamps_match_the_reference,
     the_indexer_scores_like_the_reference,
 );
 
@@ -441,6 +443,36 @@ fn attention_matches_the_reference(target: Target) {
             backend
                 .download(&backend.attend(&queries, &refilled(backend, shape, &keys, &values), &how).unwrap())
                 .unwrap()
+        });
+    }
+}
+
+/// A tower's heads are 72 wide, and its queries come in chunks that all see the same positions.
+fn attention_within_a_view_or_its_windows_matches_the_reference(target: Target) {
+    let mut rng = Rng::with_seed(14);
+    let (shape, length) = (CacheShape { heads: 2, key_width: 72, values: Values::Own(72) }, 276);
+    let (keys, values) = (random(&mut rng, length * 2 * 72), random(&mut rng, length * 2 * 72));
+    for (tokens, block, window) in [(37, length, None), (1, length, None), (36, 4, Some(4)), (92, 46, Some(46))] {
+        let queries = random(&mut rng, tokens * 2 * 72);
+        let position = length - tokens;
+        let how = Attend { position, block, scale: 0.4, soft_cap: None, window, sinks: None, selection: None };
+        compare!(target, 3e-3, format!("{tokens} queries in blocks of {block}"), |backend| {
+            let (queries, cache) =
+                (backend.upload(&queries, 2 * 72).unwrap(), refilled(backend, shape, &keys, &values));
+            backend.download(&backend.attend(&queries, &cache, &how).unwrap()).unwrap()
+        });
+    }
+}
+
+fn activations_and_clamps_match_the_reference(target: Target) {
+    // The two forms of GELU differ by up to 5e-4, which is far more than is tolerated here.
+    let x: Vec<f32> = (-301..302).map(|step| step as f32 / 50.0).chain([-1e4, -60.0, -0.0]).collect();
+    let open = Pointwise::Clamp { least: f32::NEG_INFINITY, most: f32::INFINITY };
+    for function in [Pointwise::Gelu, Pointwise::ExactGelu, Pointwise::Clamp { least: -0.5, most: 2.0 }, open] {
+        compare!(target, 1e-6, format!("{function:?}"), |backend| {
+            let mut x = backend.upload(&x, x.len() / 2).unwrap();
+            backend.map(&mut x, function).unwrap();
+            backend.download(&x).unwrap()
         });
     }
 }

@@ -47,7 +47,7 @@ impl AdapterPlan {
             findings.add(Diagnostic::new(Code::AdapterMismatch, "general.architecture", message, hint));
             return None;
         }
-        let left_out = adapter.tensors.leave_out(|module| names::VISION.iter().any(|it| module.starts_with(it)));
+        let left_out = adapter.tensors.leave_out(|module| names::is_vision(module) || names::is_sound(module));
 
         let faults = Findings::default();
         let mut fit = Fit::new(&mut adapter, model.gguf_architecture(), &faults);

@@ -24,13 +24,15 @@ impl<G: Backend + GpuBackend> AnyGpu for G {
     }
 
     fn into_shared(self: Box<Self>, device: Device, rest: Option<(Cpu, Boundary)>) -> SharedBackend {
-        let hardware = self.info().name.clone();
-        match rest {
+        let (hardware, gpu_bytes) = (self.info().name.clone(), self.info().working_set);
+        let mut shared = match rest {
             Some((cpu, boundary)) => {
                 SharedBackend::new(Split::new(*self, cpu, boundary), device, hardware, Some(boundary))
             }
             None => SharedBackend::new(*self, device, hardware, None),
-        }
+        };
+        shared.gpu_bytes = gpu_bytes;
+        shared
     }
 }
 

@@ -8,8 +8,7 @@ mod placement;
 mod tests;
 
 pub use gpu::OpenGpu;
-use placement::WORKING_MEMORY_FACTOR;
-pub use placement::{Placement, add_draft_head};
+pub use placement::{Placement, WORKING_MEMORY_FACTOR, add_draft_head};
 use sconce_protocol::{Code, Diagnostic, Division, HintPhrase, LoadOptions, LoadReport, Memory, format_bytes};
 
 use super::context::{Fit, with_room_to_spare};

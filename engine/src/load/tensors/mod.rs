@@ -156,8 +156,6 @@ fn report_leftovers(layout: &Layout, spec: &Spec) {
     let (store, layers_prefix) = (layout.top.store, layout.layers_prefix.as_str());
     let layers = spec.layers.len();
     let layer_of = |name: &str| name.strip_prefix(layers_prefix)?.split('.').next()?.parse::<usize>().ok();
-    let is_vision =
-        |name: &str| names::VISION.iter().any(|it| name.strip_prefix("model.").unwrap_or(name).starts_with(it));
     let mtp_prefix = |name: &str| Some(names::MTP.into_iter().find(|it| name.starts_with(it))?.trim_end_matches('.'));
     // Only the config can tell the MTP layers of a family whose head sconce does not know.
     let is_trailing_mtp = |index| {
@@ -168,12 +166,13 @@ fn report_leftovers(layout: &Layout, spec: &Spec) {
     let is_mtp = |name: &str| mtp_prefix(name).is_some() || layer_of(name).is_some_and(is_trailing_mtp);
     let head = head::MtpPlace::find(layout, spec);
     let left = leftovers(store).filter(|name| !head.as_ref().is_some_and(|head| head.holds(name)));
-    let (vision, left): (Vec<_>, Vec<_>) = left.partition(|name| is_vision(name));
+    // The tower's plan accounts for its own tensors.
+    let (sound, left): (Vec<_>, Vec<_>) =
+        left.filter(|name| !names::is_vision(name)).partition(|name| names::is_sound(name));
     let (mtp, unused): (Vec<_>, Vec<_>) = left.into_iter().partition(|name| is_mtp(name));
 
-    if let Some(first) = vision.first() {
-        let message =
-            format!("The parts for images or sound ({} tensors) were left out; the model runs on text.", vision.len());
+    if let Some(first) = sound.first() {
+        let message = format!("The parts for sound ({} tensors) were left out.", sound.len());
         store.findings.add(Diagnostic::new(Code::VisionIgnored, first.split('.').next().unwrap_or(first), message, ""));
     }
     if let Some(first) = mtp.first() {

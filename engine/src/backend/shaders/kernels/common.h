@@ -28,13 +28,17 @@ inline float clipped(float x, float least, float most) {
     return x < least ? least : (x > most ? most : x);
 }
 
+inline float tanh_gelu(float x) {
+    // (1 + tanh z) / 2 is the logistic of 2z.
+    return x * logistic(1.5957691216f * (x + 0.044715f * x * x * x));
+}
+
 inline float apply_gate(constant Gate& how, float gate, float up) {
     if (how.kind == GATE_SILU) {
         return gate * logistic(gate) * up;
     }
     if (how.kind == GATE_GELU) {
-        // (1 + tanh z) / 2 is the logistic of 2z.
-        return gate * logistic(1.5957691216f * (gate + 0.044715f * gate * gate * gate)) * up;
+        return tanh_gelu(gate) * up;
     }
     if (how.kind == GATE_SIGMOID) {
         return logistic(gate) * up;

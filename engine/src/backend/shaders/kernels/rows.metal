@@ -15,10 +15,28 @@ kernel void add_scaled(constant AddArgs& a, OUT(float) x, IN(float) y, POSITION)
     }
 }
 
+// `relu(x) − |x| · Φ(−|x|)`. Metal has no `erf`, so the tail of `Φ` is formula 26.2.17 of Abramowitz and Stegun.
+inline float exact_gelu(float x) {
+    float size = x < 0.0f ? -x : x;
+    float t = 1.0f / (1.0f + 0.2316419f * size);
+    float series = t * (0.31938153f + t * (-0.35656378f + t * (1.7814779f + t * (-1.8212559f + t * 1.3302745f))));
+    return (x < 0.0f ? 0.0f : x) - size * series * 0.3989423f * exp(-0.5f * x * x);
+}
+
 kernel void map_values(constant MapArgs& a, OUT(float) x, POSITION) {
     if (ITEM < a.count) {
         float value = x[ITEM];
-        x[ITEM] = a.factor * (a.capped != 0u ? precise::tanh(value / a.factor) : value);
+        if (a.kind == MAP_SCALE) {
+            x[ITEM] = a.first * value;
+        } else if (a.kind == MAP_SOFT_CAP) {
+            x[ITEM] = a.first * precise::tanh(value / a.first);
+        } else if (a.kind == MAP_GELU) {
+            x[ITEM] = tanh_gelu(value);
+        } else if (a.kind == MAP_EXACT_GELU) {
+            x[ITEM] = exact_gelu(value);
+        } else {
+            x[ITEM] = clipped(value, a.first, a.second);
+        }
     }
 }
 

@@ -113,8 +113,8 @@ fn regions_join_what_touches_within_the_largest_buffer() {
 
 #[test]
 fn arguments_are_declared_as_they_are_sent() {
-    assert!(declarations().contains("struct MapArgs { uint count; float factor; uint capped; };"));
-    assert_eq!(MapArgs { count: 7, factor: 1.0, capped: true }.words().unwrap(), [7, 0x3F80_0000, 1]);
+    assert!(declarations().contains("struct MapArgs { uint count; uint kind; float first; float second; };"));
+    assert_eq!(MapArgs { count: 7, kind: 1, first: 1.0, second: 0.0 }.words().unwrap(), [7, 1, 0x3F80_0000, 0]);
     assert!(Items { count: 1 << 32 }.words().is_err());
 }
 

@@ -28,6 +28,7 @@ mod generate;
 mod job;
 mod load;
 mod model;
+pub mod picture;
 #[doc(hidden)]
 pub mod preflight;
 #[doc(hidden)]

@@ -50,6 +50,7 @@ pub enum Code {
     KernelFallback,
     MemoryShort,
     MtpLayersIgnored,
+    ProjectorMismatch,
     QuantBiasesMismatch,
     QuantLayoutMismatch,
     QuantMethodUnsupported,
@@ -71,6 +72,10 @@ pub enum Code {
     InternalError,
     ModelChanged,
     NonFiniteLogits,
+    PictureAnimated,
+    PictureDamaged,
+    PictureTooLarge,
+    PictureUnsupported,
     ReplyCut,
     ReplyRepeats,
     TemplateFailed,
@@ -79,6 +84,7 @@ pub enum Code {
     TokenizerGuessed,
     TokenizerMissing,
     TokenizerUnusable,
+    VisionUnavailable,
 
     // Finding models, and the user's own files.
     DownloadDelayed,
@@ -108,6 +114,7 @@ impl Code {
             | Self::IndexStale
             | Self::IndexerAbsent
             | Self::MtpLayersIgnored
+            | Self::PictureAnimated
             | Self::TokenWithheld
             | Self::TokenizerMissing
             | Self::VisionIgnored => Severity::Note,

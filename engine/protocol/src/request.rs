@@ -211,6 +211,9 @@ pub enum ScoreInput {
     Tokens(Vec<u32>),
     /// Plain text, which is tokenized with the tokenizer's start tokens and without a chat template.
     Text(String),
+    /// A conversation, which may have pictures. The tokens are the prompt that `Reply` would read with these options.
+    /// A picture's rows count as its placeholder token.
+    Messages { messages: Vec<Message>, options: Box<ReplyOptions> },
 }
 
 /// The sizes of a benchmark, in tokens, as in `llama-bench`.

@@ -455,7 +455,16 @@ fn attention_within_a_view_or_its_windows_matches_the_reference(target: Target) 
     for (tokens, block, window) in [(37, length, None), (1, length, None), (36, 4, Some(4)), (92, 46, Some(46))] {
         let queries = random(&mut rng, tokens * 2 * 72);
         let position = length - tokens;
-        let how = Attend { position, block, scale: 0.4, soft_cap: None, window, sinks: None, selection: None };
+        let how = Attend {
+            position,
+            block,
+            two_way_end: 0,
+            scale: 0.4,
+            soft_cap: None,
+            window,
+            sinks: None,
+            selection: None,
+        };
         compare!(target, 3e-3, format!("{tokens} queries in blocks of {block}"), |backend| {
             let (queries, cache) =
                 (backend.upload(&queries, 2 * 72).unwrap(), refilled(backend, shape, &keys, &values));

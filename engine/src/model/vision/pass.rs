@@ -173,6 +173,7 @@ impl<B: Backend> Pass<'_, B> {
         let how = |position, block, window| Attend {
             position,
             block,
+            two_way_end: 0,
             scale: self.work.spec.blocks.scale,
             soft_cap: None,
             window,

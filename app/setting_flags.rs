@@ -7,7 +7,7 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint, value_parser};
 use sconce_protocol::SamplerField;
 use sconce_session::Settings;
-use sconce_session::settings::{self, DEVICES, Kind, Phase, SWITCH, Setting, THINK_MODES};
+use sconce_session::settings::{self, DEVICES, Kind, PICTURE_DETAILS, Phase, SWITCH, Setting, THINK_MODES};
 
 const SAMPLING_HEADING: &str = "Sampling (`sconce inspect MODEL` shows the defaults)";
 
@@ -76,6 +76,7 @@ fn flag(setting: Setting) -> Arg {
         Kind::Count { least, most, .. } => flag.value_name("N").value_parser(between(least, most)),
         Kind::Switch(_) => flag.value_name("SWITCH").value_parser(SWITCH),
         Kind::Think => flag.value_name("THINK").value_parser(THINK_MODES),
+        Kind::PictureDetail => flag.value_name("DETAIL").value_parser(PICTURE_DETAILS),
         Kind::Device => flag.value_name("DEVICE").value_parser(DEVICES),
         Kind::Sampler(sampler) => match sampler.field {
             SamplerField::Real(..) => flag.value_name("X").value_parser(value_parser!(f32)),

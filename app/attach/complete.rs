@@ -158,7 +158,8 @@ mod tests {
              .env .github/ci.yml target/main.d server.key",
         );
         tree.write(".gitignore", "target/");
-        tree.write("main.png", b"\x89PNG\r\n\x1a\n\0\0");
+        tree.write("main.gz", b"\x1f\x8b\x08\0\0");
+        tree.write("logo.png", b"\x89PNG\r\n\x1a\n\0\0");
         tree
     }
 
@@ -172,12 +173,13 @@ mod tests {
             ("chatview", "src/chat/view.rs"),
             ("chat", "src/chat/"),
             ("./s/names", "./src/domain/names.rs"),
+            ("logo", "logo.png"),
             ("fé", "docs/café.md"),
         ] {
             assert_eq!(listing.matching(typed)[0], best, "{typed}");
         }
         assert_eq!(listing.matching("src/")[..4], ["src/", "src/chat/", "src/domain/", "src/main.rs"]);
-        assert_eq!(listing.matching("")[..3], ["README.md", "docs/", "src/"]);
+        assert_eq!(listing.matching("")[..3], ["README.md", "docs/", "logo.png"]);
         assert!(listing.matching("src/main.rs:1-2").is_empty());
     }
 
@@ -185,7 +187,7 @@ mod tests {
     fn what_a_folder_leaves_out_is_offered_only_once_it_is_spelled_out() {
         let tree = project();
         let listing = Listing::of(tree.root(), INDEX_ENTRIES);
-        for typed in ["env", ".en", "ciyml", "target", "serverkey", "png"] {
+        for typed in ["env", ".en", "ciyml", "target", "serverkey", "gz"] {
             assert_eq!(listing.matching(typed), [""; 0], "{typed}");
         }
         assert_eq!(listing.matching(".gith"), [".github/"]);

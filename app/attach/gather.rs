@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 
 use sconce_engine::Control;
 use sconce_session::format::count;
-use sconce_session::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range};
+use sconce_session::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, PICTURES_PER_MESSAGE, Range};
 
-use super::CANCELLED;
 use super::glob::Pattern;
 use super::names::Names;
 use super::pipe::Pipe;
-use super::read::{self, ALL_LINES};
+use super::read::{self, ALL_LINES, Reading};
 use super::size::Tally;
 use super::target::Target;
 use super::walk::{Entry, Kind, UNREADABLE, Walk};
+use super::{CANCELLED, refused};
 use crate::documents::{self, Refusal};
 
 /// The most files and folders that one folder or glob may come to, with those that are left out.
@@ -28,6 +28,8 @@ const ENTRIES_PAST_LIMIT: usize = 5_000;
 /// Beside such files, HTML is a program's source.
 const CODE_EXTENSIONS: [&str; 14] =
     ["cs", "css", "go", "java", "js", "jsx", "mjs", "php", "py", "rb", "rs", "scss", "ts", "tsx"];
+/// The reason for leaving out a picture that a folder holds beside its text.
+const PICTURE: &str = "picture";
 
 /// Reads what `typed` names, in that order and each file once. A file that is named outright is taken, or else the whole
 /// request fails. What a folder or a glob leaves out is listed.
@@ -68,11 +70,8 @@ fn gather_targets(
     if survey.tally.is_over_limit() {
         return Err(survey.tally.refusal(subject, !survey.has_unweighed));
     }
+    survey.choose_pictures()?;
     survey.read()
-}
-
-fn refused(typed: &str, reason: &str) -> String {
-    format!("{typed} cannot be attached: {reason}.")
 }
 
 /// A file that is to be read.
@@ -84,9 +83,16 @@ struct Candidate<'a> {
     group: Option<usize>,
     /// Whether the file is HTML that is wanted as it is written.
     is_source: bool,
+    is_picture: bool,
     /// The name under which its size is counted.
     part: String,
     pipe: Option<Pipe>,
+}
+
+impl<'a> Candidate<'a> {
+    fn new(typed: &'a str, path: PathBuf, part: String) -> Self {
+        Self { typed, path, range: None, group: None, is_source: false, is_picture: false, part, pipe: None }
+    }
 }
 
 /// What has been found so far.
@@ -140,11 +146,14 @@ impl<'a> Survey<'a> {
         let part = self.names.short(&path);
         // The files of `/proc` have no size, and reading one twice may lose its text.
         let size = crate::files::size(&path).filter(|&size| size > 0 && range.is_none());
-        match size.filter(|_| read::sniff(&path).is_ok_and(|kind| kind == documents::Kind::Text)) {
-            Some(size) => self.tally.add(&part, size),
-            None => self.has_unweighed = true,
+        let kind = size.and_then(|_| read::sniff(&path).ok());
+        match kind.zip(size) {
+            Some((documents::Kind::Text, size)) => self.tally.add(&part, size),
+            Some((documents::Kind::Picture, _)) => {}
+            _ => self.has_unweighed = true,
         }
-        self.candidates.push(Candidate { typed, path, range, group: None, is_source: false, part, pipe: None });
+        let is_picture = kind == Some(documents::Kind::Picture);
+        self.candidates.push(Candidate { range, is_picture, ..Candidate::new(typed, path, part) });
     }
 
     fn add_pipe(&mut self, typed: &'a str, pipe: Pipe) -> Result<(), String> {
@@ -154,7 +163,7 @@ impl<'a> Survey<'a> {
         let (path, range) = (pipe.name(), pipe.range);
         let part = self.names.short(&path);
         self.has_unweighed = true;
-        self.candidates.push(Candidate { typed, path, range, group: None, is_source: false, part, pipe: Some(pipe) });
+        self.candidates.push(Candidate { range, pipe: Some(pipe), ..Candidate::new(typed, path, part) });
         Ok(())
     }
 
@@ -221,11 +230,11 @@ impl<'a> Survey<'a> {
         if self.named.contains(&canonical) {
             return;
         }
-        let size = match entry.kind {
+        let weighed = match entry.kind {
             Kind::LeftOut(reason) | Kind::NotSearched(reason) => Err(reason),
             _ => weigh(&path),
         };
-        match size {
+        match weighed {
             Err(reason) => {
                 group.reasons.push(reason);
                 self.left_out.insert(self.name(&path, entry.is_folder), reason);
@@ -235,14 +244,15 @@ impl<'a> Survey<'a> {
                     self.left_out.insert(self.name(&path, false), "link to an attached file");
                 }
             }
-            Ok(size) => {
+            Ok((kind, size)) => {
                 let top = typed_root.join(entry.relative.iter().next().unwrap_or_default());
                 let part = self.name(&top, top != path);
-                self.tally.add(&part, size.unwrap_or(0));
-                self.has_unweighed |= size.is_none();
+                self.tally.add(&part, if kind == documents::Kind::Text { size } else { 0 });
+                self.has_unweighed |= kind == documents::Kind::Document;
+                let is_picture = kind == documents::Kind::Picture;
                 let is_source = entry.is_in_repository && may_be_source(&path);
                 let (typed, group) = (group.typed, Some(self.groups.len()));
-                self.candidates.push(Candidate { typed, path, range: None, group, is_source, part, pipe: None });
+                self.candidates.push(Candidate { group, is_source, is_picture, ..Candidate::new(typed, path, part) });
             }
         }
     }
@@ -251,21 +261,42 @@ impl<'a> Survey<'a> {
         self.names.short(path) + if is_folder { "/" } else { "" }
     }
 
+    /// Leaves out the pictures that were merely found, unless there is nothing but pictures to attach. A project's icons
+    /// would take long to read, and would keep its text from a model that cannot see.
+    fn choose_pictures(&mut self) -> Result<(), String> {
+        let has_text = self.candidates.iter().any(|file| !file.is_picture);
+        let is_unwanted = |file: &mut Candidate| {
+            has_text && file.is_picture && file.group.is_some() && !asks_for_pictures(file.typed)
+        };
+        for file in self.candidates.extract_if(.., is_unwanted) {
+            self.left_out.insert(self.names.short(&file.path), PICTURE);
+            if let Some(index) = file.group {
+                self.groups[index].reasons.push(PICTURE);
+            }
+        }
+        let pictures = self.candidates.iter().filter(|file| file.is_picture).count();
+        if pictures > PICTURES_PER_MESSAGE {
+            let reason = format!("there are {} pictures, and a message takes {PICTURES_PER_MESSAGE}", count(pictures));
+            return Err(refused(self.subject, &reason));
+        }
+        Ok(())
+    }
+
     fn read(mut self) -> Result<Gathered, String> {
         let mut gathered = Gathered::default();
         let mut tally = Tally::default();
         let mut unread = self.candidates.len();
-        for Candidate { typed, path, range, group, is_source, part, pipe } in self.candidates {
+        for Candidate { typed, path, range, group, is_source, part, pipe, .. } in self.candidates {
             let is_found = group.is_some();
             unread -= 1;
             let name = self.names.short(&path);
             let read = if is_found { read::read_unless_secret } else { read::read };
-            let document = match &pipe {
+            let reading = match &pipe {
                 Some(pipe) => pipe.read(self.control),
                 None => read(&path, range.or(is_source.then_some(ALL_LINES)), self.control),
             };
             let group = group.map(|index| &mut self.groups[index]);
-            let document = match (document, group) {
+            let Reading { document, picture } = match (reading, group) {
                 (Err(Refusal::Cancelled), _) => return Err(CANCELLED.to_owned()),
                 (Err(Refusal::Refused { reason, .. }), None) => return Err(refused(typed, &reason)),
                 (Err(Refusal::Refused { kind, .. }), Some(group)) => {
@@ -273,7 +304,7 @@ impl<'a> Survey<'a> {
                     self.left_out.insert(name, kind);
                     continue;
                 }
-                (Ok(document), _) => document,
+                (Ok(reading), _) => reading,
             };
             tally.add(&part, document.text.len() as u64);
             if tally.is_over_limit() {
@@ -288,12 +319,13 @@ impl<'a> Survey<'a> {
                 range,
                 document: document.extracted_from,
                 group: is_found.then(|| typed.to_owned()),
+                picture,
                 text: document.text,
                 is_fresh: true,
                 ..Attachment::default()
             });
         }
-        // A shell's `*` names folders of pictures too, so one that gives nothing is an error only if all do.
+        // A shell's `*` names folders of binary files too, so one that gives nothing is an error only if all do.
         if let Some(group) = self.groups.first().filter(|_| gathered.files.is_empty()) {
             return Err(all_left_out(group));
         }
@@ -303,17 +335,23 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// The size of a file's text, which is unknown for a document. The error is the reason to leave the file out.
-fn weigh(path: &Path) -> Result<Option<u64>, &'static str> {
+/// Whether `typed` is a glob that ends in a picture's extension, as `*.png` and `*.{md,jpg}` do.
+fn asks_for_pictures(typed: &str) -> bool {
+    let name = typed.rsplit('/').next().unwrap_or(typed).to_lowercase();
+    let mut words = name.split(['.', '{', ',', '}']).skip(1);
+    super::glob::is_glob(typed) && words.any(|word| documents::PICTURE_EXTENSIONS.contains(&word))
+}
+
+/// The kind of a file and its size. The error is the reason to leave the file out.
+fn weigh(path: &Path) -> Result<(documents::Kind, u64), &'static str> {
     let size = fs::metadata(path).map_err(|_| UNREADABLE)?.len();
     if size == 0 {
         return Err("empty");
     }
     match read::sniff(path).map_err(|_| UNREADABLE)? {
         documents::Kind::Binary => Err("binary"),
-        documents::Kind::Document => Ok(None),
         documents::Kind::Text if size > MESSAGE_LIMIT as u64 => Err("too large"),
-        documents::Kind::Text => Ok(Some(size)),
+        kind => Ok((kind, size)),
     }
 }
 

@@ -7,6 +7,7 @@ mod gather;
 mod gitignore;
 mod glob;
 mod names;
+mod picture;
 mod pipe;
 mod read;
 mod secrets;
@@ -21,10 +22,15 @@ mod words;
 pub use self::command::run_command;
 pub use self::complete::{FileIndex, paths_starting};
 pub use self::gather::{gather, gather_with_pipes};
+pub use self::picture::{check_picture, picture_from};
 pub use self::pipe::{Pipe, STANDARD_INPUT};
-pub use self::read::{ALL_LINES, reread};
+pub use self::read::{ALL_LINES, Reading, read_source, reread};
 pub use self::target::exists;
-pub use self::words::{names_files, split};
+pub use self::words::{names_files, names_pictures, split};
 
 /// The error of work that was stopped through its `Control`.
 const CANCELLED: &str = "Cancelled.";
+
+fn refused(typed: &str, reason: &str) -> String {
+    format!("{typed} cannot be attached: {reason}.")
+}

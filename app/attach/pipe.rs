@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use sconce_engine::Control;
 use sconce_session::Range;
 
+use super::read::{Reading, read_source, unreadable};
 use super::target::{checked, existing, split_range};
-use super::walk::UNREADABLE;
-use crate::documents::{self, Document, Refusal};
+use crate::documents::Refusal;
 
 pub const STANDARD_INPUT: &str = "standard input";
 const NAMES_OF_STANDARD_INPUT: [&str; 4] = ["-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"];
@@ -43,13 +43,11 @@ impl Pipe {
         self.path.clone().unwrap_or(STANDARD_INPUT.into())
     }
 
-    pub(super) fn read(&self, control: &Control) -> Result<Document, Refusal> {
+    pub(super) fn read(&self, control: &Control) -> Result<Reading, Refusal> {
         let Some(path) = &self.path else {
-            return documents::read(io::stdin(), Some(&self.name()), self.range, control);
+            return read_source(io::stdin(), Some(&self.name()), self.range, control);
         };
-        let file =
-            File::open(path).map_err(|error| Refusal::Refused { kind: UNREADABLE, reason: error.to_string() })?;
-        documents::read(file, Some(path), self.range, control)
+        read_source(File::open(path).map_err(unreadable)?, Some(path), self.range, control)
     }
 }
 

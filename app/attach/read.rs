@@ -4,15 +4,22 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use sconce_engine::Control;
-use sconce_session::{Attachment, MESSAGE_LIMIT, Range, format};
+use sconce_session::{AttachedPicture, Attachment, MESSAGE_LIMIT, Range, format};
 
-use super::secrets;
 use super::walk::{CREDENTIALS, UNREADABLE};
+use super::{picture, secrets};
 use crate::documents::{self, Document, Refusal};
 use crate::files;
 
 /// With a range, a web page is read as its source.
 pub const ALL_LINES: Range = Range { first: 1, last: None };
+
+/// What a file or a pipe has given. A picture comes with a document that is empty.
+#[derive(Default)]
+pub struct Reading {
+    pub document: Document,
+    pub picture: Option<AttachedPicture>,
+}
 
 /// Reads an attached file again, in the way that it was first read. The error is a clause, such as `it is empty`.
 pub fn reread(old: &Attachment, control: &Control) -> Result<Attachment, String> {
@@ -23,30 +30,58 @@ pub fn reread(old: &Attachment, control: &Control) -> Result<Attachment, String>
     let was_source = old.document.is_none() && is_html(path);
     let range = old.range.or(was_source.then_some(ALL_LINES));
     let read = if old.group.is_some() { read_unless_secret } else { read };
-    let Document { text, extracted_from, .. } = read(path, range, control).map_err(|refusal| match refusal {
+    let Reading { document, mut picture } = read(path, range, control).map_err(|refusal| match refusal {
         Refusal::Cancelled => "reading was cancelled".to_owned(),
         Refusal::Refused { reason, .. } => reason,
     })?;
+    let Document { text, extracted_from, .. } = document;
+    if let Some((new, old)) =
+        picture.as_mut().zip(old.picture.as_ref()).filter(|(new, old)| new.digest() == old.digest())
+    {
+        new.seen = old.seen;
+    }
     if text.len() > MESSAGE_LIMIT {
         return Err(format!("its text is over the limit of {}", format::bytes(MESSAGE_LIMIT as u64)));
     }
     let tokens = old.tokens.filter(|_| text == old.text);
-    Ok(Attachment { text, tokens, document: extracted_from, is_fresh: true, ..old.clone() })
+    Ok(Attachment { text, picture, tokens, document: extracted_from, is_fresh: true, ..old.clone() })
 }
 
-pub fn read(path: &Path, range: Option<Range>, control: &Control) -> Result<Document, Refusal> {
-    let file =
-        files::open_regular(path).map_err(|error| Refusal::Refused { kind: UNREADABLE, reason: error.to_string() })?;
-    documents::read(file, Some(path), range, control)
+pub fn read(path: &Path, range: Option<Range>, control: &Control) -> Result<Reading, Refusal> {
+    read_source(files::open_regular(path).map_err(unreadable)?, Some(path), range, control)
+}
+
+/// Reads a picture or a text, whichever the first bytes show it to be. Piped input has no `name`.
+pub fn read_source(
+    mut source: impl Read,
+    name: Option<&Path>,
+    range: Option<Range>,
+    control: &Control,
+) -> Result<Reading, Refusal> {
+    let mut start = Vec::with_capacity(documents::SNIFF_BYTES);
+    source.by_ref().take(documents::SNIFF_BYTES as u64).read_to_end(&mut start).map_err(unreadable)?;
+    let source = start.as_slice().chain(source);
+    match (documents::sniff(&start, name), range) {
+        _ if control.is_cancelled() => Err(Refusal::Cancelled),
+        (documents::Kind::Picture, Some(_)) => {
+            Err(Refusal::Refused { kind: "out of range", reason: "it is a picture, which has no lines".to_owned() })
+        }
+        (documents::Kind::Picture, None) => Ok(Reading { picture: Some(picture::read(source)?), ..Reading::default() }),
+        _ => Ok(Reading { document: documents::read(source, name, range, control)?, picture: None }),
+    }
+}
+
+pub fn unreadable(error: io::Error) -> Refusal {
+    Refusal::Refused { kind: UNREADABLE, reason: error.to_string() }
 }
 
 /// Reads a file that the user did not name.
-pub fn read_unless_secret(path: &Path, range: Option<Range>, control: &Control) -> Result<Document, Refusal> {
-    let document = read(path, range, control)?;
-    if secrets::holds_secret(&document.text) {
+pub fn read_unless_secret(path: &Path, range: Option<Range>, control: &Control) -> Result<Reading, Refusal> {
+    let reading = read(path, range, control)?;
+    if secrets::holds_secret(&reading.document.text) {
         return Err(Refusal::Refused { kind: CREDENTIALS, reason: "it holds a private key or a token".to_owned() });
     }
-    Ok(document)
+    Ok(reading)
 }
 
 pub fn sniff(path: &Path) -> io::Result<documents::Kind> {

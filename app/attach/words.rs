@@ -1,7 +1,8 @@
 //! Splits a line into paths, which may have been typed, completed or dropped on the terminal.
 
-use super::glob;
 use super::target::{existing, locate};
+use super::{glob, read};
+use crate::documents::Kind;
 
 /// The most words in an unquoted path that stands among other paths.
 const WORDS_IN_A_PATH: usize = 12;
@@ -34,6 +35,12 @@ pub fn split(line: &str) -> Vec<String> {
 pub fn names_files(line: &str) -> bool {
     let paths = split(line);
     !paths.is_empty() && paths.iter().all(|path| locate(path).is_file())
+}
+
+/// Whether the line holds nothing but the paths of pictures, including those in a format that cannot be read.
+pub fn names_pictures(line: &str) -> bool {
+    let paths = split(line);
+    !paths.is_empty() && paths.iter().all(|path| read::sniff(&locate(path)).is_ok_and(|kind| kind == Kind::Picture))
 }
 
 /// The longest run of whole words that starts `text` and is the path of something.

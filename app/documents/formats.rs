@@ -25,6 +25,7 @@ pub enum Content {
 
 const WORD_EXTENSIONS: [&str; 4] = ["docx", "docm", "dotx", "dotm"];
 const HTML_EXTENSIONS: [&str; 3] = ["html", "htm", "xhtml"];
+pub const PICTURE_EXTENSIONS: [&str; 5] = ["png", "jpg", "jpeg", "webp", "gif"];
 
 /// Formats that are ZIP archives, each with a name that occurs near the start of the archive.
 const ZIP_FORMATS: [(&str, &str); 6] = [
@@ -57,11 +58,15 @@ pub fn identify(start: &[u8], name: Option<&Path>) -> Content {
     if is_binary {
         return Content::Binary(name_binary(start, extension));
     }
-    if let Some(extension @ ("pdf" | "docx")) = extension.filter(|_| !start.is_empty()) {
+    if let Some(extension) = extension.filter(|extension| is_never_text(extension) && !start.is_empty()) {
         let what = if is_page(&text, None) { "a web page, as after a failed download" } else { "plain text" };
         return Content::Binary(Failure::Damaged(format!("it is damaged: it is named .{extension}, but holds {what}")));
     }
     if is_page(&text, extension) { Content::Document(Format::Html) } else { Content::Text }
+}
+
+fn is_never_text(extension: &str) -> bool {
+    matches!(extension, "pdf" | "docx") || PICTURE_EXTENSIONS.contains(&extension)
 }
 
 fn starts_as_pdf(text: &str) -> bool {
@@ -121,7 +126,7 @@ fn name_binary(start: &[u8], extension: Option<&str>) -> Failure {
     }
     let Some(found) = infer::get(start).filter(|found| found.matcher_type() != MatcherType::Text) else {
         return match extension {
-            Some(extension @ ("pdf" | "docx")) => {
+            Some(extension) if is_never_text(extension) => {
                 Failure::Damaged(format!("it is damaged: it does not start as a .{extension} file does"))
             }
             _ => unknown_binary(),

@@ -18,6 +18,7 @@ use sconce_session::{MESSAGE_LIMIT, Range, format};
 use serde::{Deserialize, Serialize};
 
 pub use self::child::isolate;
+pub use self::formats::PICTURE_EXTENSIONS;
 use self::formats::{Content, Format};
 
 /// The most bytes of a PDF, a Word document or a web page.
@@ -51,6 +52,8 @@ pub enum Refusal {
 pub enum Kind {
     Text,
     Document,
+    /// A picture of any format. It has no text, so [`read`] refuses it.
+    Picture,
     Binary,
 }
 
@@ -110,6 +113,7 @@ pub fn sniff(start: &[u8], name: Option<&Path>) -> Kind {
     match formats::identify(start, name) {
         Content::Text => Kind::Text,
         Content::Document(_) => Kind::Document,
+        Content::Binary(_) if sconce_engine::picture::sniff(start) => Kind::Picture,
         Content::CompoundFile | Content::Binary(_) => Kind::Binary,
     }
 }

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use sconce_engine::Control;
 use sconce_protocol::{Code, Diagnostic, Message, Role};
-use sconce_session::Turn;
+use sconce_session::{Attachment, Turn};
 
 use super::{attachments, messages};
-use crate::attach::{ALL_LINES, Pipe, STANDARD_INPUT};
+use crate::attach::{self, ALL_LINES, Pipe, Reading, STANDARD_INPUT};
 use crate::cli::Ask;
 use crate::commands::runner::Runner;
 use crate::commands::{CommandError, usage};
@@ -28,9 +28,16 @@ pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(Vec<Mes
     let read = move || file.as_deref().map(messages::read).transpose();
     let (messages, unread) = runner.read(reminder.into(), read).await?.unwrap_or_default();
     unread.into_iter().for_each(|warning| runner.console.report(warning));
-    let attachments = attachments::gather(runner, arguments).await?;
-    let piped = if has_piped_messages || has_piped_file { String::new() } else { piped_text(runner).await? };
-    let parts = [arguments.prompt.join(" "), piped];
+    let mut attachments = attachments::gather(runner, arguments).await?;
+    let piped = if has_piped_messages || has_piped_file { Reading::default() } else { piped(runner).await? };
+    if piped.picture.is_some() {
+        attachments.push(Attachment {
+            name: STANDARD_INPUT.to_owned(),
+            picture: piped.picture,
+            ..Attachment::default()
+        });
+    }
+    let parts = [arguments.prompt.join(" "), piped.document.text];
     let prompt = parts.into_iter().filter(|part| !part.trim().is_empty()).collect::<Vec<_>>().join("\n\n");
     if prompt.is_empty() && attachments.is_empty() {
         if messages.is_empty() {
@@ -42,29 +49,32 @@ pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(Vec<Mes
     Ok((messages, Some(Turn { attachments, from_ask: true, ..Turn::new(history::random_id(), None, message) })))
 }
 
-async fn piped_text(runner: &mut Runner<'_>) -> Result<String, CommandError> {
+async fn piped(runner: &mut Runner<'_>) -> Result<Reading, CommandError> {
     let reminder = "Waiting for standard input to end. If nothing is to be piped in, add `< /dev/null`.";
-    let Some(bytes) = runner.read(reminder.into(), read_piped).await? else { return Ok(String::new()) };
+    let Some(bytes) = runner.read(reminder.into(), read_piped).await? else { return Ok(Reading::default()) };
     let work = move |control: &Control, _: &dyn Fn(_)| Ok(extract(&bytes, control));
-    let Document { text, extracted_from, warnings } = match runner.blocking(work).await? {
-        Ok(document) => document,
+    let reading = match runner.blocking(work).await? {
+        Ok(reading) => reading,
         Err(Refusal::Cancelled) => return Err(CommandError::Interrupted),
         Err(Refusal::Refused { kind, reason }) => return Err(refused(kind, &reason).into()),
     };
-    if let Some(format) = extracted_from {
+    if let Some(format) = &reading.document.extracted_from {
         let source = if format == "HTML" { " To send its source, add --file /dev/stdin:1-." } else { "" };
         runner.console.tell(&format!("Standard input is a document ({format}), and its text is sent.{source}"));
     }
-    warnings.into_iter().for_each(|warning| runner.console.report(attachments::incomplete(STANDARD_INPUT, warning)));
-    Ok(text)
+    for warning in &reading.document.warnings {
+        runner.console.report(attachments::incomplete(STANDARD_INPUT, warning.clone()));
+    }
+    Ok(reading)
 }
 
-/// The text of piped input. A web page that has none can be meant only as its source.
-fn extract(bytes: &[u8], control: &Control) -> Result<Document, Refusal> {
-    match documents::read(bytes, None, None, control) {
+/// The text or the picture of piped input. A web page that has no text can be meant only as its source.
+fn extract(bytes: &[u8], control: &Control) -> Result<Reading, Refusal> {
+    match attach::read_source(bytes, None, None, control) {
         Err(Refusal::Refused { kind: "needs scripts" | "empty", .. }) if documents::is_page(bytes) => {
             let warnings = vec!["It is a web page without text, so its source is sent.".to_owned()];
-            Ok(Document { warnings, ..documents::read(bytes, None, Some(ALL_LINES), control)? })
+            let document = Document { warnings, ..documents::read(bytes, None, Some(ALL_LINES), control)? };
+            Ok(Reading { document, picture: None })
         }
         other => other,
     }
@@ -83,6 +93,7 @@ fn read_piped() -> Result<Option<Vec<u8>>, Diagnostic> {
     };
     match read(documents::SNIFF_BYTES)? {
         documents::Kind::Document => read(documents::FILE_LIMIT + 1)?,
+        documents::Kind::Picture => read(sconce_engine::picture::MAX_BYTES + 1)?,
         documents::Kind::Text | documents::Kind::Binary => read(files::TEXT_LIMIT + 1)?,
     };
     // A byte order mark alone is what some programs write for no text.
@@ -93,10 +104,10 @@ fn read_piped() -> Result<Option<Vec<u8>>, Diagnostic> {
 fn refused(kind: &str, reason: &str) -> Diagnostic {
     let hint = match kind {
         "binary" => {
-            "Pipe in text, or a PDF, Word or HTML file. Text that is not UTF-8 text needs converting, as with \
+            "Pipe in text, a picture, or a PDF, Word or HTML file. Text that is not UTF-8 text needs converting, as with \
              `iconv -f WINDOWS-1252 -t UTF-8`."
         }
-        _ => "Pipe in text, or a PDF, Word or HTML file that has text, within the limit.",
+        _ => "Pipe in text, a PNG, JPEG, WebP or GIF picture, or a document that has text, within the limit.",
     };
     Diagnostic::new(Code::InputInvalid, STANDARD_INPUT, format!("It could not be read: {reason}."), hint)
 }

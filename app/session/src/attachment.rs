@@ -1,22 +1,23 @@
-//! Files and the output of commands, which are sent with a message.
+//! Files, pictures and the output of commands, which are sent with a message.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::format::plural;
+use crate::{AttachedPicture, BYTES_PER_TOKEN, TOKENS_PER_PICTURE};
 
-/// The most bytes in a message with its attachments: some two million tokens.
+/// The most bytes of text in a message with its attachments: some two million tokens.
 pub const MESSAGE_LIMIT: usize = 8_000_000;
 
-/// A text that is sent with a message.
+/// A text or a picture that is sent with a message.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Attachment {
     /// The path as the model and the screen see it, or the command that wrote the text.
     pub name: String,
-    /// The absolute path, which finds the file again from any folder. Output has none, and nor do attachments from
-    /// release 0.1.0. That of a pipe is empty.
+    /// The absolute path, which finds the file again from any folder. Output has none, and nor do pasted pictures
+    /// and attachments from release 0.1.0. That of a pipe is empty.
     pub path: Option<String>,
     /// The lines of a file, or the pages of a PDF, if only those were asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,7 +34,11 @@ pub struct Attachment {
     /// The path after the `@` that brought the file, which stays attached only while the message mentions that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mention: Option<String>,
+    /// The picture, if the attachment is one. Its `text` is then empty.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub picture: Option<AttachedPicture>,
     pub text: String,
+    /// The tokens of the text. A picture's are in what is `seen` of it.
     pub tokens: Option<usize>,
     /// Whether the file was read for the message that is being written, and not for an earlier one.
     #[serde(skip)]
@@ -90,8 +95,22 @@ impl Attachment {
         }
     }
 
-    /// The text's tokens if they have been counted, and otherwise its lines.
+    /// The tokens of the text or the picture, if a model has counted them.
+    pub fn counted_tokens(&self) -> Option<usize> {
+        self.picture.as_ref().map_or(self.tokens, |picture| picture.seen.map(|seen| seen.tokens))
+    }
+
+    /// The counted tokens, or else the usual number for such an attachment.
+    pub fn estimated_tokens(&self) -> usize {
+        let usual = if self.picture.is_some() { TOKENS_PER_PICTURE } else { self.text.len() / BYTES_PER_TOKEN };
+        self.counted_tokens().unwrap_or(usual)
+    }
+
+    /// A picture's size, or else the text's tokens if they have been counted, and otherwise its lines.
     pub fn size(&self) -> String {
+        if let Some(picture) = &self.picture {
+            return picture.size();
+        }
         self.tokens.map_or_else(|| plural(self.text.lines().count(), "line"), |tokens| plural(tokens, "token"))
     }
 
@@ -109,12 +128,17 @@ impl Attachment {
         files.chunk_by(Self::is_grouped_with).map(chip).collect()
     }
 
+    /// Whether the two are shown as one. A picture is always shown alone, with the size that the model sees.
     pub fn is_grouped_with(&self, other: &Self) -> bool {
-        self.group.is_some() && self.group == other.group
+        self.group.is_some() && self.group == other.group && self.picture.is_none() && other.picture.is_none()
     }
 
-    /// The attachment's name, and its text in a Markdown fence that nothing in the text can close.
+    /// The attachment's name, and its text in a Markdown fence that nothing in the text can close. Of a picture, it
+    /// gives only the name and the size.
     pub fn fenced(&self) -> String {
+        if let Some(picture) = &self.picture {
+            return format!("Picture {} ({}, {}×{})\n\n", self.name, picture.format, picture.width, picture.height);
+        }
         let longest_run =
             if self.text.contains("```") { self.text.split(|c| c != '`').map(str::len).max() } else { None };
         let fence = "`".repeat(longest_run.unwrap_or(2) + 1);
@@ -125,9 +149,12 @@ impl Attachment {
         format!("{heading}:\n{fence}\n{}\n{fence}\n\n", self.text.trim_end())
     }
 
-    /// The attachment as the model reads it. One from release 0.1.0 keeps the form in which its model first read it.
+    /// The text that the model reads. One from release 0.1.0 keeps the form in which its model first read it. A picture
+    /// has none, since models are trained on pictures without their names.
     pub fn for_model(&self) -> String {
-        if self.path.is_some() || self.ending.is_some() {
+        if self.picture.is_some() {
+            String::new()
+        } else if self.path.is_some() || self.ending.is_some() {
             self.fenced()
         } else {
             format!("File {}:\n{}\n\n", self.name, self.text.trim_end())

@@ -5,8 +5,9 @@
 
 use sconce_protocol::{Message, Role, Sampling};
 
+use crate::picture::replace_with_words;
 use crate::view::exchanges;
-use crate::{BYTES_PER_TOKEN, Conversation, Id, ReplyRequest, Settings, Turn, View};
+use crate::{Attachment, BYTES_PER_TOKEN, Conversation, Id, ReplyRequest, Settings, Turn, View};
 
 /// The context that is assumed of a server that does not name its own.
 const USUAL_CONTEXT: usize = 4096;
@@ -14,6 +15,8 @@ const USUAL_CONTEXT: usize = 4096;
 const SHORTEST_PIECE: usize = 256;
 /// The most bytes of a message that the request repeats.
 const LONGEST_QUOTE: usize = 300;
+/// A summary replaces the pictures of its turns too, so only its words are left of them.
+const KEEP_PICTURES: &str = "Say briefly what each picture that you can see shows, with any text in it that matters. ";
 
 #[derive(Debug)]
 pub struct Compaction {
@@ -27,6 +30,8 @@ pub struct Compaction {
     /// The text of the next exchange, last piece first, if it does not fit in one round.
     pieces: Vec<String>,
     context: usize,
+    /// The names of the pictures in exchanges that were summarized as text, since they did not fit in one round.
+    unseen: Vec<String>,
 }
 
 impl Compaction {
@@ -58,6 +63,7 @@ impl Compaction {
             batch: open.len(),
             pieces: Vec::new(),
             context,
+            unseen: Vec::new(),
         })
     }
 
@@ -71,6 +77,11 @@ impl Compaction {
         self.summary.as_deref().unwrap_or_default()
     }
 
+    /// The names of the pictures that the model was not shown for the summary, for lack of room.
+    pub fn unseen_pictures(&self) -> &[String] {
+        &self.unseen
+    }
+
     /// The most tokens in a summary.
     fn max_tokens(&self) -> usize {
         (self.context / 5).clamp(32, 1024)
@@ -80,11 +91,13 @@ impl Compaction {
     pub fn request(&self, conversation: &Conversation, model_defaults: &Settings) -> ReplyRequest {
         let path = self.path(conversation);
         let words = self.max_tokens() / 2;
+        let has_pictures = self.pieces.is_empty() && self.round(&path).iter().any(|turn| turn.pictures().count() > 0);
+        let pictures = if has_pictures { KEEP_PICTURES } else { "" };
         let instruction = format!(
             "Write a summary of our whole conversation, which will replace it in your memory. First list every fact, \
              preference and rule that I gave you, with the exact names, numbers and file names, both from any earlier \
              summary and from my messages since. Then name the topics, the decisions and the open tasks in a few \
-             words each. Leave out general knowledge that you could tell me again. Use a plain list of at most \
+             words each. {pictures}Leave out general knowledge that you could tell me again. Use a plain list of at most \
              {words} words, and write nothing else."
         );
         let mut view;
@@ -121,7 +134,19 @@ impl Compaction {
             self.batch = taken * 3 / 4;
             return true;
         }
-        let as_text = |turn: &&Turn| format!("{}: {}\n\n", turn.message.role, turn.to_message().content);
+        let as_text = |turn: &&Turn| {
+            let mut message = turn.to_message();
+            replace_with_words(&mut message);
+            format!("{}: {}\n\n", message.role, message.content)
+        };
+        let attachments = self.round(&path).iter().flat_map(|turn| &turn.attachments);
+        let pictures: Vec<_> = attachments.filter(|it| it.picture.is_some()).map(|it| it.name.clone()).collect();
+        // A picture cannot be cut into pieces, so the exchange is tried without its pictures first.
+        if self.pieces.is_empty() && !pictures.is_empty() {
+            self.unseen.extend(pictures);
+            self.pieces.push(self.round(&path).iter().map(as_text).collect());
+            return true;
+        }
         let text = self.pieces.pop().unwrap_or_else(|| self.round(&path).iter().map(as_text).collect());
         if text.len() < SHORTEST_PIECE {
             return false;
@@ -176,15 +201,21 @@ fn reminder(turns: &[&Turn], room: usize) -> String {
     format!("These are my messages that no summary covers yet:\n{}", said.into_iter().map(quote).collect::<String>())
 }
 
+/// The size of the turns, in which a picture counts as a text of as many tokens.
 fn bytes(turns: &[&Turn]) -> usize {
-    let of = |turn: &&Turn| turn.message.content.len() + turn.attachments.iter().map(|it| it.text.len()).sum::<usize>();
-    turns.iter().map(of).sum()
+    let attached = |it: &Attachment| match it.picture {
+        Some(_) => it.estimated_tokens() * BYTES_PER_TOKEN,
+        None => it.text.len(),
+    };
+    turns.iter().map(|turn| turn.message.content.len() + turn.attachments.iter().map(attached).sum::<usize>()).sum()
 }
 
 #[cfg(test)]
 mod tests {
+    use sconce_protocol::Picture;
+
     use super::*;
-    use crate::Header;
+    use crate::{AttachedPicture, Header};
 
     fn conversation(texts: &[String]) -> Conversation {
         let mut conversation = Conversation::new(Header::default());
@@ -223,6 +254,32 @@ mod tests {
             assert_eq!(marks, sizes[..compaction.last_turn() as usize].iter().sum::<usize>());
             assert!(compaction.last_turn() as usize + 4 >= sizes.len());
         }
+    }
+
+    #[test]
+    fn a_picture_takes_room_and_is_summarized_or_else_named() {
+        let mut conversation = conversation(&["a", "A", "b", "B", "c", ""].map(String::from));
+        assert_eq!(Compaction::plan(&conversation, 1000, true).unwrap().last_turn(), 2);
+        let picture = Some(AttachedPicture::new(Picture::new(*b"file"), "PNG".into(), 1, 1));
+        conversation.get_mut(3).unwrap().attachments.push(Attachment {
+            name: "p".into(),
+            picture,
+            ..Default::default()
+        });
+        let mut compaction = Compaction::plan(&conversation, 1000, true).unwrap();
+        assert_eq!(compaction.last_turn(), 4);
+
+        let shows_picture = |compaction: &Compaction| {
+            let messages = compaction.request(&conversation, &Settings::default()).messages;
+            let is_shown = messages.iter().any(|message| !message.pictures.is_empty());
+            assert_eq!(messages.last().unwrap().content.contains(KEEP_PICTURES), is_shown);
+            is_shown
+        };
+        assert!(shows_picture(&compaction) && compaction.shrink(&conversation));
+        assert!(!shows_picture(&compaction) && !compaction.advance(&conversation, "So far".into()));
+        assert!(shows_picture(&compaction) && compaction.shrink(&conversation));
+        assert!(!shows_picture(&compaction) && compaction.advance(&conversation, "All".into()));
+        assert_eq!(compaction.unseen_pictures(), ["p"]);
     }
 
     #[test]

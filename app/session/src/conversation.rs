@@ -102,7 +102,7 @@ impl Conversation {
         let mut open = vec![(None, 0_u64)];
         while let Some((parent, before)) = open.pop() {
             for turn in self.children.get(&parent).into_iter().flatten().filter_map(|id| self.get(*id)) {
-                let text = turn.to_message().content.to_lowercase();
+                let text = turn.to_text().to_lowercase();
                 let held =
                     (0..).zip(&words).fold(before, |held, (bit, word)| held | u64::from(text.contains(word)) << bit);
                 best = best.max(Some((held.count_ones(), Some(turn.id) == shown, turn.id)));

@@ -39,6 +39,8 @@ pub struct ModelEntry {
     pub report: Option<LoadReport>,
     /// A sentence about the model, or why it is unsupported.
     pub about: String,
+    /// Whether the model can see pictures, if need be once its `mmproj` is downloaded.
+    pub sees: bool,
     /// The model's rank, if the catalogue recommends it for this machine. The highest is offered first.
     pub rank: Option<u32>,
     /// The speed to expect on this machine. It is unset if the model cannot run, or if nothing tells its speed.

@@ -1,8 +1,9 @@
 //! Builds the request for a reply. Every front end comes through here, so that one conversation gives one prompt.
 
-use sconce_protocol::{Message, ReplyOptions, Request, Role, Usage};
+use sconce_protocol::{Message, ReplyOptions, Request, Role, Usage, Vision};
 
-use crate::{Conversation, Id, Settings, Turn, View};
+use crate::picture::replace_with_words;
+use crate::{Conversation, Id, NamedPicture, Settings, Turn, View};
 
 /// The messages and options with which a model is asked for a reply.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,6 +12,8 @@ pub struct ReplyRequest {
     pub options: ReplyOptions,
     /// The turn behind each message, if the request was built from a conversation.
     pub turns: Vec<Option<Id>>,
+    /// The pictures of the messages, in order.
+    pictures: Vec<NamedPicture>,
 }
 
 impl ReplyRequest {
@@ -18,6 +21,12 @@ impl ReplyRequest {
     ///
     /// The system prompt of `settings` goes first, unless it is empty or the messages begin with their own.
     pub fn new(mut messages: Vec<Message>, settings: &Settings) -> Self {
+        let mut pictures = Vec::new();
+        for (number, message) in (1..).zip(&messages) {
+            let name = |index| format!("picture {index} of message {number}");
+            let named = |index| NamedPicture { name: name(index), turn: None, is_lost: false };
+            pictures.extend((1..=message.pictures.len()).map(named));
+        }
         let has_own_system = messages.first().is_some_and(|first| first.role == Role::System);
         if let Some(system) = settings.system.as_ref().filter(|text| !text.is_empty() && !has_own_system) {
             messages.insert(0, Message::new(Role::System, system));
@@ -31,7 +40,18 @@ impl ReplyRequest {
         options.reasoning_effort = settings.reasoning_effort;
         options.think_budget = settings.think_budget;
         options.speculate = settings.speculate;
-        Self { messages, options, turns: Vec::new() }
+        options.picture_detail = settings.picture_detail.unwrap_or_default();
+        Self { messages, options, turns: Vec::new(), pictures }
+    }
+
+    /// Fits the request to a model's `vision`, and returns the pictures that the model is not shown: all of them if it
+    /// cannot see, and otherwise those that are lost. In the place of each, the model is told that a picture was there.
+    pub fn leave_out_unseen(&mut self, vision: &Vision) -> Vec<NamedPicture> {
+        let sees = matches!(vision, Vision::Ready { .. });
+        if !sees {
+            self.messages.iter_mut().for_each(replace_with_words);
+        }
+        self.pictures.extract_if(.., |picture| !sees || picture.is_lost).collect()
     }
 
     /// Builds the request that writes the reply in which `conversation` ends. A reply that has text is continued.
@@ -66,6 +86,7 @@ impl ReplyRequest {
         let added = request.messages.len() - own;
         request.options.started_at = Some(conversation.header.started_at);
         request.options.pinned = view.pinned.iter().map(|index| index + added).collect();
+        request.pictures = view.pictures;
         request.turns = std::iter::repeat_n(None, added).chain(view.turns).collect();
         request
     }
@@ -84,8 +105,11 @@ impl From<ReplyRequest> for Request {
 
 #[cfg(test)]
 mod tests {
+    use sconce_protocol::Picture;
+
     use super::*;
-    use crate::Header;
+    use crate::picture::IN_PLACE_OF_PICTURE;
+    use crate::{AttachedPicture, Attachment, Header};
 
     fn with_system(text: &str) -> Settings {
         Settings { system: Some(text.to_owned()), ..Settings::default() }
@@ -102,6 +126,29 @@ mod tests {
         assert_eq!(texts(&ReplyRequest::new(vec![question.clone()], &with_system(""))), ["Why?"]);
         let own = vec![Message::new(Role::System, ""), question];
         assert_eq!(texts(&ReplyRequest::new(own, &with_system("Set"))), ["", "Why?"]);
+    }
+
+    #[test]
+    fn pictures_keep_their_places_among_the_files_and_a_blind_model_is_told_of_them() {
+        let picture = |name: &str| {
+            let picture = AttachedPicture::new(Picture::new(name.as_bytes()), "PNG".into(), 1, 1);
+            Attachment { name: name.into(), picture: Some(picture), ..Attachment::default() }
+        };
+        let note = Attachment { name: "é".into(), text: "4711".into(), ..Attachment::default() };
+        // The JSON of a picture does not hold its file.
+        let lost = serde_json::from_value(serde_json::json!(picture("lost"))).unwrap();
+        let attachments = vec![picture("a"), note, picture("b"), lost];
+        let turn = Turn { attachments, ..Turn::new(7, None, Message::new(Role::User, "Why?")) };
+        let fitted = |vision| {
+            let mut request = ReplyRequest::for_unsent_turn(&Conversation::default(), &turn, &Settings::default());
+            let unseen: Vec<_> = request.leave_out_unseen(&vision).into_iter().map(|it| it.name).collect();
+            let Message { content, pictures, .. } = request.messages.remove(0);
+            let places: Vec<_> = pictures.iter().map(|it| (it.offset, it.picture.bytes()[0])).collect();
+            (content.replace(IN_PLACE_OF_PICTURE, "#"), places, unseen.join(" "))
+        };
+        let seeing = ("File é:\n4711\n\n#Why?".into(), vec![(0, b'a'), (15, b'b')], "lost".into());
+        assert_eq!(fitted(Vision::Ready { bytes: 0 }), seeing);
+        assert_eq!(fitted(Vision::NeedsProjector), ("#File é:\n4711\n\n##Why?".into(), vec![], "a b lost".into()));
     }
 
     #[test]

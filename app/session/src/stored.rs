@@ -4,10 +4,11 @@
 
 use std::ops::Not;
 
-use sconce_protocol::{Diagnostic, FinishReason, Message, Role, Usage};
+use sconce_protocol::{Diagnostic, FinishReason, Message, PlacedPicture, Role, Usage};
 use serde::{Deserialize, Serialize};
 
-use crate::{Attachment, Settings};
+use crate::picture::IN_PLACE_OF_PICTURE;
+use crate::{AttachedPicture, Attachment, Settings};
 
 /// The id of a conversation or a turn. Each run counts up from its own random start, so two open chats never collide.
 pub type Id = i64;
@@ -153,7 +154,27 @@ impl Turn {
     /// The message as the model reads it, attachments first.
     pub fn to_message(&self) -> Message {
         let mut message = self.message.clone();
-        message.content.insert_str(0, &self.attachments.iter().map(Attachment::for_model).collect::<String>());
+        let mut attached = String::new();
+        for attachment in &self.attachments {
+            match attachment.picture.as_ref().map(AttachedPicture::file) {
+                None => attached += &attachment.for_model(),
+                Some(None) => attached += IN_PLACE_OF_PICTURE,
+                Some(Some(file)) => {
+                    message.pictures.push(PlacedPicture { offset: attached.len(), picture: file.clone() })
+                }
+            }
+        }
+        message.content.insert_str(0, &attached);
         message
+    }
+
+    /// The message as text alone, for a search or a copy: attachments first, and each picture by its name.
+    pub fn to_text(&self) -> String {
+        let text = |file: &Attachment| if file.picture.is_some() { file.fenced() } else { file.for_model() };
+        self.attachments.iter().map(text).collect::<String>() + &self.message.content
+    }
+
+    pub fn pictures(&self) -> impl Iterator<Item = &AttachedPicture> {
+        self.attachments.iter().filter_map(|attachment| attachment.picture.as_ref())
     }
 }

@@ -2,7 +2,7 @@
 
 use sconce_protocol::{Message, Role};
 
-use crate::{Id, Turn};
+use crate::{Id, NamedPicture, Turn};
 
 /// The question that a summary answers. As an exchange, a summary suits every chat template, and the text of an
 /// attached file never gains the authority of a system prompt through it.
@@ -15,6 +15,7 @@ pub struct View {
     pub turns: Vec<Option<Id>>,
     /// The indices of the messages that are never dropped: the pinned ones and the summary's.
     pub pinned: Vec<usize>,
+    pub pictures: Vec<NamedPicture>,
 }
 
 impl View {
@@ -51,6 +52,12 @@ impl View {
         }
         self.messages.push(turn.to_message());
         self.turns.push(Some(turn.id));
+        for attachment in &turn.attachments {
+            if let Some(picture) = &attachment.picture {
+                let is_lost = picture.file().is_none();
+                self.pictures.push(NamedPicture { name: attachment.name.clone(), turn: Some(turn.id), is_lost });
+            }
+        }
     }
 }
 

@@ -9,10 +9,12 @@ mod tests;
 mod text;
 mod toml;
 
-use sconce_protocol::{Device, ReasoningEffort, Sampling, check_stop};
+use sconce_protocol::{Device, PictureDetail, ReasoningEffort, Sampling, check_stop};
 use serde::{Deserialize, Serialize};
 
-pub use self::table::{DEVICES, Kind, MAX_TOKENS, NO_ADAPTER, NO_DRAFT, Phase, SWITCH, Setting, THINK_MODES, all};
+pub use self::table::{
+    DEVICES, Kind, MAX_TOKENS, NO_ADAPTER, NO_DRAFT, PICTURE_DETAILS, Phase, SWITCH, Setting, THINK_MODES, all,
+};
 pub use self::text::{listed, think_mode};
 pub use self::toml::count;
 
@@ -30,6 +32,7 @@ pub struct Settings {
     pub reasoning_effort: Option<ReasoningEffort>,
     pub think_budget: Option<usize>,
     pub speculate: Option<bool>,
+    pub picture_detail: Option<PictureDetail>,
     /// The draft model, by any name that a model can have, or [`NO_DRAFT`].
     pub draft: Option<String>,
     /// The LoRA adapter, by its path or its Hub id, or [`NO_ADAPTER`].
@@ -52,6 +55,7 @@ impl Settings {
             reasoning_effort: self.reasoning_effort.or(defaults.reasoning_effort),
             think_budget: self.think_budget.or(defaults.think_budget),
             speculate: self.speculate.or(defaults.speculate),
+            picture_detail: self.picture_detail.or(defaults.picture_detail),
             draft: self.draft.clone().or_else(|| defaults.draft.clone()),
             lora: self.lora.clone().or_else(|| defaults.lora.clone()),
             context: self.context.or(defaults.context),

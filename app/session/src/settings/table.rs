@@ -16,6 +16,7 @@ pub const NO_ADAPTER: &str = "off";
 
 pub const SWITCH: [&str; 2] = ["on", "off"];
 pub const THINK_MODES: [&str; 5] = ["on", "off", "low", "medium", "high"];
+pub const PICTURE_DETAILS: [&str; 3] = ["low", "normal", "high"];
 pub const DEVICES: [&str; 4] = ["auto", "cpu", "cuda", "metal"];
 
 /// One row of the table.
@@ -61,6 +62,8 @@ pub enum Kind {
     Stop,
     /// One of [`THINK_MODES`], which sets both `think` and `reasoning_effort`.
     Think,
+    /// One of [`PICTURE_DETAILS`].
+    PictureDetail,
     /// One of [`DEVICES`].
     Device,
 }
@@ -88,7 +91,7 @@ const SYSTEM: Setting = Setting {
     help: "The system prompt",
 };
 
-const OTHERS: [Setting; 11] = [
+const OTHERS: [Setting; 12] = [
     Setting {
         name: "max-tokens",
         kind: Kind::Count { field: field!(max_tokens), least: 1, most: MAX_TOKENS },
@@ -130,6 +133,13 @@ const OTHERS: [Setting; 11] = [
         phase: Phase::Reply,
         about: Some("off checks no guessed tokens"),
         help: "Whether to check several guessed tokens at once, which changes only the speed [default: on]",
+    },
+    Setting {
+        name: "picture-detail",
+        kind: Kind::PictureDetail,
+        phase: Phase::Reply,
+        about: Some("low, normal or high; more detail is slower"),
+        help: "How finely the model looks at pictures; more detail takes more tokens and time [default: normal]",
     },
     Setting {
         name: "draft",

@@ -11,7 +11,7 @@ fn all_set() -> Settings {
             Kind::Text(_) | Kind::Model(_) | Kind::Path(_) | Kind::Stop => "a \"text\"\n",
             Kind::Count { .. } | Kind::Sampler(_) => "1",
             Kind::Switch(_) => "off",
-            Kind::Think => "high",
+            Kind::Think | Kind::PictureDetail => "high",
             Kind::Device => "cpu",
         };
         setting.assign(&mut settings, Some(text)).unwrap();

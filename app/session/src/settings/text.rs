@@ -6,7 +6,7 @@ use sconce_protocol::{Device, ReasoningEffort, SamplerField};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
-use super::{DEVICES, Kind, Setting, Settings, THINK_MODES, all};
+use super::{DEVICES, Kind, PICTURE_DETAILS, Setting, Settings, THINK_MODES, all};
 use crate::did_you_mean;
 
 /// The value with which `/set` unsets a key.
@@ -75,6 +75,9 @@ impl Setting {
                 let (think, effort) = self.parse(text, &one_of(&THINK_MODES), think_mode)?.unzip();
                 (settings.think, settings.reasoning_effort) = (think, effort.flatten());
             }
+            Kind::PictureDetail => {
+                settings.picture_detail = self.parse(text, &one_of(&PICTURE_DETAILS), variant_named)?;
+            }
             Kind::Device => settings.device = self.parse(text, &one_of(&DEVICES), variant_named::<Device>)?,
         }
         Ok(())
@@ -90,6 +93,7 @@ impl Setting {
             Kind::Sampler(sampler) => sampler.show(&settings.sampling),
             Kind::Stop => settings.stop.iter().flatten().map(|text| format!("{text:?}")).reduce(|a, b| a + " " + &b),
             Kind::Think => settings.effort_in_use().map(|effort| effort.to_string()).or(settings.think.map(on_or_off)),
+            Kind::PictureDetail => settings.picture_detail.map(|detail| detail.to_string()),
             Kind::Device => settings.device.map(|device| device.to_string()),
         }
     }

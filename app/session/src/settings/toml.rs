@@ -60,6 +60,7 @@ impl Setting {
                 let (think, effort) = self.lookup(table, think).unzip();
                 (settings.think, settings.reasoning_effort) = (think, effort.flatten());
             }
+            Kind::PictureDetail => settings.picture_detail = self.lookup(table, Ok),
             Kind::Device => settings.device = self.lookup(table, Ok),
         }
     }
@@ -75,7 +76,7 @@ impl Setting {
     fn toml_literal(&self, settings: &Settings) -> Option<String> {
         let quoted = || self.show(settings).map(|text| toml_edit::Value::from(text).to_string());
         match self.kind {
-            Kind::Text(_) | Kind::Model(_) | Kind::Path(_) | Kind::Device => quoted(),
+            Kind::Text(_) | Kind::Model(_) | Kind::Path(_) | Kind::PictureDetail | Kind::Device => quoted(),
             Kind::Count { .. } | Kind::Sampler(_) => self.show(settings),
             Kind::Switch(field) => (field.get)(settings).map(|on| on.to_string()),
             Kind::Stop => settings.stop.as_deref().map(escaped_list),

@@ -35,6 +35,7 @@ Examples:
   sconce ask -m smollm3-3b --think off 'Summarize this.' < notes.txt
   sconce ask --messages day.json --temperature 0 --json
   sconce ask -f src -f 'tests/*.rs' -f paper.pdf:3-7 'Does the code follow the paper?'
+  sconce ask -m smolvlm-256m -f screenshot.png 'What does the error say?'
   sconce ask -c 'Why not?'";
 
 const QUANTIZE_EXAMPLES: &str = "\
@@ -108,7 +109,7 @@ pub enum Command {
     Bench(Bench),
     /// Download a model into the Hugging Face cache, or bring it up to date
     #[command(after_help = "Example:\n  sconce pull Qwen/Qwen3-4B-GGUF:Q4_K_M")]
-    Pull(Target),
+    Pull(Pull),
     /// Write a smaller, faster GGUF of a float model
     #[command(after_help = QUANTIZE_EXAMPLES)]
     Quantize(Quantize),
@@ -152,7 +153,7 @@ pub struct Ask {
     /// The model to ask [default: the one used last in the chat, else the only one on this machine]
     #[arg(short, long)]
     pub model: Option<String>,
-    /// Attach a file, a folder, a glob in quotes, FILE:10-20 or a pipe (- is standard input); can be repeated
+    /// Attach a file, a picture, a folder, a glob in quotes, FILE:10-20 or a pipe (- is standard input); can be repeated
     #[arg(short, long = "file", value_name = "PATH", value_hint = ValueHint::AnyPath)]
     pub files: Vec<String>,
     /// Messages to go on from, as a JSON list of {role, content}; - reads standard input
@@ -227,13 +228,22 @@ pub enum HistoryAction {
         #[arg(long, requires = "file")]
         force: bool,
     },
-    /// Delete conversations, and erase their text from the disk
+    /// Delete conversations, and erase their text and pictures from the disk
     #[command(alias = "rm")]
     Delete {
         /// Ids from the list, or last
         #[arg(value_name = "ID", required = true)]
         ids: Vec<String>,
     },
+}
+
+#[derive(Args)]
+pub struct Pull {
+    #[command(flatten)]
+    pub target: Target,
+    /// Also download the mmproj file with which a GGUF sees pictures
+    #[arg(long)]
+    pub projector: bool,
 }
 
 #[derive(Args)]

@@ -75,7 +75,7 @@ pub fn read_json(path: &Path) -> Option<serde_json::Value> {
 }
 
 /// Replaces a file atomically. A link is followed, and permissions are kept.
-pub fn replace(path: &Path, contents: &str) -> io::Result<()> {
+pub fn replace(path: &Path, contents: &(impl AsRef<[u8]> + ?Sized)) -> io::Result<()> {
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let existing = fs::metadata(&path).ok();
     existing.as_ref().map_or(Ok(()), require_regular)?;
@@ -90,7 +90,7 @@ pub fn replace(path: &Path, contents: &str) -> io::Result<()> {
     if let Some(metadata) = existing {
         file.as_file().set_permissions(metadata.permissions())?;
     }
-    file.as_file_mut().write_all(contents.as_bytes())?;
+    file.as_file_mut().write_all(contents.as_ref())?;
     file.as_file().sync_all()?;
     Ok(file.persist(path).map(drop)?)
 }

@@ -10,6 +10,7 @@ mod chat;
 mod cli;
 mod commands;
 mod config;
+mod content_parts;
 pub mod crash;
 pub mod documents;
 mod files;

@@ -29,7 +29,7 @@ const ENTRIES_PAST_LIMIT: usize = 5_000;
 const CODE_EXTENSIONS: [&str; 14] =
     ["cs", "css", "go", "java", "js", "jsx", "mjs", "php", "py", "rb", "rs", "scss", "ts", "tsx"];
 /// The reason for leaving out a picture that a folder holds beside its text.
-const PICTURE: &str = "picture";
+pub const PICTURE: &str = "picture";
 
 /// Reads what `typed` names, in that order and each file once. A file that is named outright is taken, or else the whole
 /// request fails. What a folder or a glob leaves out is listed.

@@ -21,8 +21,8 @@ mod words;
 
 pub use self::command::run_command;
 pub use self::complete::{FileIndex, paths_starting};
-pub use self::gather::{gather, gather_with_pipes};
-pub use self::picture::{check_picture, picture_from};
+pub use self::gather::{PICTURE, gather, gather_with_pipes};
+pub use self::picture::{attached as attached_picture, check_picture, picture_from};
 pub use self::pipe::{Pipe, STANDARD_INPUT};
 pub use self::read::{ALL_LINES, Reading, read_source, reread};
 pub use self::target::exists;

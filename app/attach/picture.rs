@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use sconce_engine::picture::{self, MAX_BYTES, MAX_PICTURES};
+use sconce_engine::picture::{self, Header, MAX_BYTES, MAX_PICTURES};
 use sconce_protocol::{Code, Diagnostic, Picture};
 use sconce_session::{AttachedPicture, Attachment, PICTURES_PER_MESSAGE, format};
 
@@ -14,17 +14,21 @@ const _: () = assert!(PICTURES_PER_MESSAGE == MAX_PICTURES);
 
 /// Attaches a picture that comes from no file, such as the clipboard's.
 pub fn picture_from(name: String, bytes: Vec<u8>) -> Result<Attachment, String> {
-    match check_picture(bytes) {
+    match check_picture(bytes).map(attached) {
         Ok(picture) => Ok(Attachment { name, picture: Some(picture), is_fresh: true, ..Attachment::default() }),
         Err(cause) => Err(super::refused(&name, &clause(&cause))),
     }
 }
 
 /// Decodes the whole picture once, since its header would not show that it is cut short.
-pub fn check_picture(bytes: Vec<u8>) -> Result<AttachedPicture, Diagnostic> {
+pub fn check_picture(bytes: Vec<u8>) -> Result<(Picture, Header), Diagnostic> {
     let header = picture::probe(&bytes)?;
     picture::decode(&bytes)?;
-    Ok(AttachedPicture::new(Picture::new(bytes), header.format.to_string(), header.width, header.height))
+    Ok((Picture::new(bytes), header))
+}
+
+pub fn attached((file, header): (Picture, Header)) -> AttachedPicture {
+    AttachedPicture::new(file, header.format.to_string(), header.width, header.height)
 }
 
 pub(super) fn read(source: impl Read) -> Result<AttachedPicture, Refusal> {
@@ -33,7 +37,7 @@ pub(super) fn read(source: impl Read) -> Result<AttachedPicture, Refusal> {
         let reason = format!("it is over the limit of {} for a picture", format::bytes(MAX_BYTES as u64));
         return Err(Refusal::Refused { kind: "too large", reason });
     }
-    check_picture(bytes).map_err(|cause| {
+    check_picture(bytes).map(attached).map_err(|cause| {
         let kind = match cause.code {
             Code::PictureTooLarge => "too large",
             Code::PictureUnsupported => "unsupported picture",

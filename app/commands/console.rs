@@ -18,6 +18,7 @@ pub const INTERRUPTED: u8 = 130;
 const DOWNLOAD_BAR: &str =
     "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes} · {decimal_bytes_per_sec} · {eta}";
 const COUNT_BAR: &str = "{msg} {wide_bar} {human_pos}/{human_len}";
+const SHARE_BAR: &str = "{msg} {wide_bar} {percent}% · {eta}";
 const CLOCK: &str = "{msg} {spinner} {elapsed}";
 
 #[derive(Default)]
@@ -105,6 +106,7 @@ impl Console {
                 Stage::Waiting => ("Waiting for the Hub", COUNT_BAR),
                 Stage::Loading => ("Loading", COUNT_BAR),
                 Stage::ReadingPrompt => ("Reading", COUNT_BAR),
+                Stage::ReadingPictures => ("Looking at the pictures", SHARE_BAR),
                 Stage::PreparingGpu => ("Preparing the GPU (a first load compiles its kernels)", CLOCK),
                 _ => ("Measuring", COUNT_BAR),
             };

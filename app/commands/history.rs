@@ -19,7 +19,7 @@ pub fn run(runner: &mut Runner, arguments: History) -> Result<(), CommandError> 
         HistoryAction::List => list(runner, "", arguments.limit),
         HistoryAction::Search { words } => list(runner, &words.join(" "), arguments.limit),
         _ if arguments.limit.is_some() => Err(usage("--limit applies only to a list or a search.")),
-        HistoryAction::Export { id, file, force } => export(runner, &id, file, force),
+        HistoryAction::Export { id, file, force } => export(runner, &id, file, force, arguments.json),
         HistoryAction::Delete { ids } => delete(runner, &ids),
     }
 }
@@ -73,7 +73,13 @@ fn table(found: &[Summary]) -> String {
     text
 }
 
-fn export(runner: &mut Runner, typed: &str, file: Option<String>, overwrite: bool) -> Result<(), CommandError> {
+fn export(
+    runner: &mut Runner,
+    typed: &str,
+    file: Option<String>,
+    overwrite: bool,
+    is_json: bool,
+) -> Result<(), CommandError> {
     let conversation = Conversation::from(Archive::open().read(typed)?);
     let header = &conversation.header;
     let is_printed = file.as_deref().is_none_or(|file| file == "-");
@@ -89,7 +95,10 @@ fn export(runner: &mut Runner, typed: &str, file: Option<String>, overwrite: boo
     runner.console.record(json!({"id": id, "title": header.title, "model": header.model, "persona": contents.persona}));
     if is_printed {
         runner.console.record(json!({"messages": export::messages(&contents)}));
-        return runner.console.print(&export::markdown(&contents));
+        if !is_json && contents.turns.iter().any(|turn| turn.pictures().count() > 0) {
+            runner.console.tell("The pictures are only named here. To export them too, give a file's name.");
+        }
+        return runner.console.print(&export::markdown(&contents, None));
     }
     match export::export(contents)? {
         HistoryEvent::Exported(path) => {

@@ -1,22 +1,28 @@
 //! `sconce pull`, `list` and `rm`.
 
+use std::path::Path;
+
 use sconce_protocol::{Code, Diagnostic};
 use sconce_session::{ModelEntry, Place, format};
 use serde_json::json;
 
 use super::CommandError;
 use super::runner::Runner;
+use crate::cli::Pull;
 use crate::config::Config;
 use crate::files;
-use crate::models::hub::{self, HubId, cache};
+use crate::models::hub::{self, HubId, cache, projector};
 use crate::models::{MemoryBudget, Source, quantized};
 
-pub async fn pull(runner: &mut Runner<'_>, text: &str) -> Result<(), CommandError> {
+pub async fn pull(runner: &mut Runner<'_>, arguments: &Pull) -> Result<(), CommandError> {
+    let text = &arguments.target.model;
     let mut id = hub_id(runner, text, "Only a Hub model can be downloaded; this one is ready to use.")?;
-    let (path, downloaded) = match (runner.plan(&id).await, cache::locate(&id)) {
+    let mut offers_projector = false;
+    let (path, mut downloaded) = match (runner.plan(&id).await, cache::locate(&id)) {
         (Ok(plan), _) => {
             let plan = runner.blocking(move |control, emit| plan.verified(control, emit)).await?;
             id = plan.id().clone();
+            offers_projector = plan.offers_projector();
             let missing = plan.missing_bytes();
             (runner.download(plan).await?, missing)
         }
@@ -28,9 +34,31 @@ pub async fn pull(runner: &mut Runner<'_>, text: &str) -> Result<(), CommandErro
         }
         (Err(error), _) => return Err(error),
     };
-    let path = path.display().to_string();
-    runner.console.record(json!({"model": id.to_string(), "path": path, "downloaded_bytes": downloaded}));
-    runner.console.print(&format!("{path}\n"))
+    let shown = path.display().to_string();
+    runner.console.record(json!({"model": id.to_string(), "path": shown, "downloaded_bytes": downloaded}));
+    // An `mmproj` that was asked for once is kept up to date with its model. A folder's tower is among its weights.
+    let has_projector = projector::locate(&path).is_some();
+    let wants_projector = if has_projector { offers_projector } else { arguments.projector && path.is_file() };
+    if wants_projector {
+        downloaded += pull_projector(runner, &path).await?;
+        runner.console.record(json!({"downloaded_bytes": downloaded}));
+    } else if offers_projector {
+        runner.console.tell(&format!("To let it see pictures, run `sconce pull {text} --projector`."));
+    }
+    if let Some(projector) = projector::locate(&path) {
+        runner.console.record(json!({"projector": projector.display().to_string()}));
+    }
+    runner.console.print(&format!("{shown}\n"))
+}
+
+/// Downloads the `mmproj` of the GGUF at `model`, and returns the bytes that were missing.
+async fn pull_projector(runner: &mut Runner<'_>, model: &Path) -> Result<u64, CommandError> {
+    let model = model.to_owned();
+    let plan = runner
+        .blocking(move |control, emit| hub::plan_projector(&model, control, emit)?.verified(control, emit))
+        .await?;
+    let missing = plan.missing_bytes();
+    runner.download(plan).await.map(|_| missing)
 }
 
 pub fn remove(runner: &mut Runner, text: &str) -> Result<(), CommandError> {

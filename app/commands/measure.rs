@@ -52,6 +52,7 @@ fn describe(model: &Model, report: &LoadReport) -> String {
         format!("  memory     weights {weights} + cache {cache} + working {working}{placed}"),
         format!("  context    {} of {}", format::count(report.context), format::count(report.context_limit)),
         format!("  reasoning  {reasoning}{effort}"),
+        format!("  pictures   {}", format::vision(report)),
     ];
     let sampling = format::sampling(report).map(|sampling| format!("  sampling   {sampling}"));
     let drafter = report.drafter.as_ref().map(|drafter| format!("  drafter    {drafter}"));

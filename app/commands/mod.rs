@@ -16,7 +16,7 @@ use sconce_protocol::{Code, Diagnostic};
 use self::console::Console;
 use self::runner::Runner;
 use crate::abort::Abort;
-use crate::cli::{Bench, Command, Inspect, Quantize, Score};
+use crate::cli::{Bench, Command, Inspect, Pull, Quantize, Score};
 
 /// Why a command did not finish.
 enum CommandError {
@@ -68,7 +68,7 @@ pub fn run(command: Command) -> ExitCode {
         | Command::Score(Score { target, .. })
         | Command::Bench(Bench { target, .. })
         | Command::Quantize(Quantize { target, .. })
-        | Command::Pull(target)
+        | Command::Pull(Pull { target, .. })
         | Command::Rm(target) => target.format.json,
     });
     let runtime =
@@ -90,7 +90,7 @@ async fn dispatch(command: Command, console: &mut Console) -> Result<(), Command
         Command::Inspect(arguments) => measure::inspect(runner, &arguments).await,
         Command::Score(arguments) => measure::score(runner, arguments).await,
         Command::Bench(arguments) => measure::bench(runner, &arguments).await,
-        Command::Pull(target) => manage::pull(runner, &target.model).await,
+        Command::Pull(arguments) => manage::pull(runner, &arguments).await,
         Command::Quantize(arguments) => quantize::run(runner, &arguments).await,
         Command::List(arguments) => manage::list(runner, arguments.all),
         Command::Rm(target) => manage::remove(runner, &target.model),

@@ -5,7 +5,7 @@ use sconce_session::{Header, Id, SavedConversation, Turn};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{DatabaseError, text};
+use super::{DatabaseError, pictures, text};
 
 /// A change to a conversation. Applying one twice does no harm, so the journal may repeat one after a kill.
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,6 +28,10 @@ impl Change {
 
     pub fn turn(&self) -> Option<&Turn> {
         if let Self::Save { turn, .. } = self { turn.as_deref() } else { None }
+    }
+
+    pub(super) fn turn_mut(&mut self) -> Option<&mut Turn> {
+        if let Self::Save { turn, .. } = self { turn.as_deref_mut() } else { None }
     }
 
     pub(super) fn starts_conversation(&self) -> bool {
@@ -89,9 +93,9 @@ pub(super) fn write_turn(database: &Connection, header: &Header, turn: &Turn) ->
     database.execute(
         "INSERT INTO turns (conversation, id, turn, text, prompt) VALUES (?1, ?2, ?3, ?4, ?5)
          ON CONFLICT DO UPDATE SET turn = ?3, text = ?4, prompt = ?5",
-        params![header.id, turn.id, serde_json::to_string(turn)?, turn.to_message().content, turn.prompt()],
+        params![header.id, turn.id, serde_json::to_string(turn)?, turn.to_text(), turn.prompt()],
     )?;
-    Ok(())
+    pictures::write(database, header.id, turn)
 }
 
 /// Applies to `stored` only the fields that this chat changed, so that another chat's changes stay.

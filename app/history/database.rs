@@ -160,9 +160,10 @@ impl Open {
 }
 
 /// Checks the pages table by table, since a check of the whole file would also decode the search index, which is far
-/// slower.
+/// slower. The table of pictures is left out, as it may hold gigabytes, and each picture is checked when it is read.
 fn has_sound_pages(database: &Connection) -> Result<bool, DatabaseError> {
-    let mut tables = database.prepare("SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage > 0")?;
+    let query = "SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage > 0 AND name != 'pictures'";
+    let mut tables = database.prepare(query)?;
     for table in tables.query_map([], text)?.collect::<Result<Vec<_>, _>>()? {
         if database.query_row("SELECT * FROM pragma_quick_check(?1)", [table], text)? != "ok" {
             return Ok(false);

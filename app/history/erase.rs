@@ -1,4 +1,4 @@
-//! Deletes a conversation so that no byte of its text stays in the database's files.
+//! Deletes a conversation so that no byte of its text or its pictures stays in the database's files.
 
 use std::collections::HashSet;
 

@@ -1,18 +1,26 @@
 //! Exports a conversation as a file for people or for other programs.
 
-use sconce_protocol::{Code, Diagnostic, Message, Role};
-use sconce_session::{Export, HistoryEvent, Turn};
-use serde::Serialize;
+use std::path::Path;
+use std::{fs, io};
 
-use crate::{files, paths};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sconce_engine::picture::{self, Format};
+use sconce_protocol::{Code, Diagnostic, Message, Picture, Role};
+use sconce_session::{AttachedPicture, Attachment, Export, HistoryEvent, Turn};
+use serde_json::{Value, json};
+
+use crate::{content_parts, files, paths};
+
+/// The characters that are escaped in a link's path.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 /// Writes Markdown or, for `.json`, the list that `ask --messages` reads. Returns the event for the chat.
 pub fn export(export: Export) -> Result<HistoryEvent, Diagnostic> {
     let file = paths::expand(&export.path);
     let extension = file.extension().map(|extension| extension.to_string_lossy().to_lowercase());
-    let text = match extension.as_deref() {
-        Some("json") => format!("{:#}\n", messages(&export)),
-        None | Some("md" | "markdown" | "txt") => markdown(&export),
+    let is_json = match extension.as_deref() {
+        Some("json") => true,
+        None | Some("md" | "markdown" | "txt") => false,
         Some(other) => {
             let message = format!("Nothing was written: an export is Markdown or JSON, not a .{other} file.");
             return Err(Diagnostic::new(Code::WriteFailed, export.path, message, "End the name in .md or .json."));
@@ -21,37 +29,88 @@ pub fn export(export: Export) -> Result<HistoryEvent, Diagnostic> {
     if file.is_file() && !export.overwrite {
         return Ok(HistoryEvent::FileExists(export.path));
     }
+    let text = if is_json {
+        format!("{:#}\n", messages(&export))
+    } else {
+        let name = pictures_folder(&file);
+        let folder = file.with_file_name(&name);
+        let pictures = export.turns.iter().flat_map(Turn::pictures);
+        write_pictures(&folder, pictures).map_err(|error| files::write_failed(&folder, error))?;
+        markdown(&export, Some(&name))
+    };
     files::replace(&file, &text).map_err(|error| files::write_failed(&file, error))?;
     Ok(HistoryEvent::Exported(export.path))
 }
 
-pub fn messages(export: &Export) -> serde_json::Value {
-    #[derive(Serialize)]
-    struct Entry {
-        #[serde(flatten)]
-        message: Message,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        model: Option<String>,
-    }
-    let system = export.system.iter().map(|text| Entry { message: Message::new(Role::System, text), model: None });
-    let turns = export.turns.iter().map(|turn| Entry { message: turn.to_message(), model: turn.author() });
-    serde_json::json!(system.chain(turns).collect::<Vec<_>>())
+/// The messages in OpenAI's form, with the files of their pictures in them.
+pub fn messages(export: &Export) -> Value {
+    let image_url =
+        |file: &Picture| json!({"url": content_parts::data_url(format_of(file).media_type(), file.bytes())});
+    let entry = |message: Message, model: Option<String>| {
+        let mut entry = json!({"role": message.role, "content": content_parts::write(&message, image_url)});
+        if !message.reasoning_content.is_empty() {
+            entry["reasoning_content"] = json!(message.reasoning_content);
+        }
+        if let Some(model) = model {
+            entry["model"] = json!(model);
+        }
+        entry
+    };
+    let system = export.system.iter().map(|text| entry(Message::new(Role::System, text), None));
+    system.chain(export.turns.iter().map(|turn| entry(turn.to_message(), turn.author()))).collect()
 }
 
-pub fn markdown(export: &Export) -> String {
+/// The conversation as Markdown. Its pictures are links into the folder of the name `pictures`, or else only named.
+pub fn markdown(export: &Export, pictures: Option<&str>) -> String {
     let mut text = format!("# {}\n", export.title);
     text.extend(export.persona.iter().map(|name| format!("\nPersona: {name}\n")));
     text.extend(export.system.iter().map(|system| format!("\n## System\n\n{system}\n")));
-    text.extend(export.turns.iter().map(section));
+    text.extend(export.turns.iter().map(|turn| section(turn, pictures)));
     text
 }
 
-pub(super) fn section(turn: &Turn) -> String {
+pub(super) fn section(turn: &Turn, pictures: Option<&str>) -> String {
     let mut text = format!("\n## {}\n\n", turn.heading());
-    text.extend(turn.attachments.iter().map(|file| file.fenced()));
+    text.extend(turn.attachments.iter().map(|file| attachment(file, pictures)));
     let Message { reasoning_content, content, .. } = &turn.message;
     if !reasoning_content.is_empty() {
         text += &format!("<details>\n<summary>Reasoning</summary>\n\n{reasoning_content}\n\n</details>\n\n");
     }
     text + content + "\n"
+}
+
+pub(super) fn attachment(file: &Attachment, pictures: Option<&str>) -> String {
+    let (Some(picture), Some(folder)) = (&file.picture, pictures) else { return file.fenced() };
+    let Some(name) = file_name(picture) else { return format!("{} is lost.\n\n", file.fenced().trim_end()) };
+    let mut label = String::new();
+    for character in file.name.chars().filter(|character| !character.is_control()) {
+        label.extend("\\[]<>`".contains(character).then_some('\\').into_iter().chain([character]));
+    }
+    format!("![{label}]({}/{name})\n\n", utf8_percent_encode(folder, ESCAPED))
+}
+
+/// The name of the folder that holds the pictures of a Markdown file, beside it.
+pub(super) fn pictures_folder(markdown: &Path) -> String {
+    format!("{}-pictures", markdown.file_stem().unwrap_or_default().to_string_lossy())
+}
+
+/// Writes the pictures into `folder`, which is made only if there are any.
+pub(super) fn write_pictures<'a>(folder: &Path, pictures: impl Iterator<Item = &'a AttachedPicture>) -> io::Result<()> {
+    for (name, file) in pictures.filter_map(|picture| file_name(picture).zip(picture.file())) {
+        if !folder.is_dir() {
+            fs::create_dir(folder)?;
+        }
+        files::replace(&folder.join(name), file.bytes())?;
+    }
+    Ok(())
+}
+
+/// A name that follows from the contents, so that no picture overwrites another.
+fn file_name(picture: &AttachedPicture) -> Option<String> {
+    Some(format!("{:.16}.{}", picture.digest().to_string(), format_of(picture.file()?).extension()))
+}
+
+/// The format of a picture that was read when it was attached.
+fn format_of(file: &Picture) -> Format {
+    picture::probe(file.bytes()).map_or(Format::Png, |header| header.format)
 }

@@ -1,4 +1,5 @@
 //! The journal: plain files that hold the draft, its attachments, and the changes that are not in the database yet.
+//! A picture of theirs is a file of its own, which is written once.
 //!
 //! Each chat has a folder under `unsent`, whose lock shows that the chat is running. The next start takes over the
 //! folders of chats that have ended, however they ended.
@@ -13,15 +14,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use sconce_protocol::{Code, Diagnostic};
-use sconce_session::{Attachment, Id, Turn};
+use sconce_session::{Attachment, Digest, Id, Turn};
 use tempfile::NamedTempFile;
 
-use super::Change;
+use super::{Change, pictures};
 use crate::{files, paths};
 
 const LOCK: &str = "lock";
 const DRAFT: &str = "draft.txt";
 const ATTACHMENTS: &str = "attachments.json";
+/// The start of the name of a picture's file. Its digest follows.
+const PICTURE: &str = "picture.";
 /// The ending of the file that the user's editor works on.
 const EDITED: &str = ".md";
 /// An empty folder of this age is abandoned. A newer one may be in use, since a chat makes its folder before it can
@@ -100,6 +103,8 @@ pub struct Journal {
     draft_is_stale: bool,
     attachments_are_stale: bool,
     unwritten: BTreeSet<u64>,
+    /// The pictures that have been written to the folder.
+    pictures: BTreeSet<Digest>,
     /// The folders and files that ended chats left, each with its lock. They are removed once this folder holds their
     /// contents.
     inherited: Vec<(PathBuf, File)>,
@@ -117,6 +122,7 @@ impl Journal {
             draft_is_stale: true,
             attachments_are_stale: true,
             unwritten: BTreeSet::new(),
+            pictures: BTreeSet::new(),
             inherited: Vec::new(),
         };
         let (mut drafts, mut problems) = (Vec::new(), Vec::new());
@@ -185,6 +191,8 @@ impl Journal {
     /// Writes what has changed. Text that moves between the draft and a turn reaches its new place before it leaves
     /// the old one.
     pub fn flush(&mut self) -> io::Result<()> {
+        // A disk that has no room for a picture may still have room for the text.
+        let pictures = self.write_pictures();
         self.write_changes(|change| matches!(change, Change::Save { .. }))?;
         if self.attachments_are_stale {
             match self.attachments.as_slice() {
@@ -201,12 +209,33 @@ impl Journal {
             self.draft_is_stale = false;
         }
         self.write_changes(|change| matches!(change, Change::RemoveTurn { .. }))?;
+        let wanted = pictures?;
+        for digest in self.pictures.extract_if(.., |digest| !wanted.contains(digest)) {
+            // A file that cannot be removed goes with the folder.
+            let _ = fs::remove_file(self.folder.path.join(picture_name(digest)));
+        }
         for (path, _lock) in self.inherited.drain(..) {
             self.folder.sync();
             // If the old draft cannot be removed, it is only offered again.
             let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
         }
         Ok(())
+    }
+
+    /// Writes the pictures that the folder lacks, and returns all that the draft and the changes have.
+    fn write_pictures(&mut self) -> io::Result<BTreeSet<Digest>> {
+        let of_changes = self.changes.values().filter_map(|change| change.turn()).flat_map(Turn::pictures);
+        let mut wanted = BTreeSet::new();
+        for picture in self.attachments.iter().filter_map(|it| it.picture.as_ref()).chain(of_changes) {
+            let name = picture_name(picture.digest());
+            wanted.insert(picture.digest());
+            // Another process's deletion may have taken the file just before anything named it.
+            if let Some(file) = picture.file().filter(|_| !self.folder.path.join(&name).exists()) {
+                self.folder.write(&name, |writer| writer.write_all(file.bytes()))?;
+                self.pictures.insert(picture.digest());
+            }
+        }
+        Ok(wanted)
     }
 
     fn write_changes(&mut self, is_wanted: fn(&Change) -> bool) -> io::Result<()> {
@@ -239,11 +268,36 @@ fn change_name(number: u64, change: &Change) -> String {
     format!("change.{number:012}.{}.json", change.conversation())
 }
 
-/// Removes a deleted conversation's changes from the folders of all chats.
+fn picture_name(digest: Digest) -> String {
+    format!("{PICTURE}{digest}")
+}
+
+/// Removes a deleted conversation's changes and their pictures from the folders of all chats.
 pub fn remove_changes(conversation: Id) -> Result<(), Diagnostic> {
     let mark = format!(".{conversation}.json");
-    let all = files::children(&root()).into_iter().flat_map(|folder| files::children(&folder));
-    all.filter(|path| files::file_name(path).contains(&mark)).try_for_each(|path| files::remove_deleted(&path))
+    for folder in files::children(&root()) {
+        let (changes, others): (Vec<_>, Vec<_>) =
+            files::children(&folder).into_iter().partition(|path| files::file_name(path).contains(&mark));
+        changes.iter().try_for_each(|path| files::remove_deleted(path))?;
+        remove_unused_pictures(&others)?;
+    }
+    Ok(())
+}
+
+/// Removes the pictures among the files of one folder that none of its JSON files names.
+fn remove_unused_pictures(paths: &[PathBuf]) -> Result<(), Diagnostic> {
+    // The name of an unfinished file goes on after the digest.
+    let digest = |path: &PathBuf| Some(files::file_name(path).strip_prefix(PICTURE)?.split('.').next()?.to_owned());
+    let mut unused: Vec<_> = paths.iter().filter_map(|path| Some((path, digest(path)?))).collect();
+    for path in paths.iter().filter(|path| files::file_name(path).ends_with(".json")) {
+        if unused.is_empty() {
+            break;
+        }
+        // A running chat may have released the file meanwhile.
+        let json = fs::read_to_string(path).unwrap_or_default();
+        unused.retain(|(_, digest)| !json.contains(digest));
+    }
+    unused.into_iter().try_for_each(|(path, _)| files::remove_deleted(path))
 }
 
 /// Locks what a chat has left at `path`, unless that chat is running or another has taken it over.
@@ -287,6 +341,13 @@ impl Leftovers {
                 _ => {}
             }
         }
+        let of_changes = left.changes.iter_mut().filter_map(Change::turn_mut).flat_map(|turn| &mut turn.attachments);
+        pictures::restore(left.attachments.iter_mut().chain(of_changes), |digest| {
+            match fs::read(path.join(picture_name(digest))) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+                read => read.map(Some),
+            }
+        })?;
         Ok(left)
     }
 

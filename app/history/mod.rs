@@ -13,6 +13,7 @@ mod database_thread;
 mod erase;
 pub mod export;
 mod journal;
+mod pictures;
 mod rescue;
 mod schema;
 mod search;
@@ -166,7 +167,8 @@ impl History {
             self.unsaved.values().map(|change| change.conversation()).chain(self.current).collect();
         for id in in_use {
             // What cannot be read, as in a damaged file, stays in that file.
-            if let Ok(Some(saved)) = self.database.read(|database| read_conversation(database, id)) {
+            if let Ok(Some(mut saved)) = self.database.read(|database| read_conversation(database, id)) {
+                let _ = self.database.read(|database| pictures::read(database, &mut saved.turns));
                 self.carried.insert(id, saved);
             }
         }
@@ -175,15 +177,19 @@ impl History {
     }
 
     fn open(&mut self, conversation: Id) -> Result<SavedConversation, Diagnostic> {
-        let saved = self.load(conversation).map_err(|error| self.unreadable(&error))?;
+        let mut saved = self.load(conversation).map_err(|error| self.unreadable(&error))?;
         if saved.turns.is_empty() {
             let (message, hint) = ("That conversation has been deleted.", "Open another one.");
             return Err(Diagnostic::new(Code::HistoryUnreadable, self.subject(), message, hint));
+        }
+        if saved.turns.iter().flat_map(Turn::pictures).any(|picture| picture.file().is_none()) {
+            self.read(|database| pictures::read(database, &mut saved.turns))?;
         }
         self.current = Some(conversation);
         Ok(saved)
     }
 
+    /// Reads a conversation without the files of its stored pictures.
     fn load(&mut self, id: Id) -> Result<SavedConversation, DatabaseError> {
         let changes: Vec<_> = self.unsaved.values().filter(|change| change.conversation() == id).collect();
         let stored = match self.database.read(|database| read_conversation(database, id)) {

@@ -1,37 +1,58 @@
-//! The last resort for text that neither the database nor the journal could take.
+//! The last resort for text and pictures that neither the database nor the journal could take.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use super::export::section;
-use super::journal::Journal;
+use sconce_session::{AttachedPicture, Turn};
 
-/// Writes the journal's text to a temporary file. Returns a message that names the file or, if that fails too, holds
-/// the text.
+use super::export;
+use super::journal::Journal;
+use crate::files;
+
+/// Writes the journal's text to a temporary file, and its pictures beside that. Returns a message that names the file
+/// or, if that fails too, holds the text.
 pub fn rescue(journal: &Journal) -> String {
-    let text = markdown(journal);
-    match write_temporary(&text) {
-        Ok(path) => format!("The unsaved text is in {}.", path.display()),
-        Err(_) => format!("This text is saved nowhere:\n{text}"),
+    match write_temporary(journal) {
+        Ok((path, Ok(()))) => format!("The unsaved text is in {}.", path.display()),
+        Ok((path, Err(error))) => {
+            format!("The unsaved text is in {}. Its pictures could not be written: {error}.", path.display())
+        }
+        Err(_) => format!("This text is saved nowhere:\n{}", markdown(journal, None)),
     }
 }
 
-fn markdown(journal: &Journal) -> String {
-    let mut turns: Vec<_> = journal.changes.values().filter_map(|change| change.turn()).collect();
+fn turns(journal: &Journal) -> Vec<&Turn> {
+    let mut turns: Vec<_> = journal.changes.values().rev().filter_map(|change| change.turn()).collect();
     // The last state of a reply holds all of its earlier ones.
-    turns.reverse();
     turns.dedup_by_key(|turn| turn.id);
-    let mut text: String = turns.into_iter().rev().map(section).collect();
+    turns.reverse();
+    turns
+}
+
+fn markdown(journal: &Journal, pictures: Option<&str>) -> String {
+    let mut text: String = turns(journal).into_iter().map(|turn| export::section(turn, pictures)).collect();
     if !journal.draft.is_empty() || !journal.attachments.is_empty() {
-        let attachments: String = journal.attachments.iter().map(|file| file.fenced()).collect();
+        let attachments: String = journal.attachments.iter().map(|file| export::attachment(file, pictures)).collect();
         text += &format!("\n## Draft\n\n{attachments}{}\n", journal.draft);
     }
     text
 }
 
-fn write_temporary(text: &str) -> io::Result<PathBuf> {
+/// Returns the path of the text, and whether the pictures were written too.
+fn write_temporary(journal: &Journal) -> io::Result<(PathBuf, io::Result<()>)> {
     let mut file = tempfile::Builder::new().prefix("sconce-unsaved-").suffix(".md").tempfile()?;
-    file.write_all(text.as_bytes())?;
+    let folder = export::pictures_folder(file.path());
+    file.write_all(markdown(journal, Some(&folder)).as_bytes())?;
     file.as_file().sync_all()?;
-    Ok(file.keep()?.1)
+    let path = file.keep()?.1;
+
+    let attachments = turns(journal).into_iter().flat_map(|turn| &turn.attachments).chain(&journal.attachments);
+    let pictures: Vec<&AttachedPicture> = attachments.filter_map(|file| file.picture.as_ref()).collect();
+    if pictures.is_empty() {
+        return Ok((path, Ok(())));
+    }
+    let folder = path.with_file_name(folder);
+    let written =
+        files::create_private_folder(&folder).and_then(|()| export::write_pictures(&folder, pictures.into_iter()));
+    Ok((path, written))
 }

@@ -7,7 +7,8 @@ use super::DatabaseError;
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"scnc");
 /// The migrations, in order. The first makes format 1 of a blank file, and each of the others the next format. A
 /// released one never changes.
-pub const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+pub const MIGRATIONS: [&str; 3] =
+    [include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 
 /// The file's format, which is 0 while it is blank. Another program's file, or a newer sconce's, is an error.
 pub fn format(database: &Connection) -> Result<usize, DatabaseError> {

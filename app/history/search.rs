@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use rusqlite::Connection;
-use sconce_session::{Header, Id, SavedConversation, Summary};
+use sconce_session::{Header, Id, SavedConversation, Summary, Turn};
 
 use super::{DatabaseError, text};
 
@@ -39,7 +39,7 @@ pub fn search(database: &Connection, words: &str) -> Result<Vec<Summary>, Databa
 /// Returns what [`search`] would for a conversation that is not in the database yet.
 pub fn summary(saved: &SavedConversation, words: &str) -> Option<Summary> {
     let SavedConversation { header, turns } = saved;
-    let texts: Vec<String> = turns.iter().map(|turn| turn.to_message().content).collect();
+    let texts: Vec<String> = turns.iter().map(Turn::to_text).collect();
     let mut first_excerpt = None;
     for word in split(words).map(str::to_lowercase) {
         match texts.iter().find(|text| text.to_lowercase().contains(&word)) {

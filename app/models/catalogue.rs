@@ -30,6 +30,10 @@ pub(super) struct Entry {
     pub settings: Settings,
     /// The sampler settings of a built-in entry. They are not among `settings`, which win over the model's files.
     advised_sampling: Sampling,
+    /// The model's `mmproj` file.
+    pub projector: Option<PathBuf>,
+    /// Whether the model can see pictures, which only its entry can say before it is downloaded.
+    pub sees: bool,
     pub about: String,
     pub format: String,
     pub bytes: Option<u64>,
@@ -80,7 +84,8 @@ impl Catalogue {
             let model = self.with_built_in_settings(model);
             // An entry whose name is its source only holds what `/set save` kept for that model.
             let inherited = if entry.source == text { model.entry } else { Settings::default() };
-            return Ok(Model { name: text.to_owned(), entry: entry.settings.or(&inherited), ..model });
+            let named_projector = entry.projector.clone();
+            return Ok(Model { name: text.to_owned(), entry: entry.settings.or(&inherited), named_projector, ..model });
         }
         let model = locate(text, folder).ok_or_else(|| {
             if let Some(refusal) = refusal(text) {
@@ -94,8 +99,9 @@ impl Catalogue {
         })?;
         // Settings saved for a path are kept under its full name.
         let saved = self.entries.get(&model.name).map(|entry| entry.settings.clone()).unwrap_or_default();
+        let named_projector = self.entries.get(&model.name).and_then(|entry| entry.projector.clone());
         let model = self.with_built_in_settings(model);
-        Ok(Model { entry: saved.or(&model.entry), ..model })
+        Ok(Model { entry: saved.or(&model.entry), named_projector, ..model })
     }
 
     /// Gives a model the settings of the built-in entry for its repository, with the user's changes. They apply under
@@ -126,6 +132,10 @@ impl Catalogue {
         let (about, format, licence) = (table.get("about"), table.get("format"), table.get("licence"));
         let (bytes, recommend) = (table.checked("size_gb", config::gigabytes), table.get("recommend"));
         let active_share = table.checked("active_share", share);
+        let sees: Option<bool> = table.get("sees");
+        let projector = table
+            .get("projector")
+            .map(|path: String| paths::models_file().with_file_name("").join(paths::expand(&path)));
         let base = match (source, server, self.entries.get(name)) {
             (Some(_), Some(_), _) => return table.complain("has both a source and a url", "Remove one of them."),
             (Some(source), None, Some(known)) if source == known.source => known.clone(),
@@ -141,6 +151,8 @@ impl Catalogue {
         };
         let entry = Entry {
             settings: settings.or(&base.settings),
+            projector: projector.or(base.projector),
+            sees: sees.unwrap_or(base.sees),
             about: about.unwrap_or(base.about),
             format: format.unwrap_or(base.format),
             bytes: bytes.or(base.bytes),

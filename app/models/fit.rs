@@ -1,7 +1,9 @@
 //! Whether a model will fit in memory.
 
+use std::path::Path;
+
 use sconce_engine::{Control, Engine, USUAL_CONTEXT, with_room_to_spare};
-use sconce_protocol::{Code, Device, Diagnostic, Event, LoadOptions, LoadReport, Memory, Outcome, Request};
+use sconce_protocol::{Code, Device, Diagnostic, Event, LoadOptions, LoadReport, Memory, Outcome, Request, Vision};
 use sconce_session::{ModelEntry, Verdict};
 
 use super::{Catalogue, InstalledModel, Speeds};
@@ -25,13 +27,14 @@ pub fn examine(
     if options.device == Device::Auto {
         options.device = own.device.unwrap_or_default();
     }
+    options.projector = catalogue.projector_of(&stored);
     let free = options.memory_free;
-    let (mut outcome, mut diagnostics) = check(&stored, options.clone());
+    let (mut outcome, mut diagnostics) = check(&stored.path, options.clone());
     // With its memory unchecked, a model that is too big still gives its report.
     if diagnostics.iter().any(|diagnostic| diagnostic.code == Code::MemoryShort) {
         options.memory_free = None;
         options.context.get_or_insert(USUAL_CONTEXT);
-        (outcome, diagnostics) = check(&stored, options);
+        (outcome, diagnostics) = check(&stored.path, options);
     }
     let Outcome::Loaded(report) = outcome else {
         entry.verdict = Some(Verdict::Unsupported);
@@ -44,12 +47,13 @@ pub fn examine(
     if !matches!(verdict, Verdict::TooBig { .. }) {
         entry.speed = speeds.of_installed(&stored.path, &report);
     }
+    entry.sees = matches!(report.vision, Vision::Ready { .. } | Vision::NeedsProjector);
     entry.format.clone_from(&report.format);
     entry.report = Some(*report);
 }
 
-fn check(stored: &InstalledModel, options: LoadOptions) -> (Outcome, Vec<Diagnostic>) {
-    let (request, mut diagnostics) = (Request::Check { path: stored.path.clone(), options }, Vec::new());
+pub(super) fn check(path: &Path, options: LoadOptions) -> (Outcome, Vec<Diagnostic>) {
+    let (request, mut diagnostics) = (Request::Check { path: path.to_owned(), options }, Vec::new());
     let outcome = Engine::new().run(request, &Control::default(), |event| {
         if let Event::Diagnostic(diagnostic) = event {
             diagnostics.push(diagnostic);
@@ -60,7 +64,17 @@ fn check(stored: &InstalledModel, options: LoadOptions) -> (Outcome, Vec<Diagnos
 
 /// The verdict on a model from its report. What a GPU holds in its own memory does not count against the host's.
 fn verdict_for_report(report: &LoadReport, falls_back: bool, free: Option<u64>) -> Verdict {
-    match verdict_for_headers(report.division.map_or(report.memory, |it| it.host_memory), free) {
+    let memory = report.division.map_or(report.memory, |it| it.host_memory);
+    let tower_bytes = match report.vision {
+        Vision::Ready { bytes } if report.division.is_none() => bytes,
+        _ => 0,
+    };
+    let on_host = match verdict_for_headers(memory, free) {
+        // The tower is loaded with the first picture, so a model that lacks room only for that still runs.
+        Verdict::Fits if verdict(memory.total_bytes() + tower_bytes, free) != Verdict::Fits => Verdict::Tight,
+        verdict => verdict,
+    };
+    match on_host {
         Verdict::Fits | Verdict::Tight if falls_back && report.division.is_some() => Verdict::PartlyOnCpu,
         Verdict::Fits | Verdict::Tight if falls_back => Verdict::CpuOnly,
         verdict => verdict,
@@ -143,6 +157,16 @@ mod tests {
         report.division.insert(Default::default()).host_memory.weights_bytes = 100;
         let verdicts = [(false, 200), (true, 200), (true, 90)].map(|it| verdict_for_report(&report, it.0, Some(it.1)));
         assert_eq!(verdicts, [Verdict::Fits, Verdict::PartlyOnCpu, Verdict::TooBig { by_bytes: 10 }]);
+    }
+
+    #[test]
+    fn a_tower_counts_but_does_not_keep_a_model_from_running() {
+        let mut report = LoadReport::default();
+        report.memory.weights_bytes = 1000;
+        assert_eq!(verdict_for_report(&report, false, Some(1500)), Verdict::Fits);
+        report.vision = Vision::Ready { bytes: 600 };
+        let verdicts = [2500, 1700, 1500].map(|free| verdict_for_report(&report, false, Some(free)));
+        assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::Tight]);
     }
 
     #[test]

@@ -139,7 +139,7 @@ fn row_if_gone(path: String) -> Option<ModelEntry> {
 
 fn distant_row(name: &str, entry: &Entry, budget: &MemoryBudget) -> ModelEntry {
     let (name, about, format) = (name.to_owned(), entry.about.clone(), entry.format.clone());
-    let row = ModelEntry { name, about, format, ..ModelEntry::default() };
+    let row = ModelEntry { name, about, format, sees: entry.sees, ..ModelEntry::default() };
     match entry.source() {
         Some(Source::Server(server)) => ModelEntry { place: Place::Server, origin: server.host(), ..row },
         Some(Source::Hub(id)) => ModelEntry {

@@ -11,6 +11,7 @@ pub mod quantizing;
 mod recommend;
 mod recorder;
 mod remembered;
+mod seeing;
 mod speed;
 mod stores;
 
@@ -24,6 +25,7 @@ pub use catalogue::{Catalogue, save_settings};
 pub use draft::unused_on_server;
 pub use fit::{MemoryBudget, examine};
 pub use recorder::Recorder;
+pub use seeing::vision_of;
 pub use speed::{Speeds, Stopwatch};
 use stores::Modelfile;
 pub use stores::{InstalledModel, quantized};
@@ -39,6 +41,8 @@ pub struct Model {
     pub source: Source,
     /// The settings of its entry in `models.toml`.
     pub entry: Settings,
+    /// The `mmproj` file that its entry names.
+    named_projector: Option<PathBuf>,
     /// The model's Modelfile, which is empty unless the model is in Ollama's store.
     pub modelfile: Modelfile,
     /// The built-in catalogue's sampler settings, which give way to those in the model's files.
@@ -55,7 +59,7 @@ pub enum Source {
 impl Model {
     fn new(name: String, source: Source) -> Self {
         let (entry, modelfile, advised_sampling) = Default::default();
-        Self { name, source, entry, modelfile, advised_sampling }
+        Self { name, source, entry, named_projector: None, modelfile, advised_sampling }
     }
 
     /// The model's own settings, which apply where the flags or the chat set nothing.
@@ -75,6 +79,13 @@ impl Model {
             Source::Hub(id) => cache::locate(id),
             Source::Server(_) => None,
         }
+    }
+
+    /// The `mmproj` file that the model's entry names, or that its store keeps for it. Without one, the engine looks
+    /// beside the model.
+    pub fn projector(&self) -> Option<PathBuf> {
+        let stored = || stores::projector(&self.path()?, &self.modelfile);
+        self.named_projector.clone().or_else(stored)
     }
 
     /// The model's Hub id, if it has to be downloaded before it can be loaded.

@@ -1,7 +1,10 @@
 //! The body of a chat completion request. Beyond OpenAI's own fields, each server has its own spellings.
 
-use sconce_protocol::{Message, ReplyOptions, SAMPLER_SETTINGS};
+use sconce_protocol::{Message, Picture, PictureDetail, ReplyOptions, SAMPLER_SETTINGS};
 use serde_json::{Value, json};
+
+use super::pictures::PictureUrls;
+use crate::content_parts;
 
 /// The kind of server, which decides how settings are spelled in a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +38,7 @@ pub fn build(
     model: &str,
     dialect: Dialect,
     messages: &[Message],
+    picture_urls: &PictureUrls,
     options: &ReplyOptions,
 ) -> (Value, Vec<&'static str>) {
     use Dialect::{LlamaCpp, Ollama, Vllm};
@@ -79,8 +83,15 @@ pub fn build(
         ("think", "reasoning_effort", effort, &[Vllm, Ollama]),
     ];
 
-    let turns: Vec<_> =
-        messages.iter().map(|message| json!({"role": message.role, "content": message.content})).collect();
+    let has_pictures = messages.iter().any(|message| !message.pictures.is_empty());
+    let detail = Some(options.picture_detail).filter(|detail| has_pictures && *detail != PictureDetail::Normal);
+    let image_url = |picture: &Picture| match detail {
+        // `detail` is OpenAI's own field, which none of the known kinds of server applies.
+        Some(detail) if dialect == Dialect::Unknown => json!({"url": picture_urls.of(picture), "detail": detail}),
+        _ => json!({"url": picture_urls.of(picture)}),
+    };
+    let turn = |message: &Message| json!({"role": message.role, "content": content_parts::write(message, image_url)});
+    let turns: Vec<_> = messages.iter().map(turn).collect();
     let mut body =
         json!({"model": model, "messages": turns, "stream": true, "stream_options": {"include_usage": true}});
     let (mut sent, mut ignored) = (Vec::new(), Vec::new());
@@ -98,6 +109,9 @@ pub fn build(
         // This is OpenRouter's spelling. OpenRouter reads `reasoning_effort` too, and has refused requests that hold
         // both.
         body["reasoning"] = json!({"enabled": on});
+    }
+    if detail.is_some() && dialect != Dialect::Unknown {
+        ignored.push("picture-detail");
     }
     if options.continue_last {
         body["continue_final_message"] = json!(true);
@@ -133,6 +147,6 @@ mod tests {
     fn a_top_p_of_zero_goes_out_as_a_share_that_servers_accept() {
         let mut options = ReplyOptions::default();
         options.sampling.top_p = Some(0.0);
-        assert_eq!(build("model", Dialect::Vllm, &[], &options).0["top_p"], 1e-6);
+        assert_eq!(build("model", Dialect::Vllm, &[], &PictureUrls::default(), &options).0["top_p"], 1e-6);
     }
 }

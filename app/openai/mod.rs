@@ -2,6 +2,7 @@
 
 mod body;
 mod chunk;
+mod pictures;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod reasoning;
@@ -14,12 +15,13 @@ mod trimming;
 use std::cell::RefCell;
 
 use sconce_engine::Control;
-use sconce_protocol::{Event, LoadReport, Outcome, Request};
+use sconce_protocol::{Event, LoadReport, Outcome, Request, Vision};
 use serde_json::Value;
 
 pub use server::Server;
 
 use self::body::Dialect;
+use self::pictures::PictureUrls;
 use self::room::Room;
 use self::server::Connection;
 use self::trimming::PromptSize;
@@ -31,6 +33,9 @@ pub struct RemoteModel {
     dialect: Dialect,
     /// The model's context in tokens, or zero if the server does not say.
     context: usize,
+    /// Whether the server says that the model takes no pictures.
+    is_blind: bool,
+    picture_urls: RefCell<PictureUrls>,
     prompt_size: RefCell<PromptSize>,
     room: RefCell<Room>,
 }
@@ -54,7 +59,14 @@ impl RemoteModel {
         let card = served.iter().find(|card| card["id"] == *model).or(served.first()).unwrap_or(&Value::Null);
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64()).unwrap_or(0) as usize;
         let room = RefCell::new(Room::new(context));
-        Ok(Self { connection, model, dialect: Dialect::of(card), context, prompt_size: RefCell::default(), room })
+        let dialect = Dialect::of(card);
+        let sees = match dialect {
+            // Ollama may answer without the pictures that its model cannot see, and only its own API tells.
+            Dialect::Ollama => pictures::holds(&connection.ollama_details(&model, control)["capabilities"], "vision"),
+            _ => pictures::listed_as_seeing(&listing, &model),
+        };
+        let (picture_urls, prompt_size) = Default::default();
+        Ok(Self { connection, model, dialect, context, is_blind: sees == Some(false), picture_urls, prompt_size, room })
     }
 
     pub fn report(&self) -> LoadReport {
@@ -64,6 +76,7 @@ impl RemoteModel {
         (report.context, report.context_limit) = (self.context, self.context);
         // A server does not say whether its model reasons, so the switch is always passed on.
         (report.reasons, report.reasoning_switch, report.reasoning_effort) = (true, true, true);
+        report.vision = if self.is_blind { Vision::None } else { Vision::Ready { bytes: 0 } };
         report
     }
 
@@ -74,7 +87,9 @@ impl RemoteModel {
             Request::SaveCache { .. } => Ok(Outcome::CacheSaved { tokens: 0, bytes: 0 }),
             Request::RestoreCache { .. } => Ok(Outcome::CacheRestored { tokens: 0 }),
             Request::ReadAhead(_) => Ok(Outcome::ReadAhead { tokens: 0 }),
-            Request::Count { .. } | Request::CountEach { .. } => Ok(Outcome::Cancelled),
+            Request::Count { .. } | Request::CountEach { .. } | Request::MeasurePictures { .. } => {
+                Ok(Outcome::Cancelled)
+            }
             _ => Err(self.connection.failed("A server can only reply", "Use a model on this machine.").into()),
         }
     }

@@ -20,10 +20,16 @@ pub(super) fn run(
     control: &Control,
     emit: &mut dyn FnMut(Event),
 ) -> Result<Outcome, Abort> {
+    if remote.is_blind && messages.iter().any(|message| !message.pictures.is_empty()) {
+        let (message, hint) = ("The server says that this model cannot see pictures.", "Choose a model that can see.");
+        return Err(Diagnostic::new(Code::VisionUnavailable, &remote.model, message, hint).into());
+    }
     let may_overflow = options.keep_all && remote.room.borrow().holds_last(messages);
     if may_overflow && remote.room.borrow().is_short(messages, options.max_tokens) {
         return Ok(Outcome::Overflowed);
     }
+    let mut picture_urls = remote.picture_urls.borrow_mut();
+    picture_urls.update(messages, control, emit)?;
     let continued = messages.last().filter(|cut| options.continue_last && !cut.content.is_empty());
     let loop_guard = options.loop_guard.unwrap_or(true).then(|| LoopGuard::new(continued));
     let max_tokens = options.max_tokens;
@@ -44,7 +50,7 @@ pub(super) fn run(
         let message = "A server cannot go on inside reasoning, so the model starts its reply again.";
         reply.warn(Code::SettingIgnored, "continue", message, "If it is cut again, raise max-tokens.");
     }
-    let (body, ignored) = body::build(&remote.model, remote.dialect, messages, &options);
+    let (body, ignored) = body::build(&remote.model, remote.dialect, messages, &picture_urls, &options);
     if !ignored.is_empty() {
         let hint = "Leave it unset for this model, or set it where the server is started.";
         reply.warn(Code::SettingIgnored, &ignored.join(", "), "This server cannot be asked for that.", hint);
@@ -68,7 +74,8 @@ pub(super) fn run(
         options.think = Some(false);
         options.max_tokens = options.max_tokens.map(|most| most.saturating_sub(spent).max(1));
         reply.splitter = ChunkSplitter::default();
-        ending = reply.read(&body::build(&remote.model, remote.dialect, messages, &options).0, |_| false);
+        let (body, _) = body::build(&remote.model, remote.dialect, messages, &picture_urls, &options);
+        ending = reply.read(&body, |_| false);
         reply.usage.reasoning_cut_short = reply.usage.reasoning_tokens <= spent;
         if !reply.usage.reasoning_cut_short {
             let message = "The model reasoned anew when the server was asked to turn that off.";

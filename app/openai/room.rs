@@ -1,7 +1,7 @@
 //! Estimates whether a conversation leaves room to answer in a server's context. Only the server has the tokenizer.
 
 use sconce_protocol::{Diagnostic, Message};
-use sconce_session::BYTES_PER_TOKEN;
+use sconce_session::{BYTES_PER_TOKEN, TOKENS_PER_PICTURE};
 
 /// The smallest context that Ollama has given a model by default.
 const SMALLEST_CONTEXT: usize = 2048;
@@ -51,8 +51,9 @@ pub fn is_too_long(refusal: &Diagnostic) -> bool {
         && ["context size", "context length", "context window"].iter().any(|words| said.contains(words))
 }
 
+/// The size of the messages, in which a picture counts as a text of its usual tokens.
 fn bytes(messages: &[Message]) -> usize {
-    messages.iter().map(|message| message.content.len()).sum()
+    messages.iter().map(|it| it.content.len() + it.pictures.len() * TOKENS_PER_PICTURE * BYTES_PER_TOKEN).sum()
 }
 
 #[cfg(test)]

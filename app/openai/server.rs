@@ -7,7 +7,7 @@ use sconce_engine::Control;
 use sconce_protocol::{Code, Diagnostic};
 use sconce_session::settings;
 use sconce_session::toml_file::Table;
-use serde_json::Value;
+use serde_json::{Value, json};
 use ureq::http::{Request, Uri, request};
 
 use super::chunk::error_message;
@@ -16,6 +16,7 @@ use crate::net::{self, Response};
 
 const DEFAULT_TIMEOUT_S: usize = 300;
 const LISTING_LIMIT: u64 = 16_000_000;
+const DETAILS_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_MESSAGE: usize = 600;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -91,6 +92,18 @@ impl Connection {
         let bytes = self.accept(response)?.bytes(LISTING_LIMIT).map_err(|error| self.unreachable(&error, control))?;
         let hint = "Check its url in models.toml, which usually ends in /v1.";
         serde_json::from_slice(&bytes).map_err(|_| self.failed("Its list of models is not JSON", hint).into())
+    }
+
+    /// Asks Ollama's own API about a model. The answer is null if there is none, as behind a proxy that serves only `/v1`.
+    pub fn ollama_details(&self, model: &str, control: &Control) -> Value {
+        let fetch = || {
+            let url = format!("{}/api/show", self.server.url.strip_suffix("/v1")?);
+            let request = self.request("POST", "").uri(url).header("content-type", "application/json");
+            let (body, timeout) = (json!({"model": model}).to_string(), self.server.timeout.min(DETAILS_TIMEOUT));
+            let response = net::send(request, body, timeout, control).ok().filter(|it| it.status.is_success())?;
+            serde_json::from_slice(&response.bytes(LISTING_LIMIT).ok()?).ok()
+        };
+        fetch().unwrap_or_default()
     }
 
     pub fn complete(&self, body: &Value, control: &Control) -> Result<Response, Abort> {

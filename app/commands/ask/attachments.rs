@@ -6,9 +6,10 @@ use std::path::{self, Path};
 
 use sconce_protocol::{Code, Diagnostic, LoadReport, Outcome, Request};
 use sconce_session::format::{count, plural};
-use sconce_session::{Attachment, BYTES_PER_TOKEN, Gathered, context_for};
+use sconce_session::{AttachedPicture, Attachment, BYTES_PER_TOKEN, Gathered, context_for};
 use serde_json::json;
 
+use super::pictures;
 use crate::attach::{self, Pipe};
 use crate::cli::Ask;
 use crate::commands::CommandError;
@@ -41,6 +42,9 @@ pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<Vec<Atta
     for (reason, names) in by_reason {
         runner.console.tell(&format!("Left out ({reason}): {}", listed(&names)));
     }
+    if left_out.iter().any(|entry| entry.reason == attach::PICTURE) {
+        runner.console.tell("To attach those pictures, name them, or give a glob such as '*.png'.");
+    }
     for warning in
         warnings.into_iter().map(|warning| incomplete("--file", warning)).chain(stray_paths(arguments, &files))
     {
@@ -63,21 +67,22 @@ fn stray_paths(arguments: &Ask, files: &[Attachment]) -> Option<Diagnostic> {
     (!strays.is_empty()).then(|| Diagnostic::new(Code::TextDropped, "--file", message, hint))
 }
 
-fn listed(names: &[String]) -> String {
+pub fn listed(names: &[String]) -> String {
     match names.split_at(names.len().min(NAMED)) {
         (all, []) => all.join(", "),
         (first, rest) => format!("{} and {} more", first.join(", "), count(rest.len())),
     }
 }
 
-/// Has the loaded model count the files' tokens. A server counts none.
+/// Has the loaded model count the texts' tokens. A server counts none.
 pub async fn count_tokens(runner: &mut Runner<'_>, files: &mut [Attachment]) -> Result<(), CommandError> {
+    let files: Vec<_> = files.iter_mut().filter(|file| file.picture.is_none()).collect();
     if files.is_empty() {
         return Ok(());
     }
-    let handle = runner.worker.send(Request::CountEach { texts: files.iter().map(Attachment::for_model).collect() });
+    let handle = runner.worker.send(Request::CountEach { texts: files.iter().map(|file| file.for_model()).collect() });
     match runner.outcome(&handle).await? {
-        Outcome::CountedEach { tokens } => files.iter_mut().zip(tokens).for_each(|(file, n)| file.tokens = Some(n)),
+        Outcome::CountedEach { tokens } => files.into_iter().zip(tokens).for_each(|(file, n)| file.tokens = Some(n)),
         Outcome::Cancelled => {}
         other => return Err(other.into()),
     }
@@ -88,10 +93,15 @@ pub fn report(runner: &mut Runner<'_>, files: &[Attachment]) {
     if files.is_empty() {
         return;
     }
-    let describe = |file: &Attachment| json!({"name": file.label(), "document": file.document, "bytes": file.text.len(), "tokens": file.tokens});
+    let describe = |file: &Attachment| {
+        let picture = file.picture.as_ref().and_then(AttachedPicture::file);
+        let bytes = picture.map_or(file.text.len(), |picture| picture.bytes().len());
+        json!({"name": file.label(), "document": file.document, "bytes": bytes, "tokens": file.counted_tokens()})
+    };
     runner.console.record(json!({"files": files.iter().map(describe).collect::<Vec<_>>()}));
     for group in files.chunk_by(Attachment::is_grouped_with) {
         runner.console.tell(&match group {
+            [file] if file.picture.is_some() => format!("Attached {} ({})", file.label(), pictures::describe(file)),
             [file] => {
                 let document = file.document.as_ref().map(|format| format!("{format}, ")).unwrap_or_default();
                 format!("Attached {} ({document}{})", file.label(), size(group))
@@ -107,7 +117,7 @@ pub fn report(runner: &mut Runner<'_>, files: &[Attachment]) {
 }
 
 fn counted(files: &[Attachment]) -> Option<usize> {
-    files.iter().map(|file| file.tokens).sum()
+    files.iter().map(Attachment::counted_tokens).sum()
 }
 
 fn bytes(files: &[Attachment]) -> usize {
@@ -128,7 +138,7 @@ pub fn require_room(files: &[Attachment], report: &LoadReport) -> Result<(), Dia
         return Ok(());
     }
     let mut largest: Vec<&Attachment> = files.iter().collect();
-    largest.sort_by_key(|file| Reverse((file.tokens, file.text.len())));
+    largest.sort_by_key(|file| Reverse((file.counted_tokens(), file.text.len())));
     let sized = |file: &&Attachment| format!("{} ({})", file.label(), size(std::slice::from_ref(file)));
     let message = format!(
         "Nothing was sent: the files take {}, and the context holds {}. Largest: {}.",
@@ -138,6 +148,8 @@ pub fn require_room(files: &[Attachment], report: &LoadReport) -> Result<(), Dia
     );
     let needed = context_for(tokens, report.context_limit);
     let larger = if needed > tokens { format!(", or use --context {needed}") } else { String::new() };
-    let hint = format!("Attach fewer files or a range such as FILE:1-20{larger}.");
+    let has_pictures = files.iter().any(|file| file.picture.is_some());
+    let smaller = if has_pictures { ", give --picture-detail low" } else { " or a range such as FILE:1-20" };
+    let hint = format!("Attach fewer files{smaller}{larger}.");
     Err(Diagnostic::new(Code::ContextExceeded, "--file", message, hint))
 }

@@ -1,23 +1,32 @@
 //! Reads the file that `ask --messages` names.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use sconce_protocol::{Code, Diagnostic, Message};
+use sconce_protocol::{Code, Diagnostic, Message, PlacedPicture, Role};
+use sconce_session::{PICTURES_PER_MESSAGE, format};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::attach::STANDARD_INPUT;
-use crate::files;
+use crate::attach::{self, STANDARD_INPUT};
+use crate::content_parts::{self, Part};
+use crate::files::{self, TEXT_LIMIT};
 
 /// The most keys that a warning names.
 const NAMED: usize = 10;
+/// The most bytes of a file with its pictures. The rest of it is held to [`TEXT_LIMIT`].
+const FILE_LIMIT: usize = 256_000_000;
+const FORM: &str = r#"Write a JSON list such as [{"role": "user", "content": "Hello"}]."#;
+const PART_FORM: &str = r#"A part is {"type": "text", "text": "…"} or {"type": "image_url", "image_url": {"url": "data:image/png;base64,…"}}. --file attaches a picture by its path."#;
 
 #[derive(Deserialize)]
 struct Entry {
-    #[serde(flatten)]
-    message: Message,
+    role: Role,
+    content: Value,
+    #[serde(default)]
+    reasoning_content: String,
     /// The keys that sconce does not read, such as `images` and `tool_calls`.
     #[serde(flatten)]
     others: Map<String, Value>,
@@ -37,10 +46,14 @@ const EXPORTED_KEYS: [&str; 5] = ["id", "title", "model", "persona", "diagnostic
 /// Returns the messages of a file, or of standard input for `-`, and warnings of what they hold that is not read.
 pub fn read(path: &Path) -> Result<(Vec<Message>, Vec<Diagnostic>), Diagnostic> {
     let (path, text) = match path.to_str() {
-        Some("-") => (Path::new(STANDARD_INPUT), files::read_text(io::stdin())),
-        _ => (path, files::read_text_file(path)),
+        Some("-") => (Path::new(STANDARD_INPUT), files::read_text_within(io::stdin(), FILE_LIMIT)),
+        _ => (path, File::open(path).and_then(|file| files::read_text_within(file, FILE_LIMIT))),
     };
     let text = text.map_err(|error| files::read_failed(path, error))?;
+    if bytes_beside_pictures(&text) > TEXT_LIMIT {
+        let error = io::Error::other(format!("its text is over the limit of {}", format::bytes(TEXT_LIMIT as u64)));
+        return Err(files::read_failed(path, error));
+    }
     let parsed = if text.trim_start().starts_with('{') {
         serde_json::from_str(&text)
     } else {
@@ -48,8 +61,7 @@ pub fn read(path: &Path) -> Result<(Vec<Message>, Vec<Diagnostic>), Diagnostic> 
     };
     let Envelope { messages: entries, others } = parsed.map_err(|error| {
         let message = format!("It is not a list of messages: {}.", cause(&text, &error));
-        let hint = r#"Write a JSON list such as [{"role": "user", "content": "Hello"}]. Each content is one text."#;
-        Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, hint)
+        Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, FORM)
     })?;
     let ignored = others.keys().filter(|key| !EXPORTED_KEYS.contains(&key.as_str())).take(NAMED);
     let ignored = ignored.map(|key| format!("\"{key:.40}\"")).reduce(|all, key| format!("{all}, {key}")).map(|keys| {
@@ -58,10 +70,66 @@ pub fn read(path: &Path) -> Result<(Vec<Message>, Vec<Diagnostic>), Diagnostic> 
     });
     let warning = unread_keys(&entries).map(|keys| {
         let message = format!("The model does not see {keys}. Only role, content and reasoning_content are read.");
-        let hint = "Put what the model must know into a message's content, as text.";
+        let hint = "Put what the model must know into a message's content, as text or as image_url parts.";
         Diagnostic::new(Code::TextDropped, path.display().to_string(), message, hint)
     });
-    Ok((entries.into_iter().map(|entry| entry.message).collect(), ignored.into_iter().chain(warning).collect()))
+    let mut has_detail = false;
+    let messages = (1..).zip(entries).map(|(number, entry)| entry.into_message(path, number, &mut has_detail));
+    let messages = messages.collect::<Result<_, _>>()?;
+    let detail = has_detail.then(|| {
+        let (message, hint) =
+            ("The \"detail\" of an image part is not read.", "--picture-detail sets it for all pictures.");
+        Diagnostic::new(Code::SettingIgnored, path.display().to_string(), message, hint)
+    });
+    Ok((messages, ignored.into_iter().chain(warning).chain(detail).collect()))
+}
+
+impl Entry {
+    /// Joins the parts of message `number` of the file at `path`. `has_detail` is set if a part asks for a level of detail.
+    fn into_message(self, path: &Path, number: usize, has_detail: &mut bool) -> Result<Message, Diagnostic> {
+        let invalid = |message, hint| Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, hint);
+        let mut message = Message::new(self.role, "");
+        message.reasoning_content = self.reasoning_content;
+        let parts = match self.content {
+            Value::String(text) => {
+                message.content = text;
+                return Ok(message);
+            }
+            Value::Array(parts) => parts,
+            _ => {
+                return Err(invalid(format!("The content of message {number} is not a text or a list of parts."), FORM));
+            }
+        };
+        for (index, part) in (1..).zip(&parts) {
+            let refused =
+                |reason| invalid(format!("Part {index} of message {number} cannot be read: {reason}."), PART_FORM);
+            match content_parts::read(part).map_err(refused)? {
+                Part::Text(text) => message.content += text,
+                Part::Image(..) if self.role != Role::User => {
+                    return Err(refused(format!("it is a picture, and the role is {}, not user", self.role)));
+                }
+                Part::Image(..) if message.pictures.len() == PICTURES_PER_MESSAGE => {
+                    return Err(refused(format!("a message takes {PICTURES_PER_MESSAGE} pictures")));
+                }
+                Part::Image(bytes, detail) => {
+                    let (picture, _) = attach::check_picture(bytes).map_err(|mut cause| {
+                        cause.subject = format!("{}, part {index} of message {number}", path.display());
+                        cause
+                    })?;
+                    message.pictures.push(PlacedPicture { offset: message.content.len(), picture });
+                    *has_detail |= detail.is_some_and(|detail| detail != "auto");
+                }
+            }
+        }
+        Ok(message)
+    }
+}
+
+/// The size of a JSON text without the data of its `data:` URLs.
+fn bytes_beside_pictures(text: &str) -> usize {
+    let mut pieces = text.split(";base64,");
+    let before = pieces.next().map_or(0, str::len);
+    before + pieces.map(|piece| piece.find('"').map_or(0, |end| piece.len() - end)).sum::<usize>()
 }
 
 /// The parser's error, after its cause if that is a common one which the parser does not name.

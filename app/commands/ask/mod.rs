@@ -2,11 +2,12 @@
 
 mod attachments;
 mod messages;
+mod pictures;
 mod question;
 mod thread;
 
 use sconce_protocol::{
-    Code, Diagnostic, Event, FinishReason, Limit, LoadReport, Message, Outcome, Request, Role, Usage,
+    Code, Diagnostic, Event, FinishReason, Limit, LoadReport, Message, Outcome, Request, Role, Usage, Vision,
 };
 use sconce_session::{Id, ReplyMetadata, ReplyRequest, Settings, Turn, first_turn_seen};
 use serde_json::json;
@@ -17,7 +18,7 @@ use super::{CommandError, usage};
 use crate::cli::Ask;
 use crate::config::Config;
 use crate::history;
-use crate::models::{Catalogue, Model};
+use crate::models::{self, Catalogue, Model};
 use crate::worker::RequestHandle;
 
 pub async fn run(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(), CommandError> {
@@ -38,18 +39,28 @@ pub async fn run(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(), Command
     thread.choose_adapter(runner, &model, &flags)?;
     let defaults = thread.take_model(&model);
     let settings = flags.or(&defaults);
+    let has_new_picture = pictures::any_is_new(&earlier, question.as_ref());
+    let mut earlier_pictures = pictures::of_messages(&earlier)?;
     let follow_up = question.as_ref().and_then(|question| thread.follow_up(question, &settings));
     let mut request =
         follow_up.unwrap_or_else(|| first_request(earlier, question.as_ref(), thread.chosen_system(), &settings));
     let files = question.as_mut().map_or(&mut [][..], |question| &mut question.attachments);
 
     if arguments.dry_run {
+        pictures::report(runner, &earlier_pictures, files);
         attachments::report(runner, files);
-        return dry_run(runner, &model, request).await;
+        return dry_run(runner, &model, request, has_new_picture).await;
     }
     let report = runner.load(&model, &flags.or(thread.own_settings()), arguments.load.kernels()).await?;
     ineffective_flags(&flags, &defaults, &report).into_iter().for_each(|warning| runner.console.report(warning));
+    pictures::fit(runner, &model, &report.vision, &mut request, has_new_picture).await?;
+    if !matches!(report.vision, Vision::Ready { .. }) {
+        earlier_pictures.clear();
+    }
+    pictures::measure(runner, &mut earlier_pictures, request.options.picture_detail).await?;
+    pictures::measure(runner, files, request.options.picture_detail).await?;
     attachments::count_tokens(runner, files).await?;
+    pictures::report(runner, &earlier_pictures, files);
     attachments::report(runner, files);
     attachments::require_room(files, &report)?;
 
@@ -98,10 +109,21 @@ fn first_request(
     ReplyRequest::new(messages, settings)
 }
 
-async fn dry_run(runner: &mut Runner<'_>, model: &Model, mut request: ReplyRequest) -> Result<(), CommandError> {
+async fn dry_run(
+    runner: &mut Runner<'_>,
+    model: &Model,
+    mut request: ReplyRequest,
+    has_new_picture: bool,
+) -> Result<(), CommandError> {
     request.options.renderer = model.modelfile.renderer.clone();
     let path = runner.files_of(model, "--dry-run").await?;
     model.modelfile.notices.iter().for_each(|notice| runner.console.report(notice.clone()));
+    // If the headers cannot be read, the request for the prompt says why.
+    if request.has_pictures()
+        && let Some(vision) = models::vision_of(&path, model.projector())
+    {
+        pictures::fit(runner, model, &vision, &mut request, has_new_picture).await?;
+    }
     let handle = runner.worker.send(Request::Prompt { path, messages: request.messages, options: request.options });
     match runner.outcome(&handle).await? {
         Outcome::Prompt { text, tokens } => {

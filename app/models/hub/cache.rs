@@ -79,7 +79,7 @@ pub(super) fn is_adapter(path: &Path) -> bool {
 }
 
 /// The files of a snapshot, without links whose blob is gone.
-fn present(snapshot: &Path) -> Vec<String> {
+pub(super) fn present(snapshot: &Path) -> Vec<String> {
     files::names_under(snapshot).into_iter().filter(|name| snapshot.join(name).is_file()).collect()
 }
 

@@ -11,6 +11,7 @@ pub mod link;
 mod partial;
 mod plan;
 mod preflight;
+pub mod projector;
 mod remove;
 mod shared_blobs;
 mod token;
@@ -21,7 +22,7 @@ use sconce_session::{ModelEntry, Place};
 pub use api::is_offline;
 pub use checksum::hex;
 pub use id::HubId;
-pub use plan::{DownloadPlan, plan};
+pub use plan::{DownloadPlan, plan, plan_projector};
 pub use remove::remove;
 
 use crate::abort::Abort;

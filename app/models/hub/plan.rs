@@ -1,7 +1,7 @@
 //! Which files a model needs from the Hub, and which of them are in the cache already.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use sconce_engine::Control;
@@ -12,7 +12,7 @@ use super::cache::{self, Repository};
 use super::checksum::Checksum;
 use super::id::is_name;
 use super::layout::{self, Variant};
-use super::{HubId, preflight};
+use super::{HubId, preflight, projector};
 use crate::abort::Abort;
 use crate::files;
 
@@ -31,6 +31,8 @@ pub struct DownloadPlan {
     pub(super) files: Vec<RemoteFile>,
     /// The names of cached files with the wrong contents. Each stays until its replacement is whole.
     damaged: Vec<String>,
+    /// Whether the repository has an `mmproj` for this model, which the plan does not include.
+    offers_projector: bool,
 }
 
 /// Asks the Hub what there is to download, and refuses a model that could not run. Nothing is written.
@@ -53,16 +55,9 @@ pub fn plan(id: &HubId, control: &Control, emit: &dyn Fn(Event)) -> Result<Downl
         let hint = "Name a safetensors repository as owner/name, or one GGUF of a repository as owner/name:TAG.";
         abort.unwrap_or_else(|| Diagnostic::new(Code::ModelNotFound, id.to_string(), problem, hint).into())
     })?;
-    let files = variant.files.iter().map(|name| hub.describe(name)).collect::<Result<Vec<_>, _>>()?;
-
-    let mut commits = files.iter().filter_map(|file| file.commit.clone());
-    let commit = commits.next().or(listing.sha).filter(|commit| is_name(commit));
-    let commit = commit.ok_or_else(|| hub.failed(None, "it named no usable commit"))?;
-    if commits.any(|other| other != commit) {
-        return Err(hub.failed(None, "the repository changed while it was being listed"));
-    }
-    let plan =
-        DownloadPlan { repository: Repository::of(&id), id, gone_tag, commit, variant, files, damaged: Vec::new() };
+    let model = variant.entry.as_deref().filter(|_| variant.format != layout::ADAPTER_TAG);
+    let offers_projector = model.is_some_and(|model| projector::choose(&names, model).is_some());
+    let plan = DownloadPlan { gone_tag, offers_projector, ..DownloadPlan::new(&hub, id, variant, listing.sha)? };
     if let Some(name) = plan.variant.supposed_adapter() {
         preflight::require_adapter(&hub, name)?;
     } else if plan.missing_bytes() > 0 {
@@ -71,7 +66,49 @@ pub fn plan(id: &HubId, control: &Control, emit: &dyn Fn(Event)) -> Result<Downl
     Ok(plan)
 }
 
+/// Asks the Hub for the `mmproj` that fits the GGUF at `model`, which is in the cache. Nothing is written.
+pub fn plan_projector(model: &Path, control: &Control, emit: &dyn Fn(Event)) -> Result<DownloadPlan, Abort> {
+    let absent = |subject: String, message: &str| {
+        let hint = "If the model has an mmproj file, name it as projector in the model's entry in models.toml.";
+        Diagnostic::new(Code::ModelNotFound, subject, message, hint)
+    };
+    let elsewhere =
+        || absent(model.display().to_string(), "It is not a GGUF from the Hub, so its mmproj cannot be downloaded.");
+    let (id, name) = projector::place_in_cache(model).ok_or_else(elsewhere)?;
+    let hub = Hub::new(&id, control, Some(emit))?;
+    let listing = hub.listing()?;
+    let variant = projector::choose(&listing.names(), &name)
+        .ok_or_else(|| absent(id.to_string(), &format!("The repository has no mmproj file for {name}.")))?;
+    DownloadPlan::new(&hub, id.clone(), variant, listing.sha)
+}
+
 impl DownloadPlan {
+    /// Asks the Hub about each file of `variant`. `listed_commit` counts only if the files name none.
+    fn new(hub: &Hub, id: HubId, variant: Variant, listed_commit: Option<String>) -> Result<Self, Abort> {
+        let files = variant.files.iter().map(|name| hub.describe(name)).collect::<Result<Vec<_>, _>>()?;
+        let mut commits = files.iter().filter_map(|file| file.commit.clone());
+        let commit = commits.next().or(listed_commit).filter(|commit| is_name(commit));
+        let commit = commit.ok_or_else(|| hub.failed(None, "it named no usable commit"))?;
+        if commits.any(|other| other != commit) {
+            return Err(hub.failed(None, "the repository changed while it was being listed"));
+        }
+        let repository = Repository::of(&id);
+        Ok(Self {
+            id,
+            gone_tag: None,
+            repository,
+            commit,
+            variant,
+            files,
+            damaged: Vec::new(),
+            offers_projector: false,
+        })
+    }
+
+    pub fn offers_projector(&self) -> bool {
+        self.offers_projector
+    }
+
     pub fn id(&self) -> &HubId {
         &self.id
     }

@@ -7,7 +7,7 @@ use std::{fs, io};
 use sconce_protocol::{Code, Diagnostic};
 
 use super::cache::{self, Repository};
-use super::{HubId, layout, shared_blobs};
+use super::{HubId, layout, projector, shared_blobs};
 use crate::files;
 
 /// Removes a model from the cache, and returns the bytes freed.
@@ -44,7 +44,10 @@ pub fn remove(id: &HubId) -> Result<u64, Diagnostic> {
         }
         (Some(tag), _) => {
             let hint = format!("`sconce list` shows what is there. `sconce rm {}` removes a part.", id.repository());
-            layout::with_tag(&quantizations, tag).ok_or_else(|| not_here(hint))?.files.clone()
+            let model = layout::with_tag(&quantizations, tag).ok_or_else(|| not_here(hint))?;
+            // The quantizations share their `mmproj`, so it goes with the last of them.
+            let projectors = names.iter().filter(|name| quantizations.len() == 1 && projector::is_projector(name));
+            model.files.iter().chain(projectors).cloned().collect()
         }
         (None, [_, ..]) if layout::has_safetensors(&names) => {
             names.into_iter().filter(|name| !name.ends_with(".gguf")).collect()

@@ -1,5 +1,7 @@
 //! What an Ollama Modelfile says about a model's replies. Each part of it is applied or named.
 
+use std::path::PathBuf;
+
 use sconce_protocol::{Code, Diagnostic, SamplerSetting, check_stop};
 use sconce_session::Settings;
 use sconce_session::settings::{MAX_TOKENS, count};
@@ -27,6 +29,8 @@ pub struct Modelfile {
     pub settings: Settings,
     /// The name of the model's chat format in Ollama's own code.
     pub renderer: Option<String>,
+    /// The blob of the model's `projector` layer, which is its `mmproj` file.
+    pub projector: Option<PathBuf>,
     /// The diagnostics about the parts that are not applied.
     pub notices: Vec<Diagnostic>,
 }

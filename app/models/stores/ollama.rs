@@ -111,6 +111,7 @@ fn read(root: &Path, path: &Path) -> Option<Result<InstalledModel, Diagnostic>> 
     let format = config["file_type"].as_str().unwrap_or_default().to_owned();
     let mut modelfile = Modelfile::read(|kind| files::read_settings_file(&layer(manifest, kind)?).ok());
     modelfile.renderer = config["renderer"].as_str().map(str::to_owned);
+    modelfile.projector = layer(manifest, "projector");
     modelfile.settings.lora = adapter.map(|path| path.display().to_string());
     Some(Ok(InstalledModel { name, format, bytes, store: STORE, path: weights, modelfile }))
 }

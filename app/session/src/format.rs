@@ -3,12 +3,22 @@
 use std::collections::BTreeMap;
 
 pub use sconce_protocol::format_bytes as bytes;
-use sconce_protocol::{LoadReport, SAMPLER_SETTINGS};
+use sconce_protocol::{LoadReport, SAMPLER_SETTINGS, Vision};
 
 /// A model's adapter, as `/tuned/adapter_model.safetensors · PEFT, rank 16 · 20 MB`.
 pub fn adapter(report: &LoadReport) -> Option<String> {
     let adapter = report.adapter.as_ref()?;
     Some(format!("{} · {}, rank {} · {}", adapter.path, adapter.format, adapter.rank, bytes(adapter.bytes)))
+}
+
+/// Whether a model can see pictures, as `yes, with 190 MB more from the first picture on`.
+pub fn vision(report: &LoadReport) -> String {
+    match &report.vision {
+        Vision::Ready { bytes: tower } => format!("yes, with {} more from the first picture on", bytes(*tower)),
+        Vision::NeedsProjector => "only with its mmproj file, which is not here".to_owned(),
+        Vision::Unusable { reason } => format!("no. {reason}"),
+        _ => "no".to_owned(),
+    }
 }
 
 /// Spells a number with commas, as `8,192`.

@@ -44,6 +44,10 @@ impl ReplyRequest {
         Self { messages, options, turns: Vec::new(), pictures }
     }
 
+    pub fn has_pictures(&self) -> bool {
+        !self.pictures.is_empty()
+    }
+
     /// Fits the request to a model's `vision`, and returns the pictures that the model is not shown: all of them if it
     /// cannot see, and otherwise those that are lost. In the place of each, the model is told that a picture was there.
     pub fn leave_out_unseen(&mut self, vision: &Vision) -> Vec<NamedPicture> {

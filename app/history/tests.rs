@@ -1,8 +1,8 @@
 use std::fs;
 use std::time::SystemTime;
 
-use sconce_protocol::{Message, Role};
-use sconce_session::{Attachment, Header};
+use sconce_protocol::{Message, Picture, Role};
+use sconce_session::{AttachedPicture, Attachment, Header};
 use tempfile::TempDir;
 
 use super::*;
@@ -129,6 +129,83 @@ fn deleted_text_is_gone_from_the_files_while_they_are_open() {
     }
 }
 
+fn with_picture(id: Id, bytes: &[u8]) -> Turn {
+    let picture = Some(AttachedPicture::new(Picture::new(bytes), "PNG".into(), 3, 2));
+    let attachment = Attachment { name: "sunset.png".into(), picture, ..Attachment::default() };
+    Turn { attachments: vec![attachment], ..question(id, "Where?") }
+}
+
+#[test]
+fn a_picture_is_written_once_and_read_only_when_its_conversation_opens() {
+    let folder = TempDir::new().unwrap();
+    let mut history = open(&folder);
+    let mut turn = with_picture(1, &vec![7; 1_000_000]);
+    save(&mut history, &header(1, ""), Some(&turn)).unwrap();
+    execute(&mut history, "PRAGMA wal_checkpoint(TRUNCATE)");
+    turn.pinned = true;
+    for conversation in [1, 2] {
+        save(&mut history, &header(conversation, ""), Some(&turn)).unwrap();
+    }
+    assert!(fs::metadata(folder.path().join("history.sqlite-wal")).unwrap().len() < 500_000);
+    assert_eq!(open(&folder).open(2).unwrap().turns, [turn]);
+
+    execute(&mut history, "ALTER TABLE pictures RENAME TO hidden");
+    assert_eq!((found(&mut history, "sunset"), history.latest()), (vec![2, 1], Ok(Some(2))));
+    assert!(history.open(2).is_err());
+}
+
+#[test]
+fn a_picture_goes_with_the_last_turn_that_has_it_and_moves_with_its_conversation() {
+    let folder = TempDir::new().unwrap();
+    let mut history = open(&folder);
+    let count = |history: &mut History| -> u32 {
+        history.read(|database| Ok(database.query_row("SELECT count(*) FROM pictures", [], |row| row.get(0))?)).unwrap()
+    };
+    let turns = [with_picture(1, b"first"), with_picture(2, b"first"), with_picture(3, b"second")];
+    turns.iter().for_each(|turn| save(&mut history, &header(1, ""), Some(turn)).unwrap());
+    for (turn, left) in [(1, 2), (2, 1)] {
+        apply(&mut history, Change::RemoveTurn { conversation: 1, turn }).unwrap();
+        assert_eq!(count(&mut history), left);
+    }
+    fs::rename(folder.path().join("history.sqlite"), folder.path().join("moved")).unwrap();
+    assert!(history.follow_move().unwrap());
+    save(&mut history, &header(1, ""), Some(&question(4, "And?"))).unwrap();
+    assert_eq!(open(&folder).open(1).unwrap().turns[0], turns[2]);
+}
+
+#[test]
+fn a_migration_that_is_killed_or_fills_the_disk_loses_nothing() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("history.sqlite");
+    fs::write(&path, include_bytes!("../../tests/released/0.1.0/history.sqlite")).unwrap();
+    let everything = |folder: &TempDir| {
+        let mut history = open(folder);
+        Vec::from_iter(history.ids().unwrap().into_iter().map(|id| history.open(id).unwrap()))
+    };
+    let before = everything(&folder);
+
+    // The copies are the files as a kill leaves them once the migration's pages have reached the disk.
+    let (after_kill, mut database) = (TempDir::new().unwrap(), Connection::open(&path).unwrap());
+    database.execute_batch(&format!("BEGIN; {}", schema::MIGRATIONS[1..].concat())).unwrap();
+    database.cache_flush().unwrap();
+    for file in
+        crate::files::children(folder.path()).iter().filter(|file| !crate::files::file_name(file).ends_with("-shm"))
+    {
+        fs::copy(file, after_kill.path().join(file.file_name().unwrap())).unwrap();
+    }
+    assert!(crate::files::children(after_kill.path()).len() > 1);
+    assert_eq!(everything(&after_kill), before);
+
+    database.execute_batch("ROLLBACK; VACUUM; PRAGMA max_page_count = 1").unwrap();
+    assert!(schema::migrate(&mut database, &schema::MIGRATIONS).unwrap_err().to_string().contains("full"));
+    assert_eq!((schema::format(&database).unwrap(), &everything(&folder)), (1, &before));
+
+    let turn = with_picture(1, b"file");
+    save(&mut open(&after_kill), &header(1, ""), Some(&turn)).unwrap();
+    let after = everything(&after_kill);
+    assert_eq!((&after[0].turns, &after[1..]), (&vec![turn], &before[..]));
+}
+
 #[test]
 fn a_message_to_a_deleted_conversation_is_given_back_and_not_written() {
     let folder = TempDir::new().unwrap();
@@ -166,7 +243,7 @@ fn migrations_that_fail_halfway_leave_the_released_format() {
     assert!(schema::migrate(&mut database, &migrations).is_err());
     assert_eq!((schema::format(&database).unwrap(), &open(&folder).search("")), (1, &before));
     schema::migrate(&mut database, &schema::MIGRATIONS).unwrap();
-    assert_eq!((schema::format(&database).unwrap(), &open(&folder).search("")), (2, &before));
+    assert_eq!((schema::format(&database).unwrap(), &open(&folder).search("")), (3, &before));
     assert_eq!(before.0.len(), 2);
 }
 

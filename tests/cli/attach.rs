@@ -50,14 +50,16 @@ fn what_a_folder_leaves_out_is_named_and_reaches_no_server() {
             "Left out (hidden): p/.env, p/.gitignore\n",
             "Left out (ignored by git): p/build/, p/mine.log\n",
             "Left out (credentials): p/id_rsa\n",
-            "Left out (binary): p/logo.png\n",
+            "Left out (picture): p/logo.png\n",
             "Left out (special file): p/pipe\n",
             "Left out (link that leads outside): p/link\n",
         ],
     );
 
     let asked = server.requests().len();
-    for (path, cause) in [("/dev/null", "not a regular file"), ("p/logo.png", "PNG image"), ("p/no", "No such file")] {
+    for (path, cause) in
+        [("/dev/null", "not a regular file"), ("p/logo.png", "PNG file is damaged"), ("p/no", "No such file")]
+    {
         let run = sandbox.run(&["ask", "-m", "far", "-f", "p/.env", "-f", path, "--json"]).expect(1);
         assert_has(&run.diagnostic("input-invalid"), &[path, cause]);
     }

@@ -222,7 +222,7 @@ fn what_cannot_be_read_is_refused_as_what_it_is() {
     assert_refused("locked.docx", &office("EncryptedPackage"), "encrypted Office document");
     assert_refused("old.doc", &office("WordDocument"), "Word 97-2003");
     assert_refused("book.xlsx", &zip(&[("xl/workbook.xml", "")]), "Excel workbook");
-    assert_refused("notes.txt", b"\x89PNG\r\n\x1A\n\0\0\0\rIHDR", "PNG image");
+    assert_refused("notes.txt", b"8BPS\0\x01\0\0\0\0\0\0", "PSD image");
     assert_refused(
         "app.html",
         b"<!DOCTYPE html><div id=root></div><script src=a.js></script>",

@@ -16,6 +16,7 @@ mod history;
 mod hub;
 mod personas;
 mod picker;
+mod pictures;
 mod quantize;
 mod remote;
 mod replies;

@@ -97,7 +97,10 @@ impl Entry {
             }
             Value::Array(parts) => parts,
             _ => {
-                return Err(invalid(format!("The content of message {number} is not a text or a list of parts."), FORM));
+                return Err(invalid(
+                    format!("The content of message {number} is not a text or a list of parts."),
+                    FORM,
+                ));
             }
         };
         for (index, part) in (1..).zip(&parts) {

@@ -1,0 +1,111 @@
+//! Pictures in saved conversations, the journal and exports.
+
+use std::fs;
+
+use serde_json::Value;
+
+use super::{file_in, photograph, png, run, sent};
+use crate::support::pty::{IDLE, Pty};
+use crate::support::{Sandbox, etag};
+use crate::{answering, assert_has};
+
+const SECRET: &str = "qzxjw";
+
+fn conversation(sandbox: &Sandbox, line: &str) -> String {
+    run(sandbox, &format!("{line} --save")).expect(0).json()["conversation"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn a_picture_joins_a_history_of_format_1_and_is_erased_with_its_last_conversation() {
+    let (sandbox, server) = answering(&["Seen."]);
+    sandbox.write("sconce/history.sqlite", include_bytes!("../../released/0.1.0/history.sqlite"));
+    let old = run(&sandbox, "history search 4711").json()["conversations"][0]["id"].as_str().unwrap().to_owned();
+    let messages = || run(&sandbox, &format!("history export {old}")).expect(0).json()["messages"].take();
+    let before = messages();
+    let file = sandbox.write("holiday.jpg", photograph(SECRET));
+    conversation(&sandbox, &format!("ask -m far --resume {old} -f holiday.jpg Where?"));
+    let new = conversation(&sandbox, "ask -m far -f holiday.jpg");
+    fs::remove_file(file).unwrap();
+    assert_eq!(messages().as_array().unwrap()[..7], before.as_array().unwrap()[..]);
+    let stored = fs::read(sandbox.path("sconce/history.sqlite")).unwrap();
+    assert_eq!(stored.windows(SECRET.len()).filter(|bytes| *bytes == SECRET.as_bytes()).count(), 1);
+    assert_eq!(run(&sandbox, "history search holiday").json()["conversations"].as_array().unwrap().len(), 2);
+
+    run(&sandbox, &format!("history delete {old}")).expect(0);
+    run(&sandbox, &format!("ask --resume {new} And?")).expect(0);
+    assert_eq!(sent(&server), ["<32×48>", "Seen.", "And?"]);
+    run(&sandbox, &format!("history delete {new}")).expect(0);
+    assert_eq!(sandbox.files_holding(SECRET), [""; 0]);
+}
+
+#[test]
+fn a_picture_waits_in_the_journal_and_is_erased_from_it() {
+    let (sandbox, server) = answering(&["Seen."]);
+    let database = sandbox.write("sconce/history.sqlite", "not a database");
+    sandbox.write("kept.jpg", photograph("kept picture"));
+    sandbox.write("gone.jpg", photograph(SECRET));
+    for name in ["kept.jpg", "gone.jpg"] {
+        assert!(run(&sandbox, &format!("ask -m far -f {name}")).expect(0).json()["not_saved"].is_string());
+    }
+    assert_eq!(sandbox.files_holding(SECRET).len(), 1);
+    fs::remove_file(database).unwrap();
+    run(&sandbox, "history delete last").expect(0);
+    assert_eq!(sandbox.files_holding(SECRET), [""; 0]);
+
+    run(&sandbox, "ask -c And?").expect(0);
+    assert_eq!(sent(&server), ["<32×48>", "Seen.", "And?"]);
+    assert_eq!(sandbox.files_holding("kept picture"), [sandbox.path("sconce/history.sqlite").to_str().unwrap()]);
+}
+
+#[test]
+fn a_drafts_picture_outlasts_a_kill_and_leaves_the_journal_once_it_is_sent() {
+    let (sandbox, server) = answering(&["Seen."]);
+    let file = sandbox.write("a.jpg", photograph(SECRET));
+    let mut chat = Pty::start(&sandbox, &["far"]);
+    chat.see(IDLE).send("/attach a.jpg").see("[a.jpg · 32×48").signal(libc::SIGKILL).exit_status();
+    fs::remove_file(file).unwrap();
+    let mut chat = Pty::start(&sandbox, &["far"]);
+    chat.see("[a.jpg · 32×48").send("What?").see("Seen.").see(IDLE).ctrl('d').exits_with(0);
+    assert_eq!(sent(&server), ["<32×48>What?"]);
+    assert_eq!(sandbox.files_holding(SECRET), [sandbox.path("sconce/history.sqlite").to_str().unwrap()]);
+}
+
+#[test]
+fn a_damaged_copy_costs_only_its_picture_until_that_is_attached_again() {
+    let (sandbox, server) = answering(&["Seen."]);
+    sandbox.write("a.png", png(4, 3));
+    run(&sandbox, "ask -m far -f a.png What?").expect(0);
+    let database = rusqlite::Connection::open(sandbox.path("sconce/history.sqlite")).unwrap();
+    assert_eq!(database.execute("UPDATE pictures SET file = ?1", [png(5, 5)]), Ok(1));
+    assert_has(&run(&sandbox, "ask -c And?").expect(0).diagnostic("picture-unseen"), &["a.png", "damaged"]);
+    assert_has(&sent(&server)[0], &["you cannot see it", "What?"]);
+    run(&sandbox, "ask -c -f a.png").expect(0);
+    run(&sandbox, "ask -c Now?").expect(0);
+    assert_eq!(sent(&server)[0], "<4×3>What?");
+}
+
+#[test]
+fn exports_hold_the_files_and_json_is_read_back() {
+    let (sandbox, server) = answering(&["Seen."]);
+    let (first, second) = (photograph(SECRET), png(4, 3));
+    sandbox.write("a[1].jpg", &first);
+    sandbox.write("b.png", &second);
+    run(&sandbox, "ask -m far -f a[1].jpg -f b.png Which?").expect(0);
+
+    sandbox.run(&["history", "export", "last", "my day.md"]).expect(0);
+    let markdown = fs::read_to_string(sandbox.path("my day.md")).unwrap();
+    for (label, file, extension) in [(r"a\[1\].jpg", &first, "jpg"), ("b.png", &second, "png")] {
+        let name = format!("{}.{extension}", &etag(file)[..16]);
+        assert_has(&markdown, &[&format!("![{label}](my%20day-pictures/{name})")]);
+        assert_eq!(&fs::read(sandbox.path(&format!("my day-pictures/{name}"))).unwrap(), file);
+    }
+    let printed = sandbox.run(&["history", "export", "last"]).expect(0);
+    assert_has(&(printed.stdout + &printed.stderr), &["Picture b.png (PNG, 4×3)", "only named"]);
+
+    run(&sandbox, "history export last day.json").expect(0);
+    let json: Value = serde_json::from_slice(&fs::read(sandbox.path("day.json")).unwrap()).unwrap();
+    assert_eq!(file_in(&json[0]["content"][0]), ("image/jpeg", first));
+    assert_eq!(run(&sandbox, "history export last").json()["messages"], json);
+    run(&sandbox, "ask -m far --messages day.json So?").expect(0);
+    assert_eq!(sent(&server), ["<32×48><4×3>Which?", "Seen.", "So?"]);
+}

@@ -75,6 +75,7 @@ pub enum Code {
     PictureAnimated,
     PictureDamaged,
     PictureTooLarge,
+    PictureUnseen,
     PictureUnsupported,
     ReplyCut,
     ReplyRepeats,
@@ -130,6 +131,7 @@ impl Code {
             | Self::GroupMaskSkipped
             | Self::HistoryMoved
             | Self::KernelFallback
+            | Self::PictureUnseen
             | Self::QuantSubstituted
             | Self::ReplyCut
             | Self::ReplyRepeats

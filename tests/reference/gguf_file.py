@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import gguf
 import numpy as np
 import torch
-from conversion import get_model_class
+from conversion import ModelType, get_model_architecture, get_model_class
 from gguf import GGMLQuantizationType as Kind
 
 import llama_peer
@@ -42,14 +42,14 @@ class Gguf:
         tensors = {it.name: Stored(it.tensor_type, np.array(it.data)) for reader in readers for it in reader.tensors}
         return cls(keys.pop("general.architecture").value, keys, tensors)
 
-    def write(self, folder: Path, tensors_a_part: int = 0) -> list[Path]:
+    def write(self, folder: Path, tensors_a_part: int = 0, name: str = "model.gguf") -> list[Path]:
         """Returns the files in order. The first of a split set holds the metadata and no tensor."""
         split = {"split_max_tensors": tensors_a_part, "small_first_shard": tensors_a_part > 0}
-        writer = gguf.GGUFWriter(folder / "model.gguf", self.architecture, **split)
-        for name, key in self.keys.items():
-            writer.add_key_value(name, key.value, key.type, key.sub_type)
-        for name, tensor in self.tensors.items():
-            writer.add_tensor(name, tensor.data, raw_dtype=tensor.kind)
+        writer = gguf.GGUFWriter(folder / name, self.architecture, **split)
+        for key, value in self.keys.items():
+            writer.add_key_value(key, value.value, value.type, value.sub_type)
+        for key, tensor in self.tensors.items():
+            writer.add_tensor(key, tensor.data, raw_dtype=tensor.kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -75,11 +75,11 @@ class Gguf:
 
 
 def convert(model: Checkpoint, file_type: str, switches: dict[str, bool], **options: bool) -> Gguf:
-    """What `convert_hf_to_gguf.py` writes for `model`, with the cases' tokenizer in place of the family's own.
+    """What `convert_hf_to_gguf.py` writes for `model`, with a byte-level tokenizer in place of the family's own.
 
     The converter takes `switches` as attributes of its class, and `options` as arguments.
     """
-    family = get_model_class(model.config["architectures"][0])
+    family = get_model_class(get_model_architecture(model.config, ModelType.TEXT))
     family = getattr(family, "Ministral3Model", family)  # Mistral 3's converter only hands its work to this one.
     own_tokenizer = {
         "model_arch": family.model_arch,
@@ -88,12 +88,22 @@ def convert(model: Checkpoint, file_type: str, switches: dict[str, bool], **opti
     }
     with TemporaryDirectory() as scratch:
         folder = model.write(Path(scratch, "tiny"))
-        write_tokenizer(folder)
+        if "tokenizer.json" not in model.sidecars:
+            write_tokenizer(folder)
         converter = type(family.__name__, (family,), own_tokenizer | switches)
         # transformers would fill in experts for a dense Nemotron-H, and the converter would believe them.
         config = {"hparams": dict(model.config)} if model.config["model_type"] == "nemotron_h" else {}
         converter(folder, gguf.LlamaFileType[file_type], folder / "model.gguf", eager=True, **options, **config).write()
         return Gguf.read(folder / "model.gguf")
+
+
+def convert_projector(model: Checkpoint, file_type: str) -> Gguf:
+    """What `convert_hf_to_gguf.py --mmproj` writes for `model`."""
+    family = get_model_class(get_model_architecture(model.config, ModelType.MMPROJ), mmproj=True)
+    with TemporaryDirectory() as scratch:
+        folder = model.write(Path(scratch, "tiny"))
+        family(folder, gguf.LlamaFileType[file_type], folder / "mmproj.gguf", eager=True).write()
+        return Gguf.read(folder / "mmproj.gguf")
 
 
 def write_tokenizer(folder: Path) -> None:

@@ -1,11 +1,16 @@
 #!/usr/bin/env python3
-"""Write the `vision` group: tiny models that can see, and one conversation with two pictures for all of them."""
+"""Write the `vision` group: tiny models that can see, and one conversation with two pictures for all of them.
+
+llama.cpp's source and its gguf-py folder must be on PYTHONPATH.
+"""
 
 import hashlib
 import json
 import logging
 from base64 import b64encode
+from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from random import Random
@@ -13,6 +18,7 @@ from random import Random
 import torch
 from PIL import Image
 
+import vision_forms
 import vision_libraries
 from bounds import FLOAT_BOUND
 from checkpoint import Checkpoint, Json, text_config, write_json
@@ -62,7 +68,7 @@ def expectation(model: Checkpoint, prompt: Prompt, logprobs: torch.Tensor, sourc
         "messages": "../messages.json",
         "views": [described(view) for view in prompt.views],
         "tokens": prompt.tokens,
-        "logprobs": [round(value, 5) for value in logprobs.tolist()],
+        "logprobs": vision_forms.rounded(logprobs),
         "source": source,
     }
 
@@ -84,6 +90,14 @@ def write_family(name: str, out: Path, rng: Random, pictures: list[Image.Image])
     wanted = peer.logprobs()
     write_json(folder / "expected.json", expectation(model, prompt, wanted, peer.source))
     prove(name, folder, prompt, wanted)
+
+    def write_form(prefix: str, write: Callable[[Path], Json]) -> None:
+        folder = emptied(out / f"{prefix}-{name}")
+        write_json(folder / "expected.json", expectation(model, prompt, wanted, peer.source) | write(folder))
+
+    write_form("gguf", partial(vision_forms.write_gguf, model))
+    if name in vision_forms.MLX_FORMS:
+        write_form("mlx", partial(vision_forms.write_mlx, folder, prompt, wanted))
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ PIXELS: Json = {
     "image_std": [0.5] * 3,
 }
 SMALL = {"num_hidden_layers": 2, "intermediate_size": 32}
+ONE_KEY_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}
 SIGLIP: Json = {
     "hidden_size": 16,
     "intermediate_size": 24,
@@ -42,7 +43,7 @@ SIGLIP: Json = {
     "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
 }
-ALIGNED_TOWER = {"hidden_size": 32, "intermediate_size": 32}  # Its rows are whole blocks, so it can be quantized.
+ALIGNED_TOWER = {"hidden_size": 32, "intermediate_size": 64}  # Its rows are whole blocks, so it can be quantized.
 CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 QWEN_MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 QWEN_PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -160,7 +161,7 @@ def idefics3(rng: Random) -> Checkpoint:
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     special = [*CHATML, "<global-img>", *tiles, "<fake_token_around_image>", "<image>", "<end_of_utterance>"]
     words = Vocabulary(special, text, bos_token="<|im_start|>", eos_token="<end_of_utterance>", pad_token="<|im_end|>")
-    decoder = randomised(rng, body(rng, "llama", "VLlama3", head_dim=16) | words.ids | SMALL)
+    decoder = randomised(rng, body(rng, "llama", "VLlama3", head_dim=16) | words.ids | SMALL | ONE_KEY_HEAD)
     model = newer.wrapped(decoder, "Idefics3", "model.text_model.", {}, {})
     sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
     settings = {
@@ -212,7 +213,7 @@ def qwen3_5_decoder(rng: Random, words: Vocabulary) -> Checkpoint:
     """Its one attention layer is made strong and rotates half of each head, so that positions matter."""
     rope = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
     settings = SMALL | layer_types("linear", "full") | {"full_attention_interval": 2, "mtp_num_hidden_layers": 0}
-    settings |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_value_head_dim": 8}
+    settings |= ONE_KEY_HEAD | {"linear_value_head_dim": 8}
     settings["rope_parameters"] = rope | {"mrope_interleaved": True, "mrope_section": [3, 3, 2]}
     model = newer.qwen3_5(rng, settings=TIED | words.ids | settings)
     model.tensors["model.language_model.layers.1.self_attn.o_proj.weight"] *= 4
@@ -226,7 +227,7 @@ def qwen3_5(rng: Random) -> Checkpoint:
 
 def qwen3_vl(rng: Random) -> Checkpoint:
     words = chatml(QWEN_MARKERS, QWEN_PICTURE)
-    sizes = SMALL | {"num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = SMALL | ONE_KEY_HEAD | {"num_hidden_layers": 3}
     decoder = randomised(rng, body(rng, "qwen3", "Qwen3", head_dim=16) | TIED | words.ids | sizes)
     tower = {"depth": 4, "deepstack_visual_indexes": [0, 2]}
     return qwen(siblings.inside_qwen3_vl(decoder, "qwen3_vl", "Qwen3VL"), words, tower)
@@ -247,7 +248,7 @@ def gemma3(rng: Random) -> Checkpoint:
         "preprocessor_config.json": PIXELS | resize | {"image_processor_type": "Gemma3ImageProcessor"},
         "processor_config.json": {"image_seq_length": 16, "processor_class": "Gemma3Processor"},
     }
-    return seeing(newer.gemma3(rng, **words.ids, **SMALL), words, settings, files)
+    return seeing(newer.gemma3(rng, **words.ids, **SMALL, **ONE_KEY_HEAD, query_pre_attn_scalar=16), words, settings, files)
 
 
 def gemma4(rng: Random, text: Json, vision: Json, name: str = "Gemma4") -> Checkpoint:
@@ -320,8 +321,9 @@ def kimi_vl(rng: Random) -> Checkpoint:
     config = families.moonlight_config(rng) | routing | words.ids | SMALL
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "patch_size")
     table = {"init_pos_emb_height": 6, "init_pos_emb_width": 6, "merge_kernel_size": [2, 2]}
+    deep = SIGLIP | {"num_hidden_layers": 3}  # With fewer, llama.cpp's converter has no name for `linear_2`.
     settings = {
-        "vision_config": {"model_type": "moonvit"} | {key: SIGLIP[key] for key in sizes} | table,
+        "vision_config": {"model_type": "moonvit"} | {key: deep[key] for key in sizes} | table,
         "media_placeholder_token_id": words["<|media_pad|>"],
     }
     processor = {

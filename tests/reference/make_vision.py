@@ -51,12 +51,12 @@ def openai_part(image: Image.Image) -> Json:
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"}}
 
 
-def described(view: torch.Tensor) -> Json:
+def described(view: torch.Tensor, black: int) -> Json:
     """A view's size, and the digest of the bytes that its pixels were normalized from."""
-    levels = (view + 1) * 127.5
+    levels = 255 * (view - black) / (1 - black)
     assert (levels - levels.round()).abs().max() < 1e-3
     digest = hashlib.sha256(levels.round().byte().contiguous().numpy().tobytes()).hexdigest()
-    return {"width": view.shape[2], "height": view.shape[1], "sha256": digest}
+    return {"width": view.shape[2], "height": view.shape[1], "black": black, "sha256": digest}
 
 
 def expectation(model: Checkpoint, prompt: Prompt, logprobs: torch.Tensor, source: str) -> Json:
@@ -66,7 +66,7 @@ def expectation(model: Checkpoint, prompt: Prompt, logprobs: torch.Tensor, sourc
         "layers": text_config(model.config)["num_hidden_layers"],
         "diagnostics": [],
         "messages": "../messages.json",
-        "views": [described(view) for view in prompt.views],
+        "views": [described(view, prompt.black) for view in prompt.views],
         "tokens": prompt.tokens,
         "logprobs": vision_forms.rounded(logprobs),
         "source": source,

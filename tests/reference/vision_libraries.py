@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -40,7 +40,8 @@ class Prompt:
     inputs: dict[str, Any]
     """The arguments of the model, as the processor gives them."""
     views: list[torch.Tensor]
-    """The tiles, slices or whole pictures that the tower is given, channels first, from -1 to 1."""
+    """The tiles, slices or whole pictures that the tower is given, channels first, from `black` to 1."""
+    black: int = -1
 
 
 @dataclass
@@ -201,8 +202,8 @@ def gemma4_prompt(folder: Path, tokenizer: Any, text: str, pictures: list[Image.
     for patches, positions in zip(inputs["pixel_values"], inputs["image_position_ids"], strict=True):
         columns, rows = (positions.amax(0) + 1).tolist()
         grid = patches[: rows * columns].view(rows, columns, side, side, 3)
-        views.append(2 * grid.permute(4, 0, 2, 1, 3).reshape(3, rows * side, -1) - 1)
-    return with_views(inputs, views)
+        views.append(grid.permute(4, 0, 2, 1, 3).reshape(3, rows * side, -1))
+    return replace(with_views(inputs, views), black=0)
 
 
 def qwen_prompt(folder: Path, tokenizer: Any, text: str, pictures: list[Image.Image]) -> Prompt:

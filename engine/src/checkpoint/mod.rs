@@ -12,6 +12,7 @@ mod legacy;
 mod mapped;
 pub mod names;
 mod preview;
+mod projector;
 mod safetensors;
 mod store;
 mod tensor;
@@ -39,6 +40,8 @@ pub struct Checkpoint {
     container: Container,
     tensors: Tensors,
     pub files: MappedFiles,
+    /// For the tower of a GGUF, its image processor's config. A folder has that in a file of its own.
+    processor: Option<Map<String, Value>>,
     /// The diagnostics about the weights' files. Even after an error, the config and the tokenizer can be checked.
     findings: Vec<Diagnostic>,
 }
@@ -78,7 +81,7 @@ impl Checkpoint {
             let mut files = MappedFiles::default();
             let (metadata, tensors) = gguf::read(path, &mut files).map_err(|fault| vec![fault])?;
             let container = Container::Gguf(metadata);
-            return Ok(Self { path: path.into(), container, tensors, files, findings: Vec::new() });
+            return Ok(Self { path: path.into(), container, tensors, files, processor: None, findings: Vec::new() });
         }
 
         let (findings, config_path) = (Findings::default(), path.join("config.json"));
@@ -117,7 +120,7 @@ impl Checkpoint {
             return Err(findings);
         }
         let container = Container::Folder { config, sidecar, colibri_formats };
-        Ok(Self { path: path.into(), container, tensors, files, findings })
+        Ok(Self { path: path.into(), container, tensors, files, processor: None, findings })
     }
 
     pub fn path(&self) -> &Path {
@@ -128,6 +131,11 @@ impl Checkpoint {
     pub fn is_mtp_head_alone(&self) -> bool {
         let has = |part: &str| self.tensors.keys().any(|name| name.contains(part));
         has(".nextn.") && !has("blk.0.")
+    }
+
+    /// The keys of `preprocessor_config.json`, if this came from [`Self::open_vision`].
+    pub fn processor(&self) -> Option<&Map<String, Value>> {
+        self.processor.as_ref()
     }
 
     pub fn source(&self) -> Source<'_> {

@@ -26,6 +26,7 @@ impl Preview {
             container,
             tensors: Tensors::new(),
             files: Default::default(),
+            processor: None,
             findings: Vec::new(),
         }))
     }
@@ -39,6 +40,7 @@ impl Preview {
             container,
             tensors,
             files: Default::default(),
+            processor: None,
             findings: Vec::new(),
         })))
     }

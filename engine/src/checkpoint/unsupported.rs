@@ -36,7 +36,7 @@ const RELATIVES: [(&[&str], &str); 19] = [
     (&["minimax"], "MiniMax-M2"),
     (&["kimi"], "Kimi K2 or Kimi-VL"),
     (&["minicpm"], "MiniCPM-V 4.6"),
-    (&["smolvlm", "idefics"], "SmolLM3 or SmolLM2"),
+    (&["smolvlm", "idefics"], "SmolVLM"),
     (&["starcoder", "gptbigcode", "codegen", "codeshell", "refact"], "Qwen3-Coder or Qwen2.5-Coder, for code"),
     (&["mamba", "falconmamba", "falconh1", "jamba", "zamba"], "Granite 4-H or Nemotron 3 Nano, which use Mamba-2"),
 ];

@@ -15,7 +15,7 @@ use crate::weights::{Bytes, Factor, FloatType, Matrix};
 /// What PEFT puts before the model's own names.
 const PEFT_PREFIX: &str = "base_model.model.";
 /// The modules that wrap a language model. Libraries and their versions nest them differently, so they are dropped.
-const WRAPPERS: [&str; 3] = ["model.", "language_model.", "backbone."];
+const WRAPPERS: [&str; 4] = ["model.", "language_model.", "text_model.", "backbone."];
 /// The endings of the tensors of an update, in each format, and which factor each is.
 const ENDINGS: [(&str, Role); 10] = [
     (".lora_A.weight", Role::A),

@@ -55,6 +55,12 @@ impl Translation<'_> {
             scaling
                 .insert("attention_factor".into(), self.get("rope.scaling.attn_factor").cloned().unwrap_or(1.into()));
         }
+        // llama.cpp's key for M-RoPE's sections is the first, and the others are Ollama's.
+        let sections = ["rope.dimension_sections", "rope.mrope_section", "mrope_sections"];
+        if let Some((key, value)) = sections.into_iter().find_map(|key| Some((key, self.get(key)?))) {
+            self.spellings.insert("mrope_section", format!("{}.{key}", self.architecture));
+            scaling.insert("mrope_section".into(), value.clone());
+        }
         self.set(json!({ "rope_scaling": scaling }));
     }
 
@@ -124,6 +130,9 @@ impl Translation<'_> {
             "per_layer_config": (0..layers).map(|layer| (layer.to_string(), own(layer))).collect::<Map<_, _>>(),
             "attention_k_eq_v": (0..layers).any(|layer| has(layer, "attn_k") && !has(layer, "attn_v")),
             "enable_moe_block": self.values.contains_key("num_experts"),
+            // GGUF has no key for this. Of the published models, those with per-layer inputs read pictures causally.
+            "use_bidirectional_attention": (self.integer("embedding_length_per_layer_input") < Some(1)).then_some("vision"),
+            "pad_token_id": self.metadata.get("tokenizer.ggml.padding_token_id"),
             // The frequency divisors already say which pairs are rotated.
             "rope_parameters": null,
             "rotary_dim": null,
@@ -131,6 +140,7 @@ impl Translation<'_> {
         let first = own(0);
         self.set(settings);
         self.set(first);
+        self.spellings.insert("pad_token_id", "tokenizer.ggml.padding_token_id".into());
     }
 
     pub(super) fn layer_patterns(&mut self) {

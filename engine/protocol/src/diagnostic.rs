@@ -77,6 +77,7 @@ pub enum Code {
     PictureTooLarge,
     PictureUnseen,
     PictureUnsupported,
+    ProcessorMissing,
     ReplyCut,
     ReplyRepeats,
     TemplateFailed,
@@ -116,6 +117,7 @@ impl Code {
             | Self::IndexerAbsent
             | Self::MtpLayersIgnored
             | Self::PictureAnimated
+            | Self::ProcessorMissing
             | Self::TokenWithheld
             | Self::TokenizerMissing
             | Self::VisionIgnored => Severity::Note,

@@ -2,11 +2,13 @@
 
 pub mod logits;
 mod penalties;
+mod pictures;
 pub mod prefill;
 mod reply;
 pub mod sampler;
 mod speculation;
 pub mod window;
 
-pub use reply::{LoopGuard, reply};
+pub use pictures::{PictureEncoder, PromptPictures};
+pub use reply::{LoopGuard, Model, reply};
 pub use speculation::Drafters;

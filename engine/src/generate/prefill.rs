@@ -2,6 +2,7 @@
 
 use sconce_protocol::{Stage, Usage};
 
+use super::PromptPictures;
 use crate::job::{Abort, Job};
 use crate::model::{Contents, Network, Segment, Sequence};
 
@@ -13,6 +14,7 @@ pub const SNAPSHOT_MARGIN: usize = 8;
 pub fn prefill(
     sequence: &mut Sequence,
     prompt: &[Segment<'_>],
+    mut pictures: PromptPictures<'_>,
     usage: &mut Usage,
     job: &mut Job<'_>,
 ) -> Result<(), Abort> {
@@ -21,7 +23,10 @@ pub fn prefill(
     let length = wanted.tokens().len();
     let held = sequence.tokens().len();
     let outputs = usize::from(network.spec.diffusion.is_none());
-    sequence.rewind(sequence.contents().common_prefix(&wanted).min(most_cached(&network, length)));
+    let reusable = sequence.contents().common_prefix(&wanted).min(most_cached(&network, length));
+    // The tower runs first, so that a damaged picture or a cancellation there costs the KV cache nothing.
+    pictures.encode_from(sequence.rewindable(reusable), &network, job)?;
+    sequence.rewind(reusable);
     usage.cached_tokens = sequence.tokens().len();
     usage.discarded_tokens = held - usage.cached_tokens;
 
@@ -34,7 +39,7 @@ pub fn prefill(
             sequence.snapshot()?;
         }
         let is_last = start + segment.tokens().len() == length;
-        step(sequence, segment, if is_last { outputs } else { 0 }, job)?;
+        pictures.step(sequence, segment, if is_last { outputs } else { 0 }, job)?;
     }
     job.progress(Stage::ReadingPrompt, length, length);
     Ok(())
@@ -47,7 +52,7 @@ pub fn most_cached(network: &Network, length: usize) -> usize {
 }
 
 /// Cuts the prompt from slot `first` on into steps. Tokens are cut at slot `cut` and into chunks; embeddings stay whole.
-fn steps<'a>(prompt: &[Segment<'a>], first: usize, cut: usize, chunk: usize) -> Vec<Segment<'a>> {
+pub fn steps<'a>(prompt: &[Segment<'a>], first: usize, cut: usize, chunk: usize) -> Vec<Segment<'a>> {
     let mut steps = Vec::new();
     let mut start = 0;
     for &segment in prompt {

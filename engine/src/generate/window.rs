@@ -1,10 +1,10 @@
 //! Fits a conversation into the context by leaving out its oldest exchanges.
 
-use sconce_protocol::{Code, Diagnostic, HintPhrase, Message, ReplyOptions, Role};
+use sconce_protocol::{Code, Diagnostic, HintPhrase, Message, PictureDetail, ReplyOptions, Role};
 
 use crate::job::{Abort, Job, invalid};
 use crate::model::Network;
-use crate::text::{ChatFormat, Omission, Prompt, Rendered, TemplateOptions};
+use crate::text::{ChatFormat, Omission, Prompt, Rendered, TemplateOptions, check_pictures};
 
 /// A text longer than this is refused by its length where that suffices, without being tokenized for an exact count.
 pub const MAX_COUNTED_BYTES: usize = 4 << 20;
@@ -21,6 +21,7 @@ pub struct Conversation<'a> {
     /// The unfinished reply that is to be continued, if there is one.
     continued: Option<&'a Message>,
     template_options: TemplateOptions,
+    detail: PictureDetail,
     /// The index of the first message of each exchange that may be dropped, and then of the last exchange. An exchange
     /// is what the user said, and what was answered.
     starts: Vec<usize>,
@@ -36,6 +37,7 @@ enum Need {
 
 impl<'a> Conversation<'a> {
     pub fn new(messages: &'a [Message], options: &ReplyOptions) -> Result<Self, Abort> {
+        check_pictures(messages)?;
         let (messages, continued) = match messages.split_last() {
             Some((last, earlier)) if options.continue_last && last.role == Role::Assistant => (earlier, Some(last)),
             _ if options.continue_last => {
@@ -65,7 +67,7 @@ impl<'a> Conversation<'a> {
         let effort = options.reasoning_effort.filter(|_| options.think != Some(false));
         let template_options =
             TemplateOptions { think: options.think.or(effort.map(|_| true)), effort, time: options.started_at };
-        Ok(Self { messages, continued, template_options, starts, stays })
+        Ok(Self { messages, continued, template_options, detail: options.picture_detail, starts, stays })
     }
 
     /// Whether the request turns reasoning on or off.
@@ -84,16 +86,17 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn render(&self, chat: &ChatFormat, dropped: usize) -> Result<Rendered, Diagnostic> {
-        chat.render(self.kept_messages(dropped), self.continued, self.template_options)
+        chat.render(self.kept_messages(dropped), self.continued, self.template_options, self.detail)
     }
 
-    /// Renders the conversation with `content` in place of its last message's.
+    /// Renders the conversation with `content` in place of its last message's text and pictures.
     pub fn render_ending_in(&self, chat: &ChatFormat, dropped: usize, content: &str) -> Result<Rendered, Diagnostic> {
         let mut messages = self.kept_messages(dropped);
         if let Some(last) = messages.last_mut() {
             last.content = content.to_owned();
+            last.pictures.clear();
         }
-        chat.render(messages, self.continued, self.template_options)
+        chat.render(messages, self.continued, self.template_options, self.detail)
     }
 
     /// Warns of the messages that the template leaves out, wholly or in part.
@@ -155,7 +158,7 @@ impl<'a> Conversation<'a> {
         {
             return Ok((whole, 0));
         }
-        let mut prompt = self.attempt(chat, last, context - 1)?.map_err(|need| self.exceeded(need, network))?;
+        let mut prompt = self.attempt(chat, last, context - 1)?.map_err(|need| self.exceeded(need, chat, network))?;
 
         // Dropping `enough` exchanges fits, and dropping fewer than `least` does not. What is kept at most doubles with
         // each attempt, so the search costs a few windows however long the conversation is.
@@ -200,7 +203,10 @@ impl<'a> Conversation<'a> {
         let context = network.context;
         let quote = |exchange: usize| {
             let mut messages = self.messages[self.starts[exchange]..].iter();
-            opening_words(messages.find(|message| message.role != Role::System).map_or("", |message| &message.content))
+            match messages.find(|message| message.role != Role::System) {
+                Some(message) if message.content.trim().is_empty() && !message.pictures.is_empty() => "a picture".into(),
+                message => opening_words(message.map_or("", |message| &message.content)),
+            }
         };
         let turns = match dropped {
             _ if self.has_pins(self.starts[dropped]) => {
@@ -222,9 +228,18 @@ impl<'a> Conversation<'a> {
         (0..end).any(|index| self.stays[index] && self.messages[index].role != Role::System)
     }
 
-    fn exceeded(&self, need: Need, network: &Network) -> Diagnostic {
+    fn exceeded(&self, need: Need, chat: &ChatFormat, network: &Network) -> Diagnostic {
         let (Need::Exactly(tokens) | Need::AtLeast(tokens)) = need;
-        let remedy = if self.continued.is_some() { "Ask for the rest in a new message" } else { "Shorten the message" };
+        let pictures = self.kept(self.starts.len() - 1).flat_map(|index| &self.messages[index].pictures);
+        let sizes = pictures.filter_map(|placed| chat.measure(&placed.picture, self.detail).ok());
+        let in_pictures: usize = sizes.map(|size| size.tokens).sum();
+        let remedy = match in_pictures {
+            _ if self.continued.is_some() => "Ask for the rest in a new message",
+            0 => "Shorten the message",
+            _ if self.detail == PictureDetail::Low => "Send fewer pictures or less text",
+            _ => "Set the picture detail to low, send fewer pictures or less text",
+        };
+        let pictures = if in_pictures > 0 { format!(", {in_pictures} of them for pictures") } else { String::new() };
         let context = network.context;
         let need = match need {
             Need::Exactly(tokens) => tokens.to_string(),
@@ -237,8 +252,8 @@ impl<'a> Conversation<'a> {
             Code::ContextExceeded,
             "context",
             format!(
-                "The system prompt{pins} and {what} need {need} tokens. The context holds {context}, the reply \
-                 included."
+                "The system prompt{pins} and {what} need {need} tokens{pictures}. The context holds {context}, the \
+                 reply included."
             ),
             format!("{remedy}{unpin}, or {}.", longer_context(network, tokens.saturating_add(1))),
         )

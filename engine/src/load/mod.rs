@@ -14,6 +14,7 @@ mod memory;
 pub mod names;
 mod page_in;
 mod plan;
+mod sight;
 mod start;
 pub mod tensors;
 #[cfg(test)]
@@ -26,5 +27,6 @@ pub use device::gpu_memory_free;
 pub use draft::LoadedDraft;
 pub use head::own as own_head;
 pub use plan::Plan;
+pub use sight::{Blind, Sight};
 pub use start::Started;
 pub use vision::TowerPlan;

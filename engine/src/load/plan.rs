@@ -1,22 +1,25 @@
 //! Checks a model from its headers and config, and chooses its device and context.
 
-use sconce_protocol::{Device, Diagnostic, LoadOptions, LoadReport};
+use sconce_protocol::{Device, Diagnostic, LoadOptions, LoadReport, Vision};
 
 use super::adapter::AdapterPlan;
 use super::context::{self, ContextChoice, Fit};
 use super::device::{GpuPlan, OpenGpu};
 use super::draft::DraftPlan;
 use super::memory::MemoryEstimate;
-use super::{cpu, head, tensors};
+use super::{Blind, Sight, cpu, head, tensors};
 use crate::checkpoint::{Checkpoint, Findings, MappedFiles, Store};
 use crate::family::{self, Spec};
 use crate::model::ContextRange;
 use crate::model::weights::{DraftHead, Weights};
 use crate::simd::InstructionSet;
-use crate::text::Tokenizer;
+use crate::text::{ChatFormat, Tokenizer};
 
 /// The tokens in a step of prefill on the CPU. More would unpack the weights less often, but take more working memory.
 pub(super) const CHUNK: usize = 512;
+
+/// A tower counts as usable if it fits in memory beside a KV cache of this many tokens, since a cache grows as it fills.
+const CONTEXT_FOR_PICTURES: usize = 2048;
 
 /// A model that has passed every check of its headers, and has taken no memory yet.
 pub struct Plan {
@@ -24,6 +27,7 @@ pub struct Plan {
     pub(super) weights: Weights,
     pub(super) files: MappedFiles,
     pub(super) adapter: Option<AdapterPlan>,
+    pub(super) sight: Result<Sight, Blind>,
     pub(super) instruction_set: InstructionSet,
     /// The host's free memory, if it is known.
     pub(super) memory_free: Option<u64>,
@@ -62,6 +66,7 @@ impl Plan {
         if let Some(plan) = &mut plan {
             plan.apply_adapter(checkpoint, options, &findings);
             plan.draft = DraftPlan::find(checkpoint, &plan.spec, options, &findings).map(Box::new);
+            plan.sight = Sight::find(checkpoint, &plan.spec, options, &findings);
             if let Some(opened) = opened {
                 plan.choose_context(Some(&opened));
                 plan.gpu = opened.if_it_fits(&plan.estimate(), plan.cpu_report.context, plan.memory_free, &findings);
@@ -103,6 +108,7 @@ impl Plan {
             weights,
             files: checkpoint.files.clone(),
             adapter: None,
+            sight: Err(Blind::NoTower),
             instruction_set,
             memory_free: options.memory_free,
             gpu: None,
@@ -131,7 +137,12 @@ impl Plan {
     fn choose_context(&mut self, gpu: Option<&OpenGpu>) {
         let fit = |plan: &Self, context| match gpu {
             Some(gpu) => gpu.fit(&plan.estimate(), context, plan.memory_free),
-            None => plan.estimate().fit(context, plan.memory_free),
+            // The room that a long default context leaves has to hold the tower too.
+            None => {
+                let tower = plan.sight.as_ref().map_or(0, Sight::bytes);
+                let with_tower = plan.estimate().fit(context, plan.memory_free.map(|free| free.saturating_sub(tower)));
+                plan.estimate().fit(context, plan.memory_free).max(with_tower.min(Fit::Tight))
+            }
         };
         let head = self.weights.draft_head.take().or(self.spare_head.take());
         // The user has named the draft model, so the default context leaves room for it if any context does.
@@ -165,6 +176,22 @@ impl Plan {
     /// Refuses a draft model whose tokens are not those of this model's `tokenizer`.
     pub fn check_draft_vocabulary(&self, tokenizer: &Tokenizer) -> Result<(), Diagnostic> {
         self.draft.as_ref().map_or(Ok(()), |draft| draft.check_vocabulary(tokenizer, self.spec.vocabulary))
+    }
+
+    /// Tells `chat` how the model takes pictures. Returns the note for a tower that cannot be used.
+    pub fn prepare_pictures(&mut self, chat: Option<&mut ChatFormat>) -> Option<Diagnostic> {
+        if let (Ok(sight), Some(free), None) = (&self.sight, self.memory_free, &self.gpu) {
+            let model = self.estimate().at(self.cpu_report.context.min(CONTEXT_FOR_PICTURES)).least_bytes();
+            if model + sight.bytes() > free {
+                self.sight = Err(Blind::no_room(sight.bytes(), model, free));
+            }
+        }
+        match chat {
+            Some(chat) => chat.take_pictures(&mut self.sight, self.spec.vocabulary),
+            None if self.sight.is_ok() => self.sight = Err(Blind::Unusable("It has no tokenizer.".into())),
+            None => {}
+        }
+        self.sight.as_ref().err()?.note()
     }
 
     /// Makes this the plan of a draft model with this `context`, beside a target whose weights take `target_bytes`.
@@ -202,6 +229,7 @@ impl Plan {
         let mut report = self.cpu_report.clone();
         let head = self.weights.draft_head.as_ref().map(|head| head.name().into());
         report.drafter = self.draft.as_ref().map(|draft| draft.name.clone()).or(head);
+        report.vision = self.sight.as_ref().map_or_else(Blind::vision, |sight| Vision::Ready { bytes: sight.bytes() });
         if let Some(gpu) = &self.gpu {
             gpu.describe(&mut report);
         }

@@ -8,10 +8,11 @@ use super::device::{GpuPlan, Placement, add_draft_head};
 use super::memory::MemoryEstimate;
 use super::page_in::page_in;
 use super::plan::CHUNK;
-use super::{LoadedDraft, Plan, fold, head};
+use super::{Blind, LoadedDraft, Plan, fold, head};
 use crate::backend::check::Workload;
 use crate::backend::{Cpu, Reference};
 use crate::checkpoint::Findings;
+use crate::generate::PictureEncoder;
 use crate::job::{Abort, Job};
 use crate::model::{CacheGrowth, MemoryGauge, Network, Prefetcher, Sequence, SharedBackend, StepCosts, device_errors};
 
@@ -21,6 +22,8 @@ pub struct Started {
     /// How the model really runs.
     pub report: LoadReport,
     pub draft: Option<LoadedDraft>,
+    /// It is absent if the model cannot see.
+    pub picture_encoder: Option<PictureEncoder>,
 }
 
 impl Plan {
@@ -41,16 +44,19 @@ impl Plan {
         let draft = self.draft.take();
         let on_host = MemoryEstimate { gpu_share: placement.map(|it| it.boundary), ..self.estimate() };
         let weights_bytes = on_host.at(report.context).weights_bytes.saturating_sub(on_host.copied_bytes());
+        let resident_bytes = weights_bytes.saturating_sub(on_host.at(report.context).streamable_bytes);
+        let sight = std::mem::replace(&mut self.sight, Err(Blind::NoTower)).ok();
+        let picture_encoder = sight.map(|sight| PictureEncoder::new(sight, report.clone(), gauge, resident_bytes));
         let network = self.into_network(backend, placement, &report, gauge)?;
         // The first sequence gets the caches that a GPU has reserved, so it must not be the draft model's.
         let sequence = Sequence::new(network)?;
 
-        let Some(draft) = draft else { return Ok(Started { sequence, report, draft: None }) };
+        let Some(draft) = draft else { return Ok(Started { sequence, report, draft: None, picture_encoder }) };
         let draft = draft.load(sequence.network(), weights_bytes, gauge, job)?;
         if draft.is_none() {
             report.drafter = None;
         }
-        Ok(Started { sequence, report, draft })
+        Ok(Started { sequence, report, draft, picture_encoder })
     }
 
     /// Loads the model on the back end of another network, such as a draft model beside its target.

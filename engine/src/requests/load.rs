@@ -11,8 +11,8 @@ use crate::checkpoint::{Checkpoint, Source};
 use crate::generate::Drafters;
 use crate::generate::window::Conversation;
 use crate::job::{Abort, Job, invalid};
-use crate::load::{Plan, Started};
-use crate::text::ChatFormat;
+use crate::load::{Plan, Sight, Started};
+use crate::text::{ChatFormat, Prompt};
 
 /// Reports every problem that headers and small files can show, and not only the first. A model without a tokenizer
 /// has no chat format.
@@ -28,7 +28,8 @@ fn examine(path: &Path, options: &LoadOptions, job: &mut Job<'_>) -> Result<(Pla
     }
     let chat = ChatFormat::with_renderer(checkpoint.source(), options.renderer.as_deref(), &mut found)
         .map_err(|error| found.push(error));
-    let (Some(plan), Ok(chat)) = (plan, chat) else { return Err(Abort::Failed(found)) };
+    let (Some(mut plan), Ok(mut chat)) = (plan, chat) else { return Err(Abort::Failed(found)) };
+    found.extend(plan.prepare_pictures(chat.as_mut()));
     job.report_all(found);
     if let Some(chat) = &chat {
         plan.check_draft_vocabulary(&chat.tokenizer)?;
@@ -74,13 +75,14 @@ pub fn load(engine: &mut Engine, path: &Path, options: &LoadOptions, job: &mut J
     // Two models may not fit at once. The first progress event tells the caller that the old one is gone.
     engine.loaded = None;
     job.progress(Stage::Loading, 0, plan.report().layers);
-    let Started { sequence, mut report, draft } = plan.load(engine.memory_gauge, job)?;
+    let Started { sequence, mut report, draft, picture_encoder } = plan.load(engine.memory_gauge, job)?;
     let network = sequence.network();
     describe_chat(&mut report, chat.as_ref(), options);
     engine.loaded = Some(Loaded {
         identity: Identity::new(path, &report, network.uses_long_rope).with_head(network, options.draft.as_deref()),
         drafters: Drafters::new(network, draft),
         sequence,
+        picture_encoder,
         chat: chat.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path)),
         sampling: report.sampling.clone(),
     });
@@ -97,14 +99,29 @@ pub fn prompt(path: &Path, messages: &[Message], options: &ReplyOptions, job: &m
         ChatFormat::with_renderer(Checkpoint::open(path).map_err(Abort::Failed)?.source(), renderer, &mut notices)
     };
     job.report_all(notices);
-    let Some(chat) = chat? else {
+    let Some(mut chat) = chat? else {
         // A folder without a tokenizer may be no model at all.
         Checkpoint::open(path).map_err(Abort::Failed)?;
         return Err(no_tokenizer(Code::TokenizerUnusable, path).into());
     };
-    let conversation = Conversation::new(messages, options)?;
-    let prompt = chat.encode(conversation.render(&chat, 0)?)?;
-    conversation.report_omissions(&chat, 0, job);
-    job.report_dropped(prompt.dropped);
+    if messages.iter().any(|message| !message.pictures.is_empty()) {
+        let (mut sight, spec) = Sight::of(path).map_err(Abort::Failed)?;
+        chat.take_pictures(&mut sight, spec.vocabulary);
+    }
+    let prompt = whole_prompt(&chat, messages, options, job)?;
     Ok(Outcome::Prompt { text: prompt.text, tokens: prompt.tokens })
+}
+
+/// The prompt of a conversation with no exchange dropped.
+pub fn whole_prompt(
+    chat: &ChatFormat,
+    messages: &[Message],
+    options: &ReplyOptions,
+    job: &mut Job<'_>,
+) -> Result<Prompt, Abort> {
+    let conversation = Conversation::new(messages, options)?;
+    let prompt = chat.encode(conversation.render(chat, 0)?)?;
+    conversation.report_omissions(chat, 0, job);
+    job.report_dropped(prompt.dropped);
+    Ok(prompt)
 }

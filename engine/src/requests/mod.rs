@@ -84,16 +84,14 @@ impl Engine {
             Request::Prompt { path, messages, options } => load::prompt(&path, &messages, &options, job),
             Request::Reply { messages, options } => loaded?.with_weights(job, |loaded, job| {
                 read_ahead.around_reply(loaded, &options, job, |loaded, job| {
-                    let chat = loaded.chat.as_ref().map_err(Diagnostic::clone)?;
-                    generate::reply(
-                        &mut loaded.sequence,
-                        &mut loaded.drafters,
-                        chat,
-                        &loaded.sampling,
-                        &messages,
-                        &options,
-                        job,
-                    )
+                    let model = generate::Model {
+                        sequence: &mut loaded.sequence,
+                        drafters: &mut loaded.drafters,
+                        picture_encoder: loaded.picture_encoder.as_mut(),
+                        chat: loaded.chat.as_ref().map_err(Diagnostic::clone)?,
+                        defaults: &loaded.sampling,
+                    };
+                    generate::reply(model, &messages, &options, job)
                 })
             }),
             Request::ReadAhead(unsent) => loaded?.with_weights(job, |loaded, job| read_ahead.run(loaded, unsent, job)),
@@ -116,6 +114,15 @@ impl Engine {
                 }
                 Ok(Outcome::CountedEach { tokens })
             }
+            Request::MeasurePictures { pictures, detail } => {
+                let chat = loaded?.chat()?;
+                let mut sizes = Vec::new();
+                for picture in pictures {
+                    job.unless_cancelled()?;
+                    sizes.push(chat.measure(&picture, detail)?);
+                }
+                Ok(Outcome::MeasuredPictures { sizes })
+            }
             Request::SaveCache { path, limit_bytes } => {
                 let loaded = loaded?;
                 read_ahead.drop_unsent(&mut loaded.sequence);
@@ -137,6 +144,8 @@ impl Engine {
 struct Loaded {
     sequence: Sequence,
     drafters: generate::Drafters,
+    /// It is absent if the model cannot see.
+    picture_encoder: Option<generate::PictureEncoder>,
     /// An error if the model has no tokenizer. Such a model can still score token ids and run a benchmark.
     chat: Result<ChatFormat, Diagnostic>,
     /// The sampler defaults of a reply, as the load report gives them.

@@ -4,9 +4,10 @@ use sconce_protocol::{Outcome, ScoreInput, Stage};
 
 use super::Loaded;
 use super::limits::{require_autoregressive, require_context};
+use super::load::whole_prompt;
 use crate::backend::sampling::{log_sum_exp, top};
 use crate::generate::window::MAX_COUNTED_BYTES;
-use crate::generate::{logits, prefill};
+use crate::generate::{PromptPictures, logits, prefill};
 use crate::job::{Abort, Job, invalid};
 use crate::model::Segment;
 use crate::text::unencodable;
@@ -22,9 +23,13 @@ pub fn score(
 ) -> Result<Outcome, Abort> {
     let network = loaded.sequence.network().clone();
     require_autoregressive(&network, "no probability of each token after those before it")?;
+    let mut prompt = None;
     let tokens = match input {
         ScoreInput::Tokens(tokens) => tokens,
         ScoreInput::Text(text) => text_tokens(loaded, &text, job)?,
+        ScoreInput::Messages { messages, options } => {
+            prompt.insert(whole_prompt(loaded.chat()?, &messages, &options, job)?).tokens.clone()
+        }
         _ => return Err(invalid("input", "This engine does not know the input.", "Update sconce-engine.")),
     };
     let vocabulary = network.spec.vocabulary;
@@ -44,12 +49,16 @@ pub fn score(
 
     let sequence = &mut loaded.sequence;
     sequence.rewind(0);
-    let mut logprobs = Vec::with_capacity(tokens.len() - 1);
-    for step in tokens[..tokens.len() - 1].chunks(chunk) {
-        job.progress(Stage::ReadingPrompt, logprobs.len(), tokens.len() - 1);
-        prefill::step(sequence, Segment::Tokens(step), step.len(), job)?;
-        for first in (0..step.len()).step_by(ROWS) {
-            for row in logits::finite(sequence, first..step.len().min(first + ROWS))?.chunks(vocabulary) {
+    let length = tokens.len() - 1;
+    let segments = prompt.as_ref().map_or_else(|| vec![Segment::Tokens(&tokens[..length])], |it| it.segments(length));
+    let mut pictures = PromptPictures::new(loaded.picture_encoder.as_mut(), prompt.as_ref().map_or(&[], |it| &it.views));
+    let mut logprobs = Vec::with_capacity(length);
+    for step in prefill::steps(&segments, 0, 0, chunk) {
+        job.progress(Stage::ReadingPrompt, logprobs.len(), length);
+        let rows = step.tokens().len();
+        pictures.step(sequence, step, rows, job)?;
+        for first in (0..rows).step_by(ROWS) {
+            for row in logits::finite(sequence, first..rows.min(first + ROWS))?.chunks(vocabulary) {
                 let next = tokens[logprobs.len() + 1] as usize;
                 logprobs.push(f64::from(row[next]) - log_sum_exp(row, top(row, 1)[0].score));
             }

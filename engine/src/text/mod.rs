@@ -3,6 +3,7 @@
 mod fallback;
 mod generation;
 mod omissions;
+mod pictures;
 mod prompt;
 mod reasoning;
 mod settings;
@@ -16,9 +17,12 @@ use std::sync::OnceLock;
 use sconce_protocol::{Code, Diagnostic, LoadReport, ReasoningEffort};
 
 use crate::checkpoint::Source;
+use crate::load::Blind;
 use fallback::FallbackTemplate;
 use generation::GenerationConfig;
 pub use omissions::Omission;
+use pictures::PictureFormat;
+pub use pictures::{PromptView, check_pictures};
 pub use prompt::{Prompt, Rendered, unencodable};
 use reasoning::{CHANNEL_END, Format};
 pub use reasoning::{Part, Splitter, unfinished_start};
@@ -43,6 +47,7 @@ pub struct ChatFormat {
     start_token: Option<u32>,
     end_tokens: BTreeSet<u32>,
     pub generation: GenerationConfig,
+    pictures: Result<PictureFormat, Blind>,
 }
 
 /// What a template's output shows about reasoning.
@@ -108,6 +113,7 @@ impl ChatFormat {
             reasoning_modes: OnceLock::new(),
             end_tokens,
             generation,
+            pictures: Err(Blind::NoTower),
         }))
     }
 

@@ -18,6 +18,8 @@ pub enum Omission {
 impl ChatFormat {
     /// Returns one entry for each message, or no entries if the marked conversation does not render.
     pub fn omissions(&self, mut messages: Vec<Message>, options: TemplateOptions) -> Vec<Option<Omission>> {
+        // A template that leaves out a picture is refused when it renders the prompt.
+        messages.iter_mut().for_each(|message| message.pictures.clear());
         // Digits pass through every template filter unchanged, and no message can contain these random ones.
         let key = format!("{:020}", fastrand::u64(..));
         let mut found = vec![true; 2 * messages.len()];
@@ -26,7 +28,7 @@ impl ChatFormat {
             message.content = format!("{key}{start} {} {key}{end} .", message.content);
             found[start..=end].fill(false);
         }
-        let Ok(text) = self.template.render(&messages, options) else { return Vec::new() };
+        let Ok(text) = self.template.render(&messages, options, None) else { return Vec::new() };
         for marker in text.split(&key).skip(1).filter_map(|rest| rest.split_once(' ')?.0.parse::<usize>().ok()) {
             if let Some(found) = found.get_mut(marker) {
                 *found = true;

@@ -10,7 +10,7 @@ use std::time::Instant;
 use ending::Ending;
 pub use loops::LoopGuard;
 use sconce_protocol::{
-    Candidate, Diagnostic, Event, Limit, Message, Outcome, ReplyOptions, Role, Sampling, TokenChoice, Usage, check_stop,
+    Candidate, Code, Diagnostic, Event, Limit, Message, Outcome, ReplyOptions, Role, Sampling, TokenChoice, Usage, check_stop,
 };
 use stop_strings::StopStrings;
 
@@ -18,23 +18,34 @@ use super::prefill::prefill;
 use super::sampler::Sampler;
 use super::speculation::{Drafters, Speculation, Speculator};
 use super::window::Conversation;
+use super::{PictureEncoder, PromptPictures};
 use crate::backend::sampling::{Choice, Logprobs, TOP_LOGPROBS};
 use crate::job::{Abort, Job, invalid};
-use crate::model::{Segment, Sequence};
+use crate::model::Sequence;
+use crate::picture;
 use crate::text::{ChatFormat, Detokenizer, Part, Splitter, unencodable};
 
 const ALTERNATIVES: usize = TOP_LOGPROBS - 1;
 
+/// The parts of a loaded model that a reply uses.
+pub struct Model<'a> {
+    pub sequence: &'a mut Sequence,
+    pub drafters: &'a mut Drafters,
+    /// It is absent if the model cannot see.
+    pub picture_encoder: Option<&'a mut PictureEncoder>,
+    pub chat: &'a ChatFormat,
+    /// The sampler settings for those that a request leaves unset.
+    pub defaults: &'a Sampling,
+}
+
 pub fn reply(
-    sequence: &mut Sequence,
-    drafters: &mut Drafters,
-    chat: &ChatFormat,
-    defaults: &Sampling,
+    model: Model<'_>,
     messages: &[Message],
     options: &ReplyOptions,
     job: &mut Job<'_>,
 ) -> Result<Outcome, Abort> {
     let start = Instant::now();
+    let Model { sequence, drafters, picture_encoder, chat, defaults } = model;
     options.sampling.check().map_err(|reason| invalid("sampling", format!("{reason}."), "Choose a value in range."))?;
     check_stop(&options.stop).map_err(|reason| invalid("stop", format!("{reason}."), "Change the stop strings."))?;
     let conversation = Conversation::new(messages, options)?;
@@ -46,18 +57,25 @@ pub fn reply(
     if prompt.dropped > 0 {
         job.report_dropped(newly_dropped(chat, messages));
     }
+    job.report_all(animation_notes(messages));
 
     let mut usage = Usage::default();
     let (whole_blocks, rest) = prompt.tokens.split_at(sequence.network().whole_blocks(prompt.tokens.len()));
     usage.prompt_tokens = prompt.tokens.len();
     usage.first_seen = conversation.first_seen(dropped);
-    prefill(sequence, &[Segment::Tokens(whole_blocks)], &mut usage, job)?;
+    let pictures = PromptPictures::new(picture_encoder, &prompt.views);
+    prefill(sequence, &prompt.segments(whole_blocks.len()), pictures, &mut usage, job)?;
     let continues = messages.last().filter(|_| options.continue_last);
     let sampling = options.sampling.or(defaults);
     let mut sampler = Sampler::new(&sampling);
     sampler.suppress(&chat.generation.suppressed);
+    if let Some(view) = prompt.views.first() {
+        // The placeholder has no meaning as a token of its own.
+        sampler.suppress(&view.blank.tokens[..1]);
+    }
     let so_far = continues.map_or(0, |continued| token_count(chat, continued));
-    let (before_reply, reply_so_far) = prompt.tokens.split_at(prompt.tokens.len().saturating_sub(so_far));
+    let text = prompt.contents().text_tokens();
+    let (before_reply, reply_so_far) = text.split_at(text.len().saturating_sub(so_far));
     sampler.observe_prompt(before_reply);
     sampler.observe_reply(reply_so_far);
 
@@ -106,6 +124,16 @@ fn token_count(chat: &ChatFormat, message: &Message) -> usize {
 fn newly_dropped(chat: &ChatFormat, messages: &[Message]) -> usize {
     let newest = messages.iter().rev().take_while(|message| message.role != Role::Assistant);
     newest.filter_map(|message| chat.tokenizer.encode_plain(&message.content).ok()).map(|it| it.dropped).sum()
+}
+
+/// Notes the animations in the messages since the last reply, so that a conversation tells of each once.
+fn animation_notes(messages: &[Message]) -> impl Iterator<Item = Diagnostic> {
+    let newest = messages.iter().rev().take_while(|message| message.role != Role::Assistant);
+    newest.flat_map(|message| (1..).zip(&message.pictures)).filter_map(|(number, placed)| {
+        let format = picture::probe(placed.picture.bytes()).ok().filter(|header| header.animated)?.format;
+        let message = format!("Picture {number} is an animated {format}. The model sees only its first frame.");
+        Some(Diagnostic::new(Code::PictureAnimated, "picture", message, ""))
+    })
 }
 
 struct Reply<'a, 'job> {

@@ -65,7 +65,8 @@ impl Drafter for DraftModel {
     }
 
     fn catch_up(&mut self, target: &mut Sequence, budget: usize, job: &Job<'_>) -> Result<usize, Abort> {
-        let (text, context) = (target.tokens(), self.sequence.network().context);
+        // A draft model has no tower, and placeholders would only mislead it.
+        let (text, context) = (&target.contents().text_tokens(), self.sequence.network().context);
         let mut unread = self.align(text);
         let seen = self.sequence.tokens().len() + unread.len();
 

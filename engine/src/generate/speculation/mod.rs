@@ -69,7 +69,10 @@ impl<'a> Speculator<'a> {
         }
         Self {
             speculation,
-            lookup: if speculation == Speculation::Off { Lookup::default() } else { Lookup::new(sequence.tokens()) },
+            lookup: match speculation {
+                Speculation::Off => Lookup::default(),
+                _ => Lookup::new(&sequence.contents().text_tokens()),
+            },
             trained,
             policy,
             length: sequence.tokens().len(),

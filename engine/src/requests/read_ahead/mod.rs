@@ -10,10 +10,12 @@ use pace::Pace;
 use sconce_protocol::{Diagnostic, Event, Outcome, Progress, ReplyOptions, Stage, Unread, UnsentMessage};
 
 use super::Loaded;
+use crate::generate::PromptPictures;
 use crate::generate::prefill::{self, SNAPSHOT_MARGIN};
 use crate::generate::sampler::Sampler;
 use crate::job::{Abort, Job};
-use crate::model::{Segment, Sequence, common_prefix};
+use crate::model::{Contents, Segment, Sequence};
+use crate::text::Prompt;
 
 /// A request that spares the KV cache discards at most this many tokens that were sent or generated.
 const MOST_DISCARDED: usize = 256;
@@ -39,10 +41,11 @@ impl ReadAhead {
         if keeps_all && outline.dropped > 0 {
             return Ok(Outcome::Overflowed);
         }
-        let shared = common_prefix(sequence.tokens(), &outline.tokens);
+        let prompt = &outline.prompt;
+        let shared = sequence.contents().common_prefix(&outline.contents);
         let usable = self.read_from.filter(|_| could_change_reply).map_or(shared, |from| from.min(shared));
-        let cached = sequence.rewindable(usable.min(prefill::most_cached(&network, outline.tokens.len())));
-        self.report_unread(outline.tokens.len() - cached, job);
+        let cached = sequence.rewindable(usable.min(prefill::most_cached(&network, prompt.tokens.len())));
+        self.report_unread(prompt.tokens.len() - cached, job);
         let nothing_read = Ok(Outcome::ReadAhead { tokens: 0 });
         if only_counts {
             return nothing_read;
@@ -52,13 +55,16 @@ impl ReadAhead {
         // Such a rewind may lose much more than what differs, which is then better read again now than after Enter.
         let needs_slow_rewind = network.needs_snapshots()
             && shared < sequence.tokens().len()
-            && shared + SNAPSHOT_MARGIN < outline.tokens.len();
+            && shared + SNAPSHOT_MARGIN < prompt.tokens.len();
+        let mut pictures = PromptPictures::new(loaded.picture_encoder.as_mut(), &prompt.views);
         if shared >= message.settled && !needs_slow_rewind {
+            // The tower can already read the pictures that the decoder has to leave for the reply.
+            pictures.encode_from(cached, &network, job)?;
             return nothing_read;
         }
-        let retry = if shared < message.start || needs_slow_rewind { outline.retry_prompt(job)? } else { Vec::new() };
+        let retry = if shared < message.start || needs_slow_rewind { outline.retry_prompt(job)? } else { Contents::default() };
         // Until something is written, a retry is as likely as a new message, and keeps what it needs.
-        if outline.is_blank && common_prefix(sequence.tokens(), &retry) > shared + SNAPSHOT_MARGIN {
+        if outline.is_blank && sequence.contents().common_prefix(&retry) > shared + SNAPSHOT_MARGIN {
             return nothing_read;
         }
 
@@ -67,6 +73,7 @@ impl ReadAhead {
             return Ok(Outcome::CacheSpared);
         }
 
+        pictures.encode_from(cached, &network, job)?;
         sequence.rewind(shared);
         let kept = sequence.tokens().len();
         self.read_from = Some(self.read_from.map_or(kept, |from| from.min(kept)));
@@ -74,20 +81,20 @@ impl ReadAhead {
         self.unsent_from = self.unsent_from.filter(|&from| from < kept).or(newly_unsent);
 
         // A history that is read again gets the snapshot that its last prompt would have left.
-        let for_retry = retry.len().saturating_sub(SNAPSHOT_MARGIN);
+        let for_retry = retry.whole_segments(retry.tokens().len().saturating_sub(SNAPSHOT_MARGIN));
         if network.needs_snapshots()
             && (kept..=message.settled).contains(&for_retry)
-            && common_prefix(&retry, &outline.tokens) >= for_retry
+            && retry.common_prefix(&outline.contents) >= for_retry
         {
-            self.read_to(network.whole_blocks(for_retry), &outline.tokens, sequence, job)?;
+            self.read_to(network.whole_blocks(for_retry), prompt, &mut pictures, sequence, job)?;
             sequence.snapshot()?;
         }
         // Deleting what was typed then does not cost the attachments before it.
         if network.needs_snapshots() && (sequence.tokens().len()..message.settled).contains(&message.typed) {
-            self.read_to(message.typed, &outline.tokens, sequence, job)?;
+            self.read_to(message.typed, prompt, &mut pictures, sequence, job)?;
             sequence.provisional_snapshot()?;
         }
-        self.read_to(message.settled, &outline.tokens, sequence, job)?;
+        self.read_to(message.settled, prompt, &mut pictures, sequence, job)?;
         Ok(Outcome::ReadAhead { tokens: sequence.tokens().len() - kept })
     }
 
@@ -95,19 +102,24 @@ impl ReadAhead {
     fn read_to(
         &mut self,
         length: usize,
-        prompt: &[u32],
+        prompt: &Prompt,
+        pictures: &mut PromptPictures<'_>,
         sequence: &mut Sequence,
         job: &mut Job<'_>,
     ) -> Result<(), Abort> {
         while sequence.tokens().len() < length {
             let start = sequence.tokens().len();
             let end = length.min(start + self.pace.step_tokens(sequence.network()));
+            let segment = match prompt.views.iter().find(|view| view.span.start >= start) {
+                Some(view) if view.span.start == start => Segment::Embeddings(&view.blank),
+                next => Segment::Tokens(&prompt.tokens[start..next.map_or(end, |view| end.min(view.span.start))]),
+            };
             // Without a mark, a cancelled step would take recurrent state back to its last snapshot.
             sequence.mark()?;
             let began = Instant::now();
-            prefill::step(sequence, Segment::Tokens(&prompt[start..end]), 0, job)?;
-            self.pace.note(end - start, began.elapsed());
-            self.report_unread(prompt.len() - end, job);
+            pictures.step(sequence, segment, 0, job)?;
+            self.pace.note(segment.tokens().len(), began.elapsed());
+            self.report_unread(prompt.tokens.len() - sequence.tokens().len(), job);
         }
         Ok(())
     }
@@ -140,6 +152,9 @@ impl ReadAhead {
                 if let Some((before, then)) = last_progress.replace((done, Instant::now())) {
                     self.pace.note(done.saturating_sub(before) as usize, then.elapsed());
                 }
+            } else if matches!(event, Event::Progress(_)) {
+                // The tower's time is no part of the speed of prefill.
+                last_progress = None;
             }
             job.send(event);
         };

@@ -5,8 +5,8 @@ use sconce_protocol::{Role, UnsentMessage};
 use crate::generate::prefill::SNAPSHOT_MARGIN;
 use crate::generate::window::Conversation;
 use crate::job::{Abort, Job, invalid};
-use crate::model::{Network, common_prefix};
-use crate::text::{ChatFormat, unencodable};
+use crate::model::{Contents, Network};
+use crate::text::{ChatFormat, Prompt, unencodable};
 
 /// The last tokens of a message, which the next letters may merge with, are not settled.
 const UNSETTLED: usize = 2;
@@ -15,7 +15,9 @@ const UNSETTLED_WITH_SNAPSHOTS: usize = 16;
 
 pub struct Outline<'a> {
     /// The prompt, if the message were sent as it is.
-    pub tokens: Vec<u32>,
+    pub prompt: Prompt,
+    /// What a KV cache would hold of that prompt.
+    pub contents: Contents,
     /// Whether nothing has been written or attached yet.
     pub is_blank: bool,
     /// How many old exchanges the context has no room for.
@@ -47,7 +49,7 @@ impl<'a> Outline<'a> {
             let Some(last) = unsent.messages.last_mut().filter(|last| last.role == Role::User) else {
                 return Err(invalid("messages", "The last message is not the user's.", "Add one, which may be empty."));
             };
-            is_blank = last.content.trim().is_empty();
+            is_blank = last.content.trim().is_empty() && last.pictures.is_empty();
             // A template may skip or refuse an empty message.
             if is_blank {
                 last.content = other_than("").to_owned();
@@ -56,14 +58,15 @@ impl<'a> Outline<'a> {
         job.unless_cancelled()?;
         let conversation = Conversation::new(&unsent.messages, &unsent.options)?;
         let (prompt, dropped) = conversation.window(chat, network, unsent.options.max_tokens, job)?;
-        Ok(Self { tokens: prompt.tokens, is_blank, dropped, unsent, chat, network })
+        Ok(Self { contents: prompt.contents(), prompt, is_blank, dropped, unsent, chat, network })
     }
 
     /// Finds the message by comparing the prompt with that of another message, since a template may do anything to it.
     pub fn locate_message(&self, job: &Job<'_>) -> Result<MessageSlots, Abort> {
         let UnsentMessage { messages, options, typed_bytes, .. } = &self.unsent;
         // The reply reads at least this margin itself, and takes its snapshot where the margin starts.
-        let most = self.network.whole_blocks(self.tokens.len().saturating_sub(SNAPSHOT_MARGIN));
+        let tokens = &self.prompt.tokens;
+        let most = self.whole_steps(tokens.len().saturating_sub(SNAPSHOT_MARGIN));
         if options.continue_last {
             return Ok(MessageSlots { start: most, typed: most, settled: most });
         }
@@ -71,9 +74,9 @@ impl<'a> Outline<'a> {
         let content = messages.last().map_or("", |last| &last.content);
         let conversation = Conversation::new(messages, options)?;
         let other = self.chat.encode(conversation.render_ending_in(self.chat, self.dropped, other_than(content))?)?;
-        let start = common_prefix(&self.tokens, &other.tokens);
-        let suffix = self.tokens.iter().rev().zip(other.tokens.iter().rev()).take_while(|(a, b)| a == b).count();
-        let end = self.tokens.len() - suffix;
+        let start = self.contents.common_prefix(&other.contents());
+        let suffix = tokens.iter().rev().zip(other.tokens.iter().rev()).take_while(|(a, b)| a == b).count();
+        let end = tokens.len() - suffix;
 
         let unsettled = if self.network.needs_snapshots() { UNSETTLED_WITH_SNAPSHOTS } else { UNSETTLED };
         let settled = if self.is_blank { start } else { end.saturating_sub(unsettled).max(start) };
@@ -81,25 +84,34 @@ impl<'a> Outline<'a> {
         let typed_tokens = self.chat.tokenizer.encode_plain(typed_text).map_err(unencodable)?.tokens.len();
         // The first typed letters may merge with what stands before them.
         let typed = end.saturating_sub(typed_tokens + UNSETTLED).max(start);
-        let [typed, settled] = [typed, settled].map(|slot| self.network.whole_blocks(slot).min(most));
+        // No typing after a picture changes it.
+        let last_picture = messages.last().and_then(|last| last.pictures.last());
+        let is_before_typing = last_picture.is_some_and(|placed| placed.offset <= content.len() - typed_text.len());
+        let pictures_end = self.prompt.views.last().filter(|_| is_before_typing).map_or(0, |view| view.span.end);
+        let [typed, settled] = [typed, settled].map(|slot| self.whole_steps(slot.max(pictures_end)).min(most));
         Ok(MessageSlots { start, typed, settled })
     }
 
+    /// Rounds `length` down to where a step may end.
+    fn whole_steps(&self, length: usize) -> usize {
+        self.contents.whole_segments(self.network.whole_blocks(length))
+    }
+
     /// The prompt with which the last reply would be written again. It is empty if there is no such reply.
-    pub fn retry_prompt(&self, job: &Job<'_>) -> Result<Vec<u32>, Abort> {
+    pub fn retry_prompt(&self, job: &Job<'_>) -> Result<Contents, Abort> {
         let earlier = &self.unsent.messages[..self.unsent.messages.len() - 1];
         let Some(question) = earlier.iter().rposition(|message| message.role == Role::User) else {
-            return Ok(Vec::new());
+            return Ok(Contents::default());
         };
         job.unless_cancelled()?;
         let mut options = self.unsent.options.clone();
         options.continue_last = false;
         let conversation = Conversation::new(&earlier[..=question], &options)?;
         match conversation.window(self.chat, self.network, options.max_tokens, job) {
-            Ok((prompt, _)) => Ok(prompt.tokens),
+            Ok((prompt, _)) => Ok(prompt.contents()),
             Err(Abort::Cancelled) => Err(Abort::Cancelled),
             // A retry that would be refused needs nothing from the KV cache.
-            Err(Abort::Failed(_)) => Ok(Vec::new()),
+            Err(Abort::Failed(_)) => Ok(Contents::default()),
         }
     }
 }

@@ -13,7 +13,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use sconce_protocol::Message;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, TemplateOptions, python, watchdog};
+use super::{Failure, Parts, TemplateOptions, python, watchdog};
 use crate::checkpoint::excerpt;
 
 const NAME: &str = "template";
@@ -63,13 +63,13 @@ impl Compiled {
         Ok(Self { environment, gives_date, stack_bytes })
     }
 
-    pub fn render(&self, messages: &[Message], options: TemplateOptions) -> Result<String, Failure> {
+    pub fn render(&self, messages: &[Message], options: TemplateOptions, parts: &Parts) -> Result<String, Failure> {
         let strftime_now = move |state: &State, format: &str| {
             // A directive of five bytes can be padded to 255.
             state.consume_fuel(format.len() as u64).and_then(|()| strftime(options.time, format))
         };
         let mut context = BTreeMap::from([
-            ("messages", messages.iter().map(message_value).collect()),
+            ("messages", messages.iter().map(|message| message_value(message, parts)).collect()),
             ("strftime_now", Value::from_function(strftime_now)),
         ]);
         if self.gives_date {
@@ -107,11 +107,28 @@ fn explain(error: &Error, fuel: u64) -> String {
 
 /// A message as a template sees it. As in transformers, its reasoning is offered under both of the names that templates
 /// read.
-fn message_value(message: &Message) -> Value {
+fn message_value(message: &Message, parts: &Parts) -> Value {
     let reasoning = &message.reasoning_content;
-    let own = [("role", Value::from(Serde(message.role))), ("content", message.content.as_str().into())];
+    let own = [("role", Value::from(Serde(message.role))), ("content", content_value(&message.content, parts))];
     let under = |name| (!reasoning.is_empty()).then(|| (name, Value::from(reasoning.as_str())));
     Value::from_pairs(under("thinking").into_iter().chain(own).chain(under("reasoning_content")))
+}
+
+/// A message's content: a string, or the list of texts and pictures that transformers' processors give a template.
+fn content_value(content: &str, parts: &Parts) -> Value {
+    let text = |text: &str| Value::from_pairs([("type", "text"), ("text", text)]);
+    match parts.marker.as_deref().filter(|marker| content.contains(marker)) {
+        Some(marker) => {
+            let mut list = Vec::new();
+            for (index, between) in content.split(marker).enumerate() {
+                list.extend((index > 0).then(|| Value::from_pairs([("type", "image")])));
+                list.extend((!between.is_empty()).then(|| text(between)));
+            }
+            list.into()
+        }
+        None if parts.always => vec![text(content)].into(),
+        None => content.into(),
+    }
 }
 
 /// The message that a template gave to `raise_exception`.

@@ -23,6 +23,9 @@ const SOURCE_LIMIT: usize = 256 << 10;
 /// values that a short conversation's fuel can build. Only the part that is used takes memory.
 const IN_PROCESS_STACK_BYTES: usize = 512 << 20;
 
+/// The message with which a template is tried out.
+const PROBE: &str = "Hello";
+
 pub struct TemplateSource {
     pub text: String,
     /// The file or key that holds it.
@@ -36,6 +39,15 @@ pub struct TemplateOptions {
     pub effort: Option<ReasoningEffort>,
     /// The time that the template sees, in seconds since 1970. The default is now.
     pub time: Option<i64>,
+}
+
+/// Which messages a template gets as a list of parts, and not as a string.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Parts {
+    /// Whether all do.
+    always: bool,
+    /// The text that stands for a picture. A message that has it always does.
+    marker: Option<String>,
 }
 
 /// Why a template gave no text.
@@ -68,14 +80,14 @@ impl Renderer {
         Ok(Self::InProcess { compiled, abandoned: OnceLock::new() })
     }
 
-    fn render(&self, messages: &[Message], options: TemplateOptions) -> Result<String, Failure> {
+    fn render(&self, messages: &[Message], options: TemplateOptions, parts: &Parts) -> Result<String, Failure> {
         match self {
-            Self::Isolated(isolated) => isolated.render(messages, options),
+            Self::Isolated(isolated) => isolated.render(messages, options, parts),
             Self::InProcess { compiled, abandoned } => {
                 if let Some(&seconds) = abandoned.get() {
                     return Err(Failure::TimedOut { seconds });
                 }
-                let rendered = compiled.render(messages, options);
+                let rendered = compiled.render(messages, options, parts);
                 if let Err(Failure::TimedOut { seconds }) = rendered {
                     abandoned.get_or_init(|| seconds);
                 }
@@ -90,6 +102,7 @@ pub struct Template {
     source: TemplateSource,
     /// Whether a probe has timed out. A load probes several times, and should wait for the time limit only once.
     probe_timed_out: AtomicBool,
+    needs_parts: OnceLock<bool>,
 }
 
 impl Template {
@@ -108,24 +121,51 @@ impl Template {
             Diagnostic::new(Code::TemplateFailed, &source.origin, message, hint)
         };
         let renderer = renderer.map_err(|failure| failure.into_diagnostic(unreadable))?;
-        Ok(Self { renderer, source, probe_timed_out: AtomicBool::new(false) })
+        Ok(Self { renderer, source, probe_timed_out: AtomicBool::new(false), needs_parts: OnceLock::new() })
     }
 
     pub fn mentions(&self, text: &str) -> bool {
         self.source.text.contains(text)
     }
 
-    /// Renders the conversation, up to where the model's next turn begins.
-    pub fn render(&self, messages: &[Message], options: TemplateOptions) -> Result<String, Diagnostic> {
-        self.renderer.render(messages, options).map_err(|failure| failure.into_diagnostic(|what| self.failure(what)))
+    /// Renders the conversation, up to where the model's next turn begins. Each `marker` in a message reaches the
+    /// template as a picture. The messages' own pictures must have been taken out.
+    pub fn render(
+        &self,
+        messages: &[Message],
+        options: TemplateOptions,
+        marker: Option<&str>,
+    ) -> Result<String, Diagnostic> {
+        let rendered = self.renderer.render(messages, options, &self.parts(marker));
+        rendered.map_err(|failure| failure.into_diagnostic(|what| self.failure(what)))
     }
 
     /// Renders the simplest conversation, to find out how the template treats `options`.
     pub fn probe(&self, options: TemplateOptions) -> Option<String> {
+        self.probe_with(PROBE, options, &self.parts(None))
+    }
+
+    /// Whether the template writes `marker` for a picture among a message's parts.
+    pub fn writes_marker(&self, marker: &str) -> bool {
+        let text = self.probe_with(&format!("{marker}{PROBE}"), TemplateOptions::default(), &self.parts(Some(marker)));
+        text.is_some_and(|text| text.contains(PROBE) && text.matches(marker).count() == 1)
+    }
+
+    fn parts(&self, marker: Option<&str>) -> Parts {
+        // Some templates of models that can see, such as SmolVLM's first one, silently skip a content that is a string.
+        let shows_text = |always| {
+            let text = self.probe_with(PROBE, TemplateOptions::default(), &Parts { always, marker: None });
+            text.is_some_and(|text| text.contains(PROBE))
+        };
+        let always = *self.needs_parts.get_or_init(|| self.mentions("image") && !shows_text(false) && shows_text(true));
+        Parts { always, marker: marker.map(str::to_owned) }
+    }
+
+    fn probe_with(&self, content: &str, options: TemplateOptions, parts: &Parts) -> Option<String> {
         if self.probe_timed_out.load(Ordering::Relaxed) {
             return None;
         }
-        let rendered = self.renderer.render(&[Message::new(Role::User, "Hello")], options);
+        let rendered = self.renderer.render(&[Message::new(Role::User, content)], options, parts);
         self.probe_timed_out.store(matches!(rendered, Err(Failure::TimedOut { .. })), Ordering::Relaxed);
         rendered.ok()
     }

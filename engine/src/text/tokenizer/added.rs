@@ -31,10 +31,11 @@ impl AddedToken {
         Self { id, content: content.to_owned(), control, ..Self::default() }
     }
 
-    /// Whether the token is spelled like a turn marker. Some publishers do not mark `<｜User｜>` and the like as special,
-    /// and GGUF converters go by the spelling too.
+    /// Whether the token is spelled like a marker of a turn or a picture. Some publishers do not mark `<｜User｜>` and
+    /// the like as special, and GGUF converters go by the spelling too.
     fn looks_like_control(&self) -> bool {
         [("<|", "|>"), ("<｜", "｜>")].iter().any(|(a, b)| self.content.starts_with(a) && self.content.ends_with(b))
+            || crate::picture::is_markup(&self.content)
     }
 }
 

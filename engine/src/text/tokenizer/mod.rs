@@ -103,14 +103,23 @@ impl Tokenizer {
     /// offset at which it starts.
     pub fn encode(&self, text: &str, is_markup: impl Fn(usize) -> bool) -> Result<Encoding, String> {
         let mut out = Encoding::default();
-        let mut at = 0;
+        self.encode_rest(text, 0, is_markup, &mut out).map(|()| out)
+    }
+
+    /// Appends the tokens of `text` from byte `at` on, where an added token has ended.
+    pub fn encode_rest(
+        &self,
+        text: &str,
+        mut at: usize,
+        is_markup: impl Fn(usize) -> bool,
+        out: &mut Encoding,
+    ) -> Result<(), String> {
         while let Some((token, taken)) = self.added.find(text, at, |token, start| !token.control || is_markup(start)) {
-            self.encode_ordinary(&text[at..taken.start], at == 0, &mut out)?;
+            self.encode_ordinary(&text[at..taken.start], at == 0, out)?;
             out.tokens.push(token.id);
             at = taken.end;
         }
-        self.encode_ordinary(&text[at..], at == 0, &mut out)?;
-        Ok(out)
+        self.encode_ordinary(&text[at..], at == 0, out)
     }
 
     /// Encodes text that makes no control token, whatever it spells.

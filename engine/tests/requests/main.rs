@@ -16,6 +16,8 @@ mod manual;
 mod memory;
 mod ollama;
 mod penalties;
+mod picture_files;
+mod pictures;
 mod prompts;
 mod published;
 mod quantize;

@@ -1,0 +1,405 @@
+//! Conversations with pictures. The reference cases hold the numbers; these tests hold what is reused and what is refused.
+
+use std::fs;
+
+use sconce_engine::picture::MAX_PICTURES;
+use sconce_engine::protocol::{
+    Code, Event, LoadOptions, Message, Outcome, Picture, PictureDetail, PictureSize, PlacedPicture, ReplyOptions,
+    Request, Role, Stage, UnsentMessage, Vision,
+};
+use serde_json::json;
+
+use crate::assemble::vision_case;
+use crate::picture_files::{file, patterned, png_header};
+use crate::support::{Files, Run, Session, assistant, at_most, payloads, user, with};
+
+/// Tiles, recurrent state with M-RoPE, and sliding windows with two-way attention.
+const CASES: [&str; 3] = ["idefics3", "qwen3_5", "gemma4-two-way"];
+const FAMILIES: [&str; 7] =
+    ["idefics3", "qwen3_5", "gemma4-two-way", "gemma3", "kimi_vl", "minicpmv4_6", "youtu_vl"];
+
+pub fn seeing(case: &str) -> Files {
+    let folder = tempfile::tempdir().unwrap();
+    Files { path: crate::assemble::assemble(&vision_case(case), &folder.path().join(case)), folder }
+}
+
+/// A user's message with these files before its text.
+pub fn showing(files: &[&[u8]], text: &str) -> Message {
+    let mut message = user(text);
+    message.pictures = files.iter().map(|&file| PlacedPicture { offset: 0, picture: Picture::new(file) }).collect();
+    message
+}
+
+/// A message with one of many pictures of the same size.
+fn about(picture: u32, text: &str) -> Message {
+    showing(&[&patterned(60, 30, picture)], text)
+}
+
+fn options(detail: PictureDetail) -> ReplyOptions {
+    let mut options = at_most(6);
+    (options.token_probabilities, options.picture_detail) = (true, detail);
+    options
+}
+
+fn reply(session: &mut Session, messages: &[Message]) -> Run {
+    session.reply(messages, options(PictureDetail::Normal))
+}
+
+/// Each token of a reply with its probability, which on the CPU has the same bits however the prompt was read.
+fn choices(run: &Run) -> Vec<(String, f32)> {
+    let choices: Vec<_> = payloads!(run, Event::Token).map(|it| (it.chosen.text.clone(), it.chosen.probability)).collect();
+    assert!(!choices.is_empty(), "{run:?}");
+    choices
+}
+
+/// How many of its blocks the tower ran.
+fn tower_work(run: &Run) -> u64 {
+    payloads!(run, Event::Progress).filter(|it| it.stage == Stage::ReadingPictures).map(|it| it.total).max().unwrap_or(0)
+}
+
+fn measure(session: &mut Session, file: &[u8], detail: PictureDetail) -> PictureSize {
+    let run = session.run(Request::MeasurePictures { pictures: vec![Picture::new(file)], detail });
+    let Outcome::MeasuredPictures { sizes } = &run.outcome else { panic!("{run:?}") };
+    assert_eq!(run.events, []);
+    sizes[0]
+}
+
+#[test]
+fn a_picture_is_read_once_and_another_picture_never_reuses_it() {
+    let first = [about(0, "What is it?")];
+    let later = [first[0].clone(), assistant("", "Dots."), user("How many?")];
+    let after_other_text = [user("Hello."), assistant("", "Hi."), about(0, "And this?")];
+    let twice = [showing(&[&patterned(60, 30, 2), &patterned(60, 30, 2)], "Alike?")];
+    for case in CASES {
+        let files = seeing(case);
+        let mut session = files.load();
+        let run = reply(&mut session, &first);
+        let (once, first_choices) = (tower_work(&run), choices(&run));
+        assert!(once > 0, "{case}");
+        for (messages, work) in [
+            (&first[..], 0),
+            (&later, 0),
+            (&[about(0, "Who made it?")], 0),
+            (&after_other_text, 0),
+            (&[about(1, "What is it?")], once),
+            (&twice, once),
+        ] {
+            let run = reply(&mut session, messages);
+            assert_eq!(tower_work(&run), work, "{case}: {messages:?}");
+            assert_eq!(choices(&run), choices(&reply(&mut files.load(), messages)), "{case}: {messages:?}");
+            assert_eq!(choices(&run) == first_choices, messages == first, "{case}: {messages:?}");
+            if messages == later {
+                assert!(run.usage().prompt_tokens - run.usage().cached_tokens < 60, "{case}: {:?}", run.usage());
+            }
+        }
+        let low = session.reply(&first, options(PictureDetail::Low));
+        assert!(tower_work(&low) > 0, "{case}");
+        assert_eq!(choices(&low), choices(&files.load().reply(&first, options(PictureDetail::Low))), "{case}");
+    }
+}
+
+#[test]
+fn a_saved_cache_serves_only_the_same_picture_from_the_same_projector() {
+    let files = seeing("gguf-idefics3");
+    let (path, message) = (files.folder.path().join("cache"), [about(0, "What is it?")]);
+    let mut session = files.load();
+    let expected = reply(&mut session, &message);
+    session.run(Request::SaveCache { path: path.clone(), limit_bytes: None });
+    let resumed = |options, messages: &[Message]| {
+        let mut session = files.load_with(options);
+        let restored = session.run(Request::RestoreCache { path: path.clone() });
+        assert!(matches!(restored.outcome, Outcome::CacheRestored { tokens: 1.. }), "{restored:?}");
+        reply(&mut session, messages)
+    };
+    let same = resumed(LoadOptions::default(), &message);
+    assert_eq!((tower_work(&same), choices(&same)), (0, choices(&expected)));
+
+    let other = [about(1, "What is it?")];
+    assert_eq!(choices(&resumed(LoadOptions::default(), &other)), choices(&reply(&mut files.load(), &other)));
+
+    let projector = files.folder.path().join("another.gguf");
+    fs::copy(files.path.with_file_name("mmproj-model.gguf"), &projector).unwrap();
+    let run = resumed(with(|options: &mut LoadOptions| options.projector = Some(projector)), &message);
+    assert_eq!(tower_work(&run), tower_work(&expected));
+    assert!((1..12).contains(&run.usage().cached_tokens), "only the text before the picture is kept: {run:?}");
+}
+
+#[test]
+fn reading_ahead_runs_the_tower_and_changes_no_reply() {
+    for case in CASES {
+        let files = seeing(case);
+        for typed in ["", "What does this picture show, and who may have made it?"] {
+            let mut session = files.load();
+            let mut ahead = |message: &Message| {
+                let run = session.run(Request::ReadAhead(with(|it: &mut UnsentMessage| {
+                    (it.messages, it.typed_bytes) = (vec![message.clone()], typed.len());
+                    it.options = options(PictureDetail::Normal);
+                })));
+                assert_eq!(run.codes(), []);
+                tower_work(&run)
+            };
+            // The first picture is taken back, and replaced by one of the same size.
+            let message = about(1, typed);
+            assert!(ahead(&about(0, typed)) > 0 && ahead(&message) > 0 && ahead(&message) == 0, "{case}");
+            let run = reply(&mut session, std::slice::from_ref(&message));
+            assert_eq!((tower_work(&run), choices(&run)), (0, choices(&reply(&mut files.load(), &[message]))), "{case}");
+            assert!(run.usage().prompt_tokens - run.usage().cached_tokens < 40, "{case}: {:?}", run.usage());
+        }
+    }
+}
+
+#[test]
+fn the_tower_reports_its_progress_and_keeps_what_it_finished_before_a_cancellation() {
+    let (files, messages) = (seeing("idefics3"), vec![about(0, "What is it?")]);
+    let whole = reply(&mut files.load(), &messages);
+    let progress = payloads!(whole, Event::Progress).filter(|it| it.stage == Stage::ReadingPictures);
+    let done: Vec<_> = progress.map(|it| it.done).collect();
+    assert!(done.is_sorted() && done.last() == Some(&tower_work(&whole)), "{done:?}");
+
+    let mut session = files.load();
+    let request = Request::Reply { messages: messages.clone(), options: at_most(6) };
+    let cancelled = session.steer(request, |event, control| {
+        if matches!(event, Event::Progress(it) if it.stage == Stage::ReadingPictures && 2 * it.done > it.total) {
+            control.cancel();
+        }
+    });
+    assert_eq!(cancelled.outcome, Outcome::Cancelled);
+    let rest = reply(&mut session, &messages);
+    assert!((1..tower_work(&whole)).contains(&tower_work(&rest)));
+    assert_eq!(choices(&rest), choices(&whole));
+}
+
+#[test]
+fn typed_markers_stay_text() {
+    let typed = "<image><|image|><|image_pad|><start_of_image><image_soft_token><|media_pad|><slice><row_1_col_1>";
+    for case in FAMILIES {
+        let files = seeing(case);
+        // Not every publisher marks these tokens as special.
+        let tokenizer = fs::read_to_string(files.path.join("tokenizer.json")).unwrap();
+        let plain = tokenizer.replace("\"special\": true", "\"special\": false").replace(":true}", ":false}");
+        for tokenizer in [tokenizer.as_str(), &plain] {
+            files.write("tokenizer.json", tokenizer);
+            let added = |text: &str| {
+                let mut message = about(0, &format!("{text}{text}"));
+                message.pictures[0].offset = text.len();
+                let run = files.prompt(&[message], at_most(1));
+                run.prompt().1.iter().copied().filter(|&id| id > 255).collect::<Vec<_>>()
+            };
+            assert_eq!(added(typed), added("Hi"), "{case}");
+        }
+    }
+}
+
+#[test]
+fn a_measured_picture_takes_that_many_tokens_of_the_prompt() {
+    for case in FAMILIES {
+        let (files, picture) = (seeing(case), png_header(900, 700));
+        let mut session = files.load();
+        let sizes = [PictureDetail::Low, PictureDetail::Normal, PictureDetail::High].map(|detail| {
+            let mut message = showing(&[&picture], "ab");
+            message.pictures[0].offset = 1;
+            let length = |message: Message| files.prompt(&[message], options(detail)).prompt().1.len();
+            let size = measure(&mut session, &picture, detail);
+            assert_eq!(size.tokens, length(message) - length(user("ab")), "{case} at {detail}");
+            size.tokens
+        });
+        assert!(sizes.is_sorted() && (3 * sizes[0] < sizes[1] || case == "gemma3"), "{case}: {sizes:?}");
+    }
+}
+
+#[test]
+fn the_thinnest_and_the_smallest_pictures_get_a_reply() {
+    for case in FAMILIES {
+        let files = seeing(case);
+        let mut session = files.load();
+        for (width, height) in [(1, 1), (400, 1), (1, 400)] {
+            choices(&reply(&mut session, &[showing(&[&patterned(width, height, 0)], "")]));
+        }
+        for (width, height) in [(65_535, 1), (1, 65_535), (10_000, 10_000)] {
+            let size = measure(&mut session, &png_header(width, height), PictureDetail::High);
+            assert!(size.width > 0 && size.height > 0 && size.tokens < 20_000, "{case}: {size:?}");
+        }
+    }
+}
+
+#[test]
+fn a_template_gets_the_form_of_content_that_it_can_read() {
+    let files = seeing("qwen3_5");
+    let prompt = |template: &str, message: Message| {
+        files.write("chat_template.jinja", format!("{{% for m in messages %}}[{template}]{{% endfor %}}"));
+        files.prompt(&[message], at_most(1))
+    };
+    let only_parts = "{% for part in m.content %}{{ '<|image_pad|>' if part.type == 'image' else part.text }}{% endfor %}";
+    assert_eq!(prompt(only_parts, user("Hi")).prompt().0, "[Hi]");
+    let small = || showing(&[&patterned(32, 32, 0)], "Hi");
+    let pads = "<|image_pad|>".repeat(16);
+    assert_eq!(prompt(only_parts, small()).prompt().0, format!("[{pads}Hi]"));
+    for only_text in ["{{ m.content }}", "{{ '' + m.content }}"] {
+        assert_eq!(prompt(only_text, small()).prompt().0, format!("[<|vision_start|>{pads}<|vision_end|>Hi]"));
+    }
+    let refusal = prompt("{{ m.content[-2:] }}", small());
+    assert!(refusal.refused(Code::TemplateFailed).message.contains("0 pictures"));
+}
+
+#[test]
+fn pictures_count_when_old_exchanges_are_dropped() {
+    let files = seeing("gemma4-two-way");
+    let messages = [about(0, ""), assistant("", "A."), about(1, "Next"), assistant("", "B."), about(2, "Last")];
+    let mut session = files.load_with_context(220);
+    let run = reply(&mut session, &messages);
+    let trimmed = payloads!(run, Event::Diagnostic).find(|it| it.code == Code::ContextTrimmed).unwrap();
+    assert!(trimmed.message.contains("turn 1 (a picture)"), "{trimmed}");
+    assert_eq!(run.usage().first_seen, Some(2));
+    assert_eq!(choices(&run), choices(&reply(&mut files.load(), &messages[2..])));
+
+    let mut session = files.load_with_context(64);
+    let tokens = measure(&mut session, &patterned(60, 30, 0), PictureDetail::Normal).tokens;
+    let run = reply(&mut session, &[about(0, "Hi")]);
+    let refusal = run.refused(Code::ContextExceeded);
+    assert!(refusal.message.contains(&format!("{tokens} of them for pictures")) && refusal.hint.contains("detail"));
+    assert_eq!(tower_work(&run), 0);
+    choices(&session.reply(&[about(0, "Hi")], options(PictureDetail::Low)));
+}
+
+#[test]
+fn drafts_change_no_reply_and_no_placeholder_is_sampled() {
+    for case in CASES {
+        let (files, messages) = (seeing(case), [about(0, "one two one two one two")]);
+        let mut plain = options(PictureDetail::Normal);
+        (plain.max_tokens, plain.loop_guard, plain.speculate) = (Some(40), Some(false), Some(false));
+        let mut drafting = plain.clone();
+        drafting.speculate = Some(true);
+        let mut session = files.load_with(with(|options: &mut LoadOptions| options.draft = Some(files.path.clone())));
+        assert_eq!(choices(&session.reply(&messages, drafting)), choices(&files.load().reply(&messages, plain)));
+    }
+
+    // At this temperature each of the few hundred tokens is about as likely as any other.
+    let (mut session, mut wild) = (seeing("qwen3_5").load(), options(PictureDetail::Normal));
+    (wild.max_tokens, wild.sampling.temperature, wild.sampling.top_k) = (Some(500), Some(100.0), Some(0));
+    (wild.sampling.top_p, wild.sampling.min_p) = (Some(1.0), Some(0.0));
+    let mut sampled = |message: Message| {
+        let replies = (0..12).flat_map(|seed| {
+            wild.sampling.seed = Some(seed);
+            choices(&session.reply(std::slice::from_ref(&message), wild.clone()))
+        });
+        replies.filter(|(text, _)| text == "<|image_pad|>").count()
+    };
+    assert!(sampled(user("Hi")) > 0 && sampled(about(0, "Hi")) == 0);
+}
+
+#[test]
+fn a_model_that_cannot_see_says_why_and_still_answers_text() {
+    let without_projector = seeing("gguf-qwen3_5");
+    fs::remove_file(without_projector.path.with_file_name("mmproj-model.gguf")).unwrap();
+    let misconfigured = seeing("idefics3");
+    misconfigured.set("preprocessor_config.json", "image_std", json!([0.5, 0, 0.5]));
+    for (files, words) in [(Files::case("llama"), "no vision tower"), (without_projector, "mmproj"), (misconfigured, "image_std")]
+    {
+        let check = files.check();
+        match &check.report().vision {
+            Vision::None => assert_eq!((words, check.codes()), ("no vision tower", vec![])),
+            Vision::NeedsProjector => assert_eq!((words, check.codes()), ("mmproj", vec![])),
+            Vision::Unusable { reason } => {
+                assert!(reason.contains(words) && check.only(Code::VisionIgnored).message.contains(reason));
+            }
+            other => panic!("{other:?}"),
+        }
+        let mut session = files.load();
+        let pictures = vec![Picture::new(patterned(8, 8, 0))];
+        for run in [
+            reply(&mut session, &[about(0, "Hi")]),
+            files.prompt(&[about(0, "Hi")], at_most(1)),
+            session.run(Request::MeasurePictures { pictures, detail: PictureDetail::Normal }),
+        ] {
+            assert!(run.refused(Code::VisionUnavailable).message.contains(words), "{run:?}");
+        }
+        choices(&reply(&mut session, &[user("Hi")]));
+    }
+}
+
+#[test]
+fn another_models_projector_is_refused_by_name() {
+    let (files, other) = (seeing("gguf-qwen3_5"), seeing("gguf-gemma3"));
+    let projector = other.path.with_file_name("mmproj-model.gguf");
+    let options = with(|options: &mut LoadOptions| options.projector = Some(projector.clone()));
+    let run = Session::default().run(Request::Check { path: files.path.clone(), options });
+    assert!(run.refused(Code::ProjectorMismatch).message.contains("mmproj-model.gguf"), "{run:?}");
+
+    fs::copy(&projector, files.path.with_file_name("mmproj-model.gguf")).unwrap();
+    let run = reply(&mut files.load(), &[about(0, "Hi")]);
+    assert!(run.refused(Code::VisionUnavailable).message.contains("mmproj-model.gguf"), "{run:?}");
+}
+
+#[test]
+fn a_bad_picture_is_refused_and_costs_the_cache_nothing() {
+    let mut session = seeing("idefics3").load();
+    let expected = reply(&mut session, &[about(0, "é")]);
+    let changed = |change: fn(&mut Message)| {
+        let mut message = about(0, "é");
+        change(&mut message);
+        message
+    };
+    for (message, code) in [
+        (showing(&[&file("turned-1.jpg")[..700]], "Hi"), Code::PictureDamaged),
+        (showing(&[&file("unreadable.avif")], "Hi"), Code::PictureUnsupported),
+        (showing(&[&png_header(20_000, 20_000)], "Hi"), Code::PictureTooLarge),
+        (changed(|it| it.pictures = vec![it.pictures[0].clone(); MAX_PICTURES + 1]), Code::PictureTooLarge),
+        (changed(|it| it.pictures[0].offset = 1), Code::InputInvalid),
+        (changed(|it| it.pictures[0].offset = 3), Code::InputInvalid),
+        (changed(|it| it.role = Role::System), Code::InputInvalid),
+    ] {
+        reply(&mut session, &[message]).refused(code);
+    }
+    assert_eq!(reply(&mut session, &[about(0, "é")]).usage().cached_tokens, expected.usage().prompt_tokens - 1);
+}
+
+#[test]
+fn an_animation_and_a_missing_processor_config_are_noted_once() {
+    let files = seeing("gemma3");
+    fs::remove_file(files.path.join("preprocessor_config.json")).unwrap();
+    let mut session = files.load();
+    let notes = |run: Run| {
+        let is_note = |code: &Code| matches!(code, Code::PictureAnimated | Code::ProcessorMissing);
+        run.codes().into_iter().filter(is_note).collect::<Vec<_>>()
+    };
+    let first = showing(&[&file("animated.gif")], "Hi");
+    assert_eq!(notes(reply(&mut session, &[user("Hi")])), []);
+    assert_eq!(notes(reply(&mut session, std::slice::from_ref(&first))), [Code::PictureAnimated, Code::ProcessorMissing]);
+    assert_eq!(notes(reply(&mut session, &[first, assistant("", "A."), about(0, "And?")])), []);
+}
+
+#[test]
+fn the_tower_counts_for_memory_and_a_chat_in_text_does_not_need_it() {
+    let files = seeing("qwen3_5");
+    let report = files.check().report().clone();
+    let Vision::Ready { bytes } = report.vision else { panic!("{report:?}") };
+    let with_free = |free| {
+        let options = with(|options: &mut LoadOptions| options.memory_free = Some(free));
+        Session::default().run(Request::Check { path: files.path.clone(), options })
+    };
+    let needed = report.memory.total_bytes() + bytes;
+    assert_eq!(with_free(needed).report().vision, report.vision);
+    let short = with_free(needed - 1);
+    assert!(matches!(short.report().vision, Vision::Unusable { .. }));
+    assert!(short.only(Code::VisionIgnored).message.contains("is free"));
+
+    // Decoding this picture would take most of a gigabyte.
+    let mut session = Session::with_memory_gauge(|| Some(100 << 20));
+    session.switch_to(&files.path).report();
+    choices(&reply(&mut session, &[user("Hi")]));
+    let run = reply(&mut session, &[showing(&[&png_header(10_000, 10_000)], "Hi")]);
+    assert!(run.refused(Code::MemoryShort).message.contains("vision tower"));
+    choices(&reply(&mut session, &[about(0, "Hi")]));
+}
+
+#[test]
+fn a_projector_is_not_read_before_the_first_picture_and_a_changed_one_costs_only_pictures() {
+    let files = seeing("gguf-qwen3_5");
+    let mut session = files.load();
+    // Touching a page of the mapping would now end the process.
+    fs::File::create(files.path.with_file_name("mmproj-model.gguf")).unwrap();
+    choices(&reply(&mut session, &[user("Hi")]));
+    measure(&mut session, &patterned(60, 30, 0), PictureDetail::Normal);
+    reply(&mut session, &[about(0, "Hi")]).refused(Code::ModelChanged);
+    choices(&reply(&mut session, &[user("Hello")]));
+}

@@ -265,6 +265,9 @@ pub struct Score {
     /// A text to tokenize
     #[arg(long, value_name = "FILE", group = "input")]
     pub text_file: Option<PathBuf>,
+    /// A conversation, as `ask --messages` takes it; its whole prompt is scored
+    #[arg(long, value_name = "FILE", group = "input")]
+    pub messages: Option<PathBuf>,
     /// Tokens fed in each step; 1 is the generation path [default: as in the chat]
     #[arg(long, value_name = "N", value_parser = between(1, MAX_TOKENS))]
     pub chunk: Option<usize>,

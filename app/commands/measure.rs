@@ -7,6 +7,7 @@ use sconce_protocol::{BenchPlan, Device, LoadReport, Outcome, Request, ScoreInpu
 use sconce_session::format;
 use serde_json::json;
 
+use super::ask::messages;
 use super::runner::Runner;
 use super::{CommandError, usage};
 use crate::cli::{Bench, Inspect, Score};
@@ -61,15 +62,21 @@ fn describe(model: &Model, report: &LoadReport) -> String {
 }
 
 pub async fn score(runner: &mut Runner<'_>, arguments: Score) -> Result<(), CommandError> {
-    let input = match arguments.text_file {
-        Some(path) => {
+    let input = match (arguments.text_file, arguments.messages) {
+        (_, Some(path)) => {
+            let reminder = format!("Waiting for the end of {}.", path.display());
+            let (messages, unread) = runner.read(reminder, move || messages::read(&path)).await?;
+            unread.into_iter().for_each(|warning| runner.console.report(warning));
+            ScoreInput::Messages { messages, options: Box::default() }
+        }
+        (Some(path), None) => {
             let reminder = format!("Waiting for the end of {}.", path.display());
             let read =
                 move || File::open(&path).and_then(files::read_input).map_err(|it| files::read_failed(&path, it));
             ScoreInput::Text(runner.read(reminder, read).await?)
         }
-        None if arguments.tokens.len() < 2 => return Err(usage("--tokens needs two ids or more.")),
-        None => ScoreInput::Tokens(arguments.tokens),
+        _ if arguments.tokens.len() < 2 => return Err(usage("--tokens needs two ids or more.")),
+        _ => ScoreInput::Tokens(arguments.tokens),
     };
     let model = runner.catalogue.resolve(&arguments.target.model)?;
     runner.files_of(&model, "scoring").await?;

@@ -1,7 +1,7 @@
 //! `sconce ask`.
 
 mod attachments;
-mod messages;
+pub(super) mod messages;
 mod pictures;
 mod question;
 mod thread;

@@ -204,7 +204,9 @@ impl<'a> Conversation<'a> {
         let quote = |exchange: usize| {
             let mut messages = self.messages[self.starts[exchange]..].iter();
             match messages.find(|message| message.role != Role::System) {
-                Some(message) if message.content.trim().is_empty() && !message.pictures.is_empty() => "a picture".into(),
+                Some(message) if message.content.trim().is_empty() && !message.pictures.is_empty() => {
+                    "a picture".into()
+                }
                 message => opening_words(message.map_or("", |message| &message.content)),
             }
         };

@@ -34,7 +34,12 @@ pub enum Blind {
 
 impl Sight {
     /// A fault of the tower costs only the pictures, unless the user has named its file. Then it is added to `findings`.
-    pub fn find(checkpoint: &Checkpoint, spec: &Spec, options: &LoadOptions, findings: &Findings) -> Result<Self, Blind> {
+    pub fn find(
+        checkpoint: &Checkpoint,
+        spec: &Spec,
+        options: &LoadOptions,
+        findings: &Findings,
+    ) -> Result<Self, Blind> {
         match Self::check(checkpoint, spec, options) {
             Ok(Some(sight)) => Ok(sight),
             Ok(None) if lacks_projector(checkpoint) => Err(Blind::NoProjector),
@@ -60,6 +65,11 @@ impl Sight {
     }
 
     fn check(checkpoint: &Checkpoint, spec: &Spec, options: &LoadOptions) -> Result<Option<Self>, Vec<Diagnostic>> {
+        if let (Some(path), Source::Folder(folder)) = (&options.projector, checkpoint.source()) {
+            let message = format!("{} serves a GGUF, and the model {} is a folder.", path.display(), folder.display());
+            let hint = "Name no projector. A folder holds its own vision tower, if it has one.";
+            return Err(vec![Diagnostic::new(Code::ProjectorMismatch, path.display().to_string(), message, hint)]);
+        }
         let projector = checkpoint.open_vision(options.projector.as_deref())?;
         let files = projector.as_ref().unwrap_or(checkpoint);
         let Some(tower) = TowerPlan::find(files, spec, options)? else { return Ok(None) };
@@ -68,7 +78,7 @@ impl Sight {
                 Some(settings) => (settings, None),
                 None => (Map::new(), Some(processor_missing(folder))),
             },
-            _ => (files.processor(), None),
+            _ => (files.processor().cloned().unwrap_or_default(), None),
         };
         let findings = Findings::default();
         let config = Config::new(settings, HashMap::new(), &findings);
@@ -152,7 +162,8 @@ fn lacks_projector(checkpoint: &Checkpoint) -> bool {
         "llama" => template.contains("<image>") && template.contains("<end_of_utterance>"),
         // Kimi K2, with its 61 layers, has Kimi-VL's template and no tower.
         "deepseek2" => {
-            template.contains("<|image_pad|>") || template.contains("<|media_pad|>") && number("block_count") != Some(61)
+            template.contains("<|image_pad|>")
+                || template.contains("<|media_pad|>") && number("block_count") != Some(61)
         }
         _ => false,
     }

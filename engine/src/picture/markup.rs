@@ -39,7 +39,8 @@ impl Markup {
         match self.family {
             VisionFamily::SmolVlm => {
                 const FAKE: &str = "<fake_token_around_image>";
-                let tile = |(row, column)| format!("{}{FAKE}<row_{}_col_{}>", new_row(row, column), row + 1, column + 1);
+                let tile =
+                    |(row, column)| format!("{}{FAKE}<row_{}_col_{}>", new_row(row, column), row + 1, column + 1);
                 let overview = format!("{}{FAKE}<global-img>", if rows > 0 { "\n\n" } else { "" });
                 tiles.map(tile).chain([overview, FAKE.into()]).collect()
             }

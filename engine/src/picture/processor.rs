@@ -6,9 +6,9 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::markup::Markup;
+use super::probe;
 use super::resize::{Filter, resize};
 use super::sizing::{Crop, Layout, MOST_TOKENS, Size, Sizing};
-use super::probe;
 use crate::checkpoint::Config;
 use crate::family::vision::{VisionFamily, VisionSpec};
 use crate::model::Grid;

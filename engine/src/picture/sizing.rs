@@ -193,8 +193,10 @@ fn slices(picture: Size, cell: u32, side: u32, most: u32) -> Layout {
     let Some(tiles) = grids.min_by(|a, b| error(a).total_cmp(&error(b)).then(b.height.cmp(&a.height))) else {
         return Layout::single(overview);
     };
-    let part =
-        Size { width: nearest(picture.width.into(), tiles.width), height: nearest(picture.height.into(), tiles.height) };
+    let part = Size {
+        width: nearest(picture.width.into(), tiles.width),
+        height: nearest(picture.height.into(), tiles.height),
+    };
     let slice = fitted(part.aspect());
     let seen = Size { width: slice.width * tiles.width, height: slice.height * tiles.height };
     Layout { seen, tiles: Some(tiles), views: [overview].into_iter().chain(Crop::tiles(&[seen], tiles)).collect() }

@@ -51,7 +51,8 @@ pub fn score(
     sequence.rewind(0);
     let length = tokens.len() - 1;
     let segments = prompt.as_ref().map_or_else(|| vec![Segment::Tokens(&tokens[..length])], |it| it.segments(length));
-    let mut pictures = PromptPictures::new(loaded.picture_encoder.as_mut(), prompt.as_ref().map_or(&[], |it| &it.views));
+    let mut pictures =
+        PromptPictures::new(loaded.picture_encoder.as_mut(), prompt.as_ref().map_or(&[], |it| &it.views));
     let mut logprobs = Vec::with_capacity(length);
     for step in prefill::steps(&segments, 0, 0, chunk) {
         job.progress(Stage::ReadingPrompt, logprobs.len(), length);

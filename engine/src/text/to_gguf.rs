@@ -112,7 +112,9 @@ impl ChatFormat {
         let prompt = |chat: &Self| {
             let messages = conversation.map(|(role, text)| Message::new(role, text)).to_vec();
             let options = TemplateOptions { time: Some(0), ..TemplateOptions::default() };
-            chat.render(messages, None, options, Default::default()).and_then(|it| chat.encode(it)).map(|prompt| prompt.tokens)
+            chat.render(messages, None, options, Default::default())
+                .and_then(|it| chat.encode(it))
+                .map(|prompt| prompt.tokens)
         };
         let in_prompts = match (prompt(self), prompt(gguf)) {
             (Ok(ours), Ok(theirs)) => difference(&self.tokenizer, &ours, &theirs),

@@ -91,7 +91,8 @@ fn a_picture_past_a_limit_is_refused_from_its_header() {
     assert!(picture::probe(&png_header(10_000, 10_000)).is_ok());
     let mut long = file("rgb.png");
     long.resize(MAX_BYTES + 1, 0);
-    for (bytes, words) in [(png_header(10_001, 10_000), "10001×10000"), (png_header(65_536, 1), "65535"), (long, "MB")] {
+    for (bytes, words) in [(png_header(10_001, 10_000), "10001×10000"), (png_header(65_536, 1), "65535"), (long, "MB")]
+    {
         for refusal in [picture::probe(&bytes).unwrap_err(), picture::decode(&bytes).unwrap_err()] {
             assert!(refusal.code == Code::PictureTooLarge && refusal.message.contains(words), "{refusal}");
         }

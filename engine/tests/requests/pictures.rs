@@ -15,8 +15,7 @@ use crate::support::{Files, Run, Session, assistant, at_most, payloads, user, wi
 
 /// Tiles, recurrent state with M-RoPE, and sliding windows with two-way attention.
 const CASES: [&str; 3] = ["idefics3", "qwen3_5", "gemma4-two-way"];
-const FAMILIES: [&str; 7] =
-    ["idefics3", "qwen3_5", "gemma4-two-way", "gemma3", "kimi_vl", "minicpmv4_6", "youtu_vl"];
+const FAMILIES: [&str; 7] = ["idefics3", "qwen3_5", "gemma4-two-way", "gemma3", "kimi_vl", "minicpmv4_6", "youtu_vl"];
 
 pub fn seeing(case: &str) -> Files {
     let folder = tempfile::tempdir().unwrap();
@@ -47,14 +46,19 @@ fn reply(session: &mut Session, messages: &[Message]) -> Run {
 
 /// Each token of a reply with its probability, which on the CPU has the same bits however the prompt was read.
 fn choices(run: &Run) -> Vec<(String, f32)> {
-    let choices: Vec<_> = payloads!(run, Event::Token).map(|it| (it.chosen.text.clone(), it.chosen.probability)).collect();
+    let choices: Vec<_> =
+        payloads!(run, Event::Token).map(|it| (it.chosen.text.clone(), it.chosen.probability)).collect();
     assert!(!choices.is_empty(), "{run:?}");
     choices
 }
 
 /// How many of its blocks the tower ran.
 fn tower_work(run: &Run) -> u64 {
-    payloads!(run, Event::Progress).filter(|it| it.stage == Stage::ReadingPictures).map(|it| it.total).max().unwrap_or(0)
+    payloads!(run, Event::Progress)
+        .filter(|it| it.stage == Stage::ReadingPictures)
+        .map(|it| it.total)
+        .max()
+        .unwrap_or(0)
 }
 
 fn measure(session: &mut Session, file: &[u8], detail: PictureDetail) -> PictureSize {
@@ -142,7 +146,11 @@ fn reading_ahead_runs_the_tower_and_changes_no_reply() {
             let message = about(1, typed);
             assert!(ahead(&about(0, typed)) > 0 && ahead(&message) > 0 && ahead(&message) == 0, "{case}");
             let run = reply(&mut session, std::slice::from_ref(&message));
-            assert_eq!((tower_work(&run), choices(&run)), (0, choices(&reply(&mut files.load(), &[message]))), "{case}");
+            assert_eq!(
+                (tower_work(&run), choices(&run)),
+                (0, choices(&reply(&mut files.load(), &[message]))),
+                "{case}"
+            );
             assert!(run.usage().prompt_tokens - run.usage().cached_tokens < 40, "{case}: {:?}", run.usage());
         }
     }
@@ -229,7 +237,8 @@ fn a_template_gets_the_form_of_content_that_it_can_read() {
         files.write("chat_template.jinja", format!("{{% for m in messages %}}[{template}]{{% endfor %}}"));
         files.prompt(&[message], at_most(1))
     };
-    let only_parts = "{% for part in m.content %}{{ '<|image_pad|>' if part.type == 'image' else part.text }}{% endfor %}";
+    let only_parts =
+        "{% for part in m.content %}{{ '<|image_pad|>' if part.type == 'image' else part.text }}{% endfor %}";
     assert_eq!(prompt(only_parts, user("Hi")).prompt().0, "[Hi]");
     let small = || showing(&[&patterned(32, 32, 0)], "Hi");
     let pads = "<|image_pad|>".repeat(16);
@@ -293,7 +302,8 @@ fn a_model_that_cannot_see_says_why_and_still_answers_text() {
     fs::remove_file(without_projector.path.with_file_name("mmproj-model.gguf")).unwrap();
     let misconfigured = seeing("idefics3");
     misconfigured.set("preprocessor_config.json", "image_std", json!([0.5, 0, 0.5]));
-    for (files, words) in [(Files::case("llama"), "no vision tower"), (without_projector, "mmproj"), (misconfigured, "image_std")]
+    for (files, words) in
+        [(Files::case("llama"), "no vision tower"), (without_projector, "mmproj"), (misconfigured, "image_std")]
     {
         let check = files.check();
         match &check.report().vision {
@@ -364,7 +374,10 @@ fn an_animation_and_a_missing_processor_config_are_noted_once() {
     };
     let first = showing(&[&file("animated.gif")], "Hi");
     assert_eq!(notes(reply(&mut session, &[user("Hi")])), []);
-    assert_eq!(notes(reply(&mut session, std::slice::from_ref(&first))), [Code::PictureAnimated, Code::ProcessorMissing]);
+    assert_eq!(
+        notes(reply(&mut session, std::slice::from_ref(&first))),
+        [Code::PictureAnimated, Code::ProcessorMissing]
+    );
     assert_eq!(notes(reply(&mut session, &[first, assistant("", "A."), about(0, "And?")])), []);
 }
 

@@ -10,7 +10,8 @@ use std::time::Instant;
 use ending::Ending;
 pub use loops::LoopGuard;
 use sconce_protocol::{
-    Candidate, Code, Diagnostic, Event, Limit, Message, Outcome, ReplyOptions, Role, Sampling, TokenChoice, Usage, check_stop,
+    Candidate, Code, Diagnostic, Event, Limit, Message, Outcome, ReplyOptions, Role, Sampling, TokenChoice, Usage,
+    check_stop,
 };
 use stop_strings::StopStrings;
 

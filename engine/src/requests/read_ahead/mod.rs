@@ -62,7 +62,8 @@ impl ReadAhead {
             pictures.encode_from(cached, &network, job)?;
             return nothing_read;
         }
-        let retry = if shared < message.start || needs_slow_rewind { outline.retry_prompt(job)? } else { Contents::default() };
+        let retry =
+            if shared < message.start || needs_slow_rewind { outline.retry_prompt(job)? } else { Contents::default() };
         // Until something is written, a retry is as likely as a new message, and keeps what it needs.
         if outline.is_blank && sequence.contents().common_prefix(&retry) > shared + SNAPSHOT_MARGIN {
             return nothing_read;

@@ -50,6 +50,15 @@ impl MappedFiles {
         self.0.extend_from_slice(&other.0);
     }
 
+    /// The path, size and modification time of each file as it was mapped, which tell it from any other.
+    pub fn stamps(&self) -> String {
+        let stamp = |file: &Arc<MappedFile>| {
+            let path = file.path.canonicalize().unwrap_or_else(|_| file.path.clone());
+            format!("{path:?} {} {:?}\n", file.when_mapped.len(), file.when_mapped.modified().ok())
+        };
+        self.0.iter().map(stamp).collect()
+    }
+
     /// Fails if a file's size or modification time is no longer what it was when it was mapped.
     pub fn check(&self) -> Result<(), Diagnostic> {
         self.0.iter().try_for_each(|file| file.check())

@@ -86,6 +86,13 @@ impl Contents {
         &self.tokens
     }
 
+    /// The tokens without the placeholders of embeddings.
+    pub fn text_tokens(&self) -> Vec<u32> {
+        let starts = [0].into_iter().chain(self.embeddings.iter().map(|span| span.slots.end));
+        let ends = self.embeddings.iter().map(|span| span.slots.start).chain([self.tokens.len()]);
+        starts.zip(ends).flat_map(|(start, end)| &self.tokens[start..end]).copied().collect()
+    }
+
     pub fn push(&mut self, segment: Segment<'_>) {
         let start = self.tokens.len();
         self.tokens.extend(segment.tokens());

@@ -31,7 +31,8 @@ fn readable() -> Vec<String> {
 
 /// A PNG of the pattern in `picture_files.py`. Each `shift` gives another picture.
 pub fn patterned(width: u32, height: u32, shift: u32) -> Vec<u8> {
-    let pixel = |x, y| [0, 1, 2].map(|channel: u32| (x / 3 * 7 + y / 2 * 13 + channel + shift).pow(2) as u8).into();
+    let pixel =
+        |x: u32, y: u32| [0, 1, 2].map(|channel: u32| (x / 3 * 7 + y / 2 * 13 + channel + shift).pow(2) as u8).into();
     let mut file = Cursor::new(Vec::new());
     RgbImage::from_fn(width, height, pixel).write_to(&mut file, ImageFormat::Png).unwrap();
     file.into_inner()

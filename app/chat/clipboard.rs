@@ -18,15 +18,19 @@ pub fn copy(text: &str) -> String {
         (is_set("DISPLAY"), &["xclip", "-selection", "clipboard"]),
         (is_set("DISPLAY"), &["xsel", "--clipboard", "--input"]),
     ];
-    let is_local = !is_set("SSH_CONNECTION") && !is_set("SSH_TTY");
     let size = plural(text.chars().count(), "character");
-    if is_local && programs.iter().any(|(applies, program)| *applies && feed(program, text)) {
+    if !is_over_ssh() && programs.iter().any(|(applies, program)| *applies && feed(program, text)) {
         format!("Copied {size}")
     } else if in_tmux {
         format!("Copied {size} to tmux's buffer")
     } else {
         format!("Sent {size} to the terminal's clipboard")
     }
+}
+
+/// Whether this machine's clipboard is not the user's.
+pub fn is_over_ssh() -> bool {
+    from_env("SSH_CONNECTION").is_some() || from_env("SSH_TTY").is_some()
 }
 
 /// Pipes `text` into a program, and returns whether the program took it.

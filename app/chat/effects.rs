@@ -2,10 +2,11 @@
 
 use std::io;
 
+use sconce_engine::Control;
 use sconce_protocol::Diagnostic;
-use sconce_ui::{CodeFile, Effect, Input, Written};
+use sconce_ui::{CodeFile, Effect, Input, PictureSource, Written};
 
-use super::{EventLoop, clipboard, external_editor};
+use super::{EventLoop, clipboard, clipboard_picture, external_editor};
 use crate::history::{Change, Job};
 use crate::{attach, config, files, paths, personas};
 
@@ -30,6 +31,9 @@ impl EventLoop {
                 self.work.load(&name, &settings, if_same.as_deref(), download)
             }
             Effect::Quantize { name, format, settings } => self.work.quantize(&name, &format, settings),
+            Effect::FetchProjector { name, settings, download } => self.work.fetch_projector(name, settings, download),
+            Effect::FindSeeingModel(settings) => self.work.find_seeing_model(&settings),
+            Effect::MeasurePicture(picture, detail) => self.work.measure(picture, detail),
             Effect::Request(request) => self.work.request(request),
             Effect::ReadAhead(unsent) => self.work.read_ahead(*unsent),
             Effect::StopReadingAhead => self.work.stop_reading_ahead(),
@@ -73,6 +77,14 @@ impl EventLoop {
             Effect::CheckPath(typed) => {
                 return Ok(Some(Input::PathChecked { is_file: attach::names_files(&typed), typed }));
             }
+            Effect::CheckDrop(text) => return Ok(attach::names_pictures(&text).then_some(Input::PicturesDropped(text))),
+            Effect::ReadPictures(source) => self.work.in_background(move || {
+                let gathered = match &source {
+                    PictureSource::Clipboard => clipboard_picture::read(),
+                    PictureSource::Files(line) => attach::gather(&attach::split(line), &Control::default()),
+                };
+                Input::PicturesRead(source, gathered)
+            }),
             Effect::Attach(line) => {
                 self.work.cancellable(move |control| Input::Attached(attach::gather(&attach::split(&line), control)));
             }

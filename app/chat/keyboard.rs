@@ -10,7 +10,7 @@ use sconce_session::MESSAGE_LIMIT;
 use sconce_ui::Input;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::background_color::BackgroundReply;
+use super::answers::{Answer, Answers};
 
 /// Events that come closer together than this were pasted, not typed.
 const BURST_GAP: Duration = Duration::from_millis(2);
@@ -18,7 +18,13 @@ const BURST_GAP: Duration = Duration::from_millis(2);
 const LONGEST_TYPED: usize = 20_000;
 const FLOOD_GAP: Duration = Duration::from_millis(100);
 
-type Burst = io::Result<Vec<Input>>;
+type Burst = io::Result<Vec<Heard>>;
+
+pub enum Heard {
+    Input(Input),
+    /// The name that the terminal gives itself.
+    TerminalName(String),
+}
 
 /// The source of key events. After each burst its thread waits for [`Self::go_on`], so that it never takes keys from an
 /// editor that the burst opened.
@@ -51,17 +57,24 @@ impl Keyboard {
 }
 
 fn read_bursts(sender: &UnboundedSender<Burst>, permits: &mpsc::Receiver<()>) {
-    let mut background_color = BackgroundReply::default();
+    let mut answers = Answers::default();
     loop {
         let burst = read_burst().map(|events| {
-            let (keys, light) = background_color.take_from(events);
-            let mut inputs: Vec<Input> = join_pastes(keys).into_iter().map(Input::Terminal).collect();
-            if let Some(light) = light {
-                inputs.push(Input::Background { light });
-                // Only now is the terminal known to answer: a silent one would hold the keys up for seconds.
-                inputs.extend(supports_keyboard_enhancement().unwrap_or(false).then_some(Input::ShiftEnterWorks));
+            let (keys, answers) = answers.take_from(events);
+            let mut heard: Vec<Heard> = join_pastes(keys).into_iter().map(Input::Terminal).map(Heard::Input).collect();
+            for answer in answers {
+                match answer {
+                    Answer::Name(name) => heard.push(Heard::TerminalName(name)),
+                    Answer::Background { light } => {
+                        heard.push(Heard::Input(Input::Background { light }));
+                        // Only now is the terminal known to answer: a silent one would hold the keys up for seconds.
+                        if supports_keyboard_enhancement().unwrap_or(false) {
+                            heard.push(Heard::Input(Input::ShiftEnterWorks));
+                        }
+                    }
+                }
             }
-            inputs
+            heard
         });
         if sender.send(burst).is_err() || permits.recv().is_err() {
             return;

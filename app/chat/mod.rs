@@ -1,7 +1,8 @@
 //! The chat's event loop. It feeds `sconce_ui` its inputs, executes its effects and shows its frames.
 
-mod background_color;
+mod answers;
 mod clipboard;
+mod clipboard_picture;
 mod effects;
 mod external_editor;
 mod keyboard;
@@ -9,6 +10,7 @@ mod redraw;
 mod signals;
 mod startup;
 mod terminal;
+mod thumbnails;
 mod work;
 
 use std::collections::VecDeque;
@@ -21,9 +23,10 @@ use sconce_ui::{Chat, Effect, Input, Opening, Time};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use self::keyboard::Keyboard;
+use self::keyboard::{Heard, Keyboard};
 use self::signals::{Signal, Signals};
 pub use self::terminal::Screen;
+use self::thumbnails::{Choice, Thumbnails};
 use self::work::{Caches, Work};
 use crate::attach::FileIndex;
 use crate::config::Config;
@@ -102,10 +105,15 @@ impl EventLoop {
         let (config, config_mistakes) = Config::load();
         let (catalogue, catalogue_mistakes) = Catalogue::load();
         let (storage, past, unsent) = Storage::start(options.resume, config.cache_limit_bytes)?;
-        let mut startup = startup::gather(&options, &config, &catalogue, past, unsent);
-        startup.diagnostics.extend(config_mistakes.into_iter().chain(catalogue_mistakes.clone()));
+        let thumbnails = Choice::from_env();
+        let choice = thumbnails.clone().unwrap_or_default();
+        let mut startup = startup::gather(&options, &config, &catalogue, past, unsent, choice);
+        startup
+            .diagnostics
+            .extend(config_mistakes.into_iter().chain(catalogue_mistakes.clone()).chain(thumbnails.err()));
 
-        let screen = Screen::open(config.mouse)?;
+        let mut screen = Screen::open(config.mouse)?;
+        screen.thumbnails = Thumbnails::new(choice, startup.color_depth, startup.light_terminal);
         let finds_nothing = options.resume.is_some() && !matches!(startup.opening, Opening::Conversation { .. });
         let (mut chat, mut effects) = Chat::start(startup, now());
         if finds_nothing {
@@ -185,10 +193,10 @@ impl EventLoop {
                     }
                     next_frame = Instant::now();
                 }
-                inputs = self.keyboard.next() => {
+                burst = self.keyboard.next() => {
                     self.held_frame = None;
-                    for input in inputs? {
-                        self.update(input);
+                    for heard in burst? {
+                        self.hear(heard);
                         self.execute_effects()?;
                     }
                     next_frame = Instant::now();
@@ -196,6 +204,7 @@ impl EventLoop {
                 Some(_) = async { Some((&mut self.held_frame.as_mut()?.0).await) } => self.held_frame = None,
                 event = self.storage.next() => self.update(event.into()),
                 input = self.work.next() => self.update(input),
+                () = self.screen.thumbnails.rendered() => {}
                 () = sleep_until(wake.unwrap_or(next_frame)), if wake.is_some() => self.update(Input::Tick),
             }
         }
@@ -216,6 +225,18 @@ impl EventLoop {
             }
             if !signals::is_in_background() {
                 return self.screen.enter();
+            }
+        }
+    }
+
+    fn hear(&mut self, heard: Heard) {
+        match heard {
+            Heard::TerminalName(name) => self.screen.thumbnails.set_terminal(&name),
+            Heard::Input(input) => {
+                if let Input::Background { light } = input {
+                    self.screen.thumbnails.set_background(light);
+                }
+                self.update(input);
             }
         }
     }

@@ -7,6 +7,7 @@ use sconce_session::{Persona, SavedConversation, Settings};
 use sconce_ui::{ColorDepth, Opening, Startup, Themes};
 
 use super::Options;
+use super::thumbnails::Choice;
 use crate::config::{self, Config};
 use crate::history::{self, HistoryAtStart, Unsent};
 use crate::models::Catalogue;
@@ -23,6 +24,7 @@ pub fn gather(
     catalogue: &Catalogue,
     past: HistoryAtStart,
     unsent: Unsent,
+    thumbnails: Choice,
 ) -> Startup {
     let (themes, mut diagnostics) = themes();
     diagnostics.extend(past.diagnostics);
@@ -46,6 +48,7 @@ pub fn gather(
         color_depth: color_depth(),
         light_terminal: env::var("COLORFGBG").is_ok_and(|colors| matches!(colors.rsplit(';').next(), Some("7" | "15"))),
         mouse: config.mouse,
+        thumbnails: thumbnails != Choice::Off,
         read_ahead: config.read_ahead,
         auto_compact: config.auto_compact,
         keymap: config.keys.clone(),

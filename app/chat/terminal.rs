@@ -12,7 +12,9 @@ use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 use sconce_ui::Chat;
 
+use super::answers::QUESTIONS;
 use super::redraw::{self, AmbiguousRows};
+use super::thumbnails::Thumbnails;
 use crate::crash;
 
 /// Turns on the alternate screen, bracketed paste and unambiguous key reports, and turns off line wrapping.
@@ -23,8 +25,6 @@ const MODES_OFF: &str = "\x1b[?2026l\x1b[0m\x1b[<u\x1b[?2004l\x1b[?7h\x1b[?1049l
 /// idle chat.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1002h\x1b[?1006h";
 const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1002l\x1b[?1000l";
-/// Asks the terminal for its background colour. The answer arrives among the keys.
-const ASK_BACKGROUND: &str = "\x1b]11;?\x1b\\";
 /// The size of the output buffer, which lets any frame go out in one write.
 const FRAME_BYTES: usize = 1 << 20;
 
@@ -35,6 +35,7 @@ pub struct Screen {
     /// The terminal is never dropped, since that would print to one that may be gone, and panic.
     terminal: ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stdout>>>>,
     ambiguous_rows: AmbiguousRows,
+    pub(super) thumbnails: Thumbnails,
     mouse: bool,
 }
 
@@ -42,16 +43,17 @@ impl Screen {
     pub fn open(mouse: bool) -> io::Result<Self> {
         let backend = CrosstermBackend::new(BufWriter::with_capacity(FRAME_BYTES, io::stdout()));
         let terminal = ManuallyDrop::new(Terminal::new(backend)?);
-        let mut screen = Self { terminal, ambiguous_rows: AmbiguousRows::default(), mouse };
+        let mut screen =
+            Self { terminal, ambiguous_rows: AmbiguousRows::default(), thumbnails: Thumbnails::default(), mouse };
         restore_on_panic();
         #[cfg(windows)]
         if !crossterm::ansi_support::supports_ansi() {
             return Err(io::Error::other("it takes no escape sequences; use Windows Terminal"));
         }
         screen.enter()?;
-        // Windows would hand the answer over as typed keys.
+        // Windows would hand the answers over as typed keys.
         if cfg!(unix) {
-            screen.write(ASK_BACKGROUND)?;
+            screen.write(QUESTIONS)?;
         }
         Ok(screen)
     }
@@ -81,11 +83,20 @@ impl Screen {
         // `Terminal::clear` would wait for the terminal to say where the cursor is.
         let size = self.terminal.size()?;
         self.ambiguous_rows = AmbiguousRows::default();
+        self.clear_graphics()?;
         self.terminal.resize(size.into())
     }
 
     pub fn leave(&mut self) {
+        if TAKEN.load(Ordering::SeqCst) {
+            let _ = self.clear_graphics();
+        }
         restore();
+    }
+
+    fn clear_graphics(&mut self) -> io::Result<()> {
+        let sequence = self.thumbnails.clear();
+        self.write(&sequence)
     }
 
     pub fn set_mouse(&mut self, on: bool) -> io::Result<()> {
@@ -97,8 +108,14 @@ impl Screen {
 
     pub fn draw(&mut self, chat: &mut Chat) -> io::Result<()> {
         queue!(self.terminal.backend_mut(), BeginSynchronizedUpdate)?;
-        let rows = self.ambiguous_rows.changed(self.terminal.draw(|frame| chat.draw(frame))?.buffer);
+        let mut graphics = String::new();
+        let frame = self.terminal.draw(|frame| {
+            let placements = chat.draw(frame);
+            graphics = self.thumbnails.paint(frame.buffer_mut(), &placements);
+        })?;
+        let rows = self.ambiguous_rows.changed(frame.buffer);
         redraw::draw(self.terminal.backend_mut(), &rows)?;
+        self.terminal.backend_mut().write_all(graphics.as_bytes())?;
         execute!(self.terminal.backend_mut(), EndSynchronizedUpdate)
     }
 
@@ -116,7 +133,7 @@ impl Screen {
 
 impl Drop for Screen {
     fn drop(&mut self) {
-        restore();
+        self.leave();
     }
 }
 

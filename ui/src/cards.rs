@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ratatui::style::Style;
-use sconce_protocol::{Device, Diagnostic, LoadReport, Severity};
+use sconce_protocol::{Device, Diagnostic, LoadReport, Severity, Vision};
 use sconce_session::ModelInfo;
 
 use crate::format::{self, bytes, count, dotted, plural};
@@ -57,6 +57,17 @@ pub(crate) fn load_report(sheet: &mut Sheet, theme: &Theme, model: &LoadedModel)
     let headline = [Span::new(verb, Style::new()), name, Span::new(facts, muted)];
     sheet.styled(Span::new("● ", theme.style(ColorRole::Success)), &headline);
     sheet.text(Span::gap(2), &resources, muted);
+    let vision = match report.vision {
+        _ if model.info.server.is_some() => None,
+        Vision::Ready { bytes: size } => {
+            Some(format!("sees pictures, with {} more from the first one on", bytes(size)))
+        }
+        Vision::NeedsProjector => Some("sees pictures once it has its mmproj file".to_owned()),
+        _ => None,
+    };
+    if let Some(vision) = vision {
+        sheet.text(Span::gap(2), &vision, muted);
+    }
     if let Some(adapter) = format::adapter(report) {
         sheet.text(Span::gap(2), &format!("adapter: {adapter}"), muted);
     }

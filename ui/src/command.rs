@@ -24,7 +24,7 @@ pub(crate) const COMMANDS: [CommandSpec; 32] = [
     spec("copy", "[code [N]|reasoning|all]", "Copy the last answer, or part of it"),
     spec("code", "", "Copy or save any code block"),
     spec("save", "[N] FILE", "Save a code block of the last answer"),
-    spec("attach", "PATHS", "Add files, folders or globs to the message"),
+    spec("attach", "PATHS", "Add files, pictures, folders or globs"),
     spec("attachments", "", "See attachments as the model does"),
     spec("undo", "", "Take back the last message and its reply"),
     spec("redo", "", "Bring back what was undone"),

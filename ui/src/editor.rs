@@ -142,6 +142,13 @@ impl Editor {
         self.draft.literal |= start == 0 && text.starts_with('/') && !one_command;
     }
 
+    /// Removes `text` if it has just been pasted.
+    pub fn remove_paste(&mut self, text: &str) {
+        if let Some(before) = self.draft.text[..self.draft.cursor].strip_suffix(&*plain_newlines(text)) {
+            self.replace_to_cursor(before.len(), "");
+        }
+    }
+
     /// Pastes into a field of one line.
     pub fn paste_words(&mut self, text: &str) {
         let start = &text[..text.floor_char_boundary(LONGEST_FIELD)];

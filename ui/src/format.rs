@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sconce_protocol::{FinishReason, Usage};
+use sconce_protocol::{FinishReason, Progress, Usage};
 pub(crate) use sconce_session::format::{adapter, bytes, count, device, division, dotted, on_cpu, plural, sampling};
 
 pub(crate) fn duration(duration: Duration) -> String {
@@ -43,6 +43,10 @@ pub(crate) fn ending(finish_reason: Option<FinishReason>) -> &'static str {
         Some(FinishReason::Error) => "failed",
         None => "interrupted",
     }
+}
+
+pub(crate) fn percent(progress: Progress) -> String {
+    format!("{}%", 100 * progress.done / progress.total.max(1))
 }
 
 /// The filled and the empty part of a progress bar.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use sconce_protocol::{Diagnostic, Event, Request, UnsentMessage};
+use sconce_protocol::{Diagnostic, Event, Picture, PictureDetail, PictureSize, Request, UnsentMessage};
 use sconce_session::{
-    Attachment, Export, Gathered, Header, HistoryEvent, Id, ModelEntry, ModelInfo, Persona, SavedConversation,
+    Attachment, Digest, Export, Gathered, Header, HistoryEvent, Id, ModelEntry, ModelInfo, Persona, SavedConversation,
     Settings, Turn,
 };
 
@@ -24,6 +24,8 @@ pub struct Startup {
     pub color_depth: ColorDepth,
     pub light_terminal: bool,
     pub mouse: bool,
+    /// Whether room is left for the thumbnails of pictures.
+    pub thumbnails: bool,
     /// Whether the model reads the next prompt while it is being written.
     pub read_ahead: bool,
     /// Whether old turns are summarized before they would be dropped.
@@ -121,6 +123,14 @@ pub enum Input {
         typed: String,
         is_file: bool,
     },
+    /// The answer to `CheckDrop`, which comes at once, and only if the paste names pictures.
+    PicturesDropped(String),
+    /// The answer to `ReadPictures`.
+    PicturesRead(PictureSource, Result<Gathered, String>),
+    /// The answer to `MeasurePicture`.
+    PictureMeasured(Digest, Result<PictureSize, Diagnostic>),
+    /// The answer to `FindSeeingModel`: a name as `/model` takes it.
+    SeeingModel(Option<String>),
     /// The draft, back from the external editor.
     Edited(String),
     /// A note for the transcript.
@@ -155,6 +165,17 @@ pub enum Effect {
         format: String,
         settings: Settings,
     },
+    /// Gets the `mmproj` file of the loaded model, and goes on as a `Load` of that model. Without `download`, it ends in
+    /// `Offer`.
+    FetchProjector {
+        name: String,
+        settings: Settings,
+        download: bool,
+    },
+    /// Finds a model that can see pictures.
+    FindSeeingModel(Settings),
+    /// Asks what the loaded model would be given of a picture. The chat does not wait for the answer.
+    MeasurePicture(Picture, PictureDetail),
     /// Runs a request. It ends in `Work` with `Finished`. The chat runs one load or request at a time.
     Request(Request),
     /// Has the model read a prompt that is still being written. The chat does not wait for it, and stops it before
@@ -214,6 +235,9 @@ pub enum Effect {
     LoadPersona(String),
     /// Checks whether this line is the path of a file.
     CheckPath(String),
+    /// Checks whether this paste is nothing but the paths of pictures.
+    CheckDrop(String),
+    ReadPictures(PictureSource),
     Copy(String),
     EditDraft(String),
     SetMouse(bool),
@@ -228,6 +252,13 @@ pub enum Effect {
     Suspend,
     /// Ends the program with this exit status.
     Exit(u8),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PictureSource {
+    Clipboard,
+    /// The paths of files, as they were dropped on the terminal.
+    Files(String),
 }
 
 /// A code block that is to be written to a file.

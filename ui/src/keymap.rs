@@ -14,6 +14,7 @@ pub(crate) enum Action {
     Newer,
     SearchPrompts,
     Editor,
+    PastePicture,
     Browse,
     Fold,
     Raw,
@@ -30,7 +31,7 @@ pub(crate) enum Action {
 }
 
 /// Each action, its name in `config.toml`, its default keys, and its line in the help.
-const ACTIONS: [(Action, &str, &[&str], &str); 25] = [
+const ACTIONS: [(Action, &str, &[&str], &str); 26] = [
     (Action::Send, "send", &["enter"], "Send, or queue while the model is busy"),
     (Action::Newline, "newline", &["shift+enter", "ctrl+j", "alt+enter"], "New line"),
     (Action::Leave, "leave", &["ctrl+d"], "Leave, if the draft is empty"),
@@ -38,6 +39,7 @@ const ACTIONS: [(Action, &str, &[&str], &str); 25] = [
     (Action::Newer, "newer", &["down", "ctrl+n"], "A line down, or a later prompt"),
     (Action::SearchPrompts, "search_prompts", &["ctrl+r"], "Search earlier prompts"),
     (Action::Editor, "editor", &["ctrl+g"], "Edit the draft in $VISUAL or $EDITOR"),
+    (Action::PastePicture, "paste_picture", &["ctrl+v", "alt+v"], "Attach the picture on the clipboard"),
     (Action::Browse, "browse", &["tab"], "With no draft: browse, copy, edit and pin turns"),
     (Action::Fold, "fold", &["ctrl+o"], "Unfold or fold reasoning, notes and figures"),
     (Action::Raw, "raw", &["ctrl+s"], "Show replies as raw text, or as Markdown"),

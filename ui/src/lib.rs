@@ -15,13 +15,15 @@ mod pages;
 mod prompt_history;
 mod text;
 mod theme;
+mod thumbnail;
 mod transcript;
 
 pub use chat::Chat;
 pub use command::unquoted;
-pub use io::{CodeFile, Effect, Input, Opening, Startup, Time, Written};
+pub use io::{CodeFile, Effect, Input, Opening, PictureSource, Startup, Time, Written};
 pub use keymap::Keymap;
 #[cfg(fuzzing)]
 pub use markdown::properties::check as check_markdown;
 pub use text::{HighlightJob, HighlightResult};
 pub use theme::{ColorDepth, Themes};
+pub use thumbnail::{Placement, Thumbnail};

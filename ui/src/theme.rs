@@ -61,6 +61,17 @@ pub enum ColorDepth {
     Rgb,
 }
 
+impl ColorDepth {
+    /// The closest colour that the terminal may be sent.
+    pub fn color(self, [red, green, blue]: [u8; 3]) -> Color {
+        match self {
+            Self::None => Color::Reset,
+            Self::Indexed => Color::Indexed(nearest_index([red, green, blue])),
+            Self::Rgb => Color::Rgb(red, green, blue),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Theme {
     pub name: String,
@@ -148,7 +159,7 @@ impl Themes {
     pub(crate) fn at_depth(&self, name: &str, depth: ColorDepth) -> Theme {
         let colors = self.find(name).cloned().unwrap_or_default().colors.map(|color| match (depth, color) {
             (ColorDepth::None, _) => Color::Reset,
-            (ColorDepth::Indexed, Color::Rgb(red, green, blue)) => Color::Indexed(nearest_index([red, green, blue])),
+            (_, Color::Rgb(red, green, blue)) => depth.color([red, green, blue]),
             _ => color,
         });
         Theme { name: name.to_owned(), colors, colorless: depth == ColorDepth::None }

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sconce_engine::Control;
-use sconce_protocol::{Diagnostic, Event, Kernels, Outcome, Request, UnsentMessage};
-use sconce_session::{Id, Settings};
+use sconce_protocol::{Diagnostic, Event, Kernels, Outcome, Picture, PictureDetail, Request, UnsentMessage};
+use sconce_session::{Digest, Id, Settings};
 use sconce_ui::Input;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -48,6 +48,8 @@ pub struct Work {
     cache_requests: Vec<RequestId>,
     /// The unfinished requests that read ahead, oldest first. All but the last have been cancelled.
     reading_ahead: Vec<RequestHandle>,
+    /// The running requests that measure a picture, each with that picture.
+    measuring: Vec<(RequestId, Digest)>,
     /// The control that stops the reading of headers for an older list of models.
     listing: Control,
     /// The end of a reply, which is held back until its page faults have been passed on.
@@ -74,6 +76,7 @@ impl Work {
             faults_at_start: None,
             cache_requests: Vec::new(),
             reading_ahead: Vec::new(),
+            measuring: Vec::new(),
             listing: Control::default(),
             held: None,
             loading: None,
@@ -156,6 +159,19 @@ impl Work {
             }
             return is_wanted.then_some(Input::ReadAhead(event));
         }
+        if let Some(index) = self.measuring.iter().position(|(request, _)| *request == id) {
+            let digest = self.measuring[index].1;
+            if matches!(event, Event::Finished(_)) {
+                self.measuring.remove(index);
+            }
+            let size = match event {
+                Event::Finished(Outcome::MeasuredPictures { sizes }) => Ok(*sizes.first()?),
+                Event::Diagnostic(diagnostic) if diagnostic.is_error() => Err(diagnostic),
+                // The reply that reads the picture gives its notes.
+                _ => return None,
+            };
+            return Some(Input::PictureMeasured(digest, size));
+        }
         if let Event::Finished(outcome) = &event {
             self.record(outcome);
         }
@@ -181,6 +197,12 @@ impl Work {
     pub fn request(&mut self, request: Request) {
         self.faults_at_start = memory::major_faults();
         self.control = self.worker.send(request).control;
+    }
+
+    pub fn measure(&mut self, picture: Picture, detail: PictureDetail) {
+        let digest = Digest(picture.digest());
+        self.measuring
+            .push((self.worker.send(Request::MeasurePictures { pictures: vec![picture], detail }).id, digest));
     }
 
     pub fn read_ahead(&mut self, unsent: UnsentMessage) {

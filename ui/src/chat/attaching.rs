@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use sconce_protocol::{Outcome, Request};
-use sconce_session::{Attachment, BYTES_PER_TOKEN, Gathered, Id, MESSAGE_LIMIT, context_for};
+use sconce_session::{Attachment, Digest, Gathered, Id, MESSAGE_LIMIT, PICTURES_PER_MESSAGE, context_for};
 
 use super::focus::{Focus, Question};
+use super::seeing::has_pictures;
 use super::{Chat, Flash, Job};
 use crate::Effect;
-use crate::command::unquoted;
 use crate::format::{self, count, plural};
 use crate::pages::AttachmentList;
 use crate::transcript::{AttachedCard, Content};
@@ -27,27 +27,45 @@ pub(super) enum Attaching {
 
 /// Attachments whose tokens are being counted.
 pub(super) struct Counting {
-    /// The label and size of each. The user may remove some meanwhile.
-    files: Vec<(String, usize)>,
+    /// The user may remove some of these meanwhile.
+    files: Vec<Identity>,
     /// What was gathered besides the files.
     rest: Gathered,
 }
 
-pub(super) fn identity(file: &Attachment) -> (String, usize) {
-    (file.label(), file.text.len())
+/// An attachment's label, the size of its text, and the digest of its picture.
+pub(super) type Identity = (String, usize, Option<Digest>);
+
+pub(super) fn identity(file: &Attachment) -> Identity {
+    (file.label(), file.text.len(), digest(file))
 }
 
-fn require_bytes(total: usize) -> Result<(), String> {
-    if total <= MESSAGE_LIMIT {
+pub(super) fn digest(file: &Attachment) -> Option<Digest> {
+    file.picture.as_ref().map(|picture| picture.digest())
+}
+
+/// Whether a line starts as the paths do that a terminal inserts for dropped files.
+pub(super) fn starts_like_path(line: &str) -> bool {
+    let path = line.trim_start().trim_start_matches(['\'', '"']);
+    let is_on_drive = cfg!(windows) && path.get(1..3) == Some(":\\");
+    is_on_drive || ["/", "~/", "./", "../", "file://"].iter().any(|start| path.starts_with(start))
+}
+
+fn require_limits<'a>(files: impl Iterator<Item = &'a Attachment> + Clone, more_bytes: usize) -> Result<(), String> {
+    let limit = if files.clone().map(|file| file.text.len()).sum::<usize>() + more_bytes > MESSAGE_LIMIT {
+        format::bytes(MESSAGE_LIMIT as u64)
+    } else if files.filter(|file| file.picture.is_some()).count() > PICTURES_PER_MESSAGE {
+        plural(PICTURES_PER_MESSAGE, "picture")
+    } else {
         return Ok(());
-    }
-    Err(format!("That would take the message over its limit of {}.", format::bytes(MESSAGE_LIMIT as u64)))
+    };
+    Err(format!("That would take the message over its limit of {limit}."))
 }
 
 impl Chat {
     /// Fails if the attachments and `more_bytes` together would not go into one message.
     pub(super) fn require_room(&self, more_bytes: usize) -> Result<(), String> {
-        require_bytes(self.attachments.iter().map(|file| file.text.len()).sum::<usize>() + more_bytes)
+        require_limits(self.attachments.iter(), more_bytes)
     }
 
     pub(super) fn attached(&mut self, gathered: Result<Gathered, String>) {
@@ -63,18 +81,26 @@ impl Chat {
         }
     }
 
-    /// Adds the files, in place of older readings of the same ones, and has their tokens counted.
-    pub(super) fn add_attachments(&mut self, mut gathered: Gathered) -> Result<(), String> {
-        let files = std::mem::take(&mut gathered.files);
+    /// Adds the files, in place of older readings of the same ones.
+    pub(super) fn take_files(&mut self, files: Vec<Attachment>) -> Result<(), String> {
         let new: HashSet<_> = files.iter().filter_map(|file| Some((file.path.as_ref()?, file.range))).collect();
         let stays = |old: &Attachment| old.path.as_ref().is_none_or(|path| !new.contains(&(path, old.range)));
-        require_bytes(self.attachments.iter().filter(|old| stays(old)).chain(&files).map(|it| it.text.len()).sum())?;
+        require_limits(self.attachments.iter().filter(|old| stays(old)).chain(&files), 0)?;
         self.attachments.retain(stays);
-
-        let texts = files.iter().map(Attachment::for_model).collect();
-        self.effects.push(Effect::Request(Request::CountEach { texts }));
-        self.job = Some(Job::Count(Box::new(Counting { files: files.iter().map(identity).collect(), rest: gathered })));
         self.attachments.extend(files);
+        Ok(())
+    }
+
+    /// Adds the files, and has their tokens counted.
+    pub(super) fn add_attachments(&mut self, mut gathered: Gathered) -> Result<(), String> {
+        let files = std::mem::take(&mut gathered.files);
+        let texts = files.iter().map(Attachment::for_model).collect();
+        let counting = Counting { files: files.iter().map(identity).collect(), rest: gathered };
+        self.take_files(files)?;
+        // The model answers in order, so the pictures' tokens are there when the count ends.
+        self.measure_pictures();
+        self.effects.push(Effect::Request(Request::CountEach { texts }));
+        self.job = Some(Job::Count(Box::new(counting)));
         Ok(())
     }
 
@@ -83,7 +109,7 @@ impl Chat {
         let tokens = if let Outcome::CountedEach { tokens } = outcome { tokens } else { Vec::new() };
         let counts: HashMap<_, _> =
             files.into_iter().zip(tokens.into_iter().map(Some).chain(std::iter::repeat(None))).collect();
-        for file in &mut self.attachments {
+        for file in self.attachments.iter_mut().filter(|file| file.picture.is_none()) {
             file.tokens = counts.get(&identity(file)).copied().unwrap_or(file.tokens);
         }
         if let Some(warning) = self.crowding() {
@@ -97,12 +123,12 @@ impl Chat {
     }
 
     /// A warning, if the attachments leave the context little room or none.
-    fn crowding(&self) -> Option<String> {
+    pub(super) fn crowding(&self) -> Option<String> {
         let model = self.model.as_ref()?;
         let (context, limit) = (model.report.context, model.report.context_limit);
-        let size = |file: &Attachment| file.tokens.unwrap_or(file.text.len() / BYTES_PER_TOKEN);
-        let tokens: usize = self.attachments.iter().map(size).sum();
-        let about = if self.attachments.iter().all(|file| file.tokens.is_some()) { "" } else { "about " };
+        let mut files = self.attachments.iter().filter(|file| file.picture.is_none() || !self.is_blind());
+        let tokens: usize = files.clone().map(Attachment::estimated_tokens).sum();
+        let about = if files.all(|file| file.counted_tokens().is_some()) { "" } else { "about " };
         let verdict = match context.checked_sub(tokens) {
             _ if context == 0 => return None,
             None | Some(0) => "This does not fit",
@@ -111,9 +137,14 @@ impl Chat {
         };
         let needed = context_for(tokens, limit);
         let larger = if needed > tokens.max(context) { format!(", or /set context {needed}") } else { String::new() };
+        let smaller = if has_pictures(&self.attachments) {
+            "/set picture-detail low"
+        } else {
+            "attach a range such as FILE:1-20"
+        };
         Some(format!(
             "{verdict}: the attachments take {about}{}, and the context holds {}. Remove some in /attachments, or \
-             attach a range such as FILE:1-20{larger}.",
+             {smaller}{larger}.",
             plural(tokens, "token"),
             count(context),
         ))
@@ -121,7 +152,8 @@ impl Chat {
 
     /// Takes back the attachments of a message, but for those that the draft has already.
     pub(super) fn attach_again(&mut self, files: Vec<Attachment>) {
-        let key = |file: &Attachment| (file.label(), file.path.clone().ok_or_else(|| file.text.clone()));
+        let key =
+            |file: &Attachment| (file.label(), file.path.clone().ok_or_else(|| (file.text.clone(), digest(file))));
         let present: HashSet<_> = self.attachments.iter().map(key).collect();
         self.attachments.extend(files.into_iter().filter(|file| !present.contains(&key(file))));
     }
@@ -182,14 +214,19 @@ impl Chat {
         for file in self.attachments.iter_mut().filter(|file| !file.is_fresh) {
             let Some(reading) = readings.get(&(file.path.clone(), file.range)) else { continue };
             file.is_fresh = true;
+            let kind = if file.picture.is_some() { "picture" } else { "text" };
             match reading {
-                Ok(new) if new.text == file.text => {}
+                // The file also brings back a picture whose stored copy is lost.
+                Ok(new) if new.text == file.text && digest(new) == digest(file) => {
+                    file.picture.clone_from(&new.picture)
+                }
                 Ok(new) => {
                     (file.text, file.document, file.tokens) = (new.text.clone(), new.document.clone(), None);
-                    notes.push(format!("{} has changed since it was attached. The new text is sent.", file.label()));
+                    file.picture.clone_from(&new.picture);
+                    notes.push(format!("{} has changed since it was attached. The new {kind} is sent.", file.label()));
                 }
                 Err(reason) => {
-                    notes.push(format!("{} cannot be read again: {reason}. The old text is sent.", file.label()))
+                    notes.push(format!("{} cannot be read again: {reason}. The old {kind} is sent.", file.label()))
                 }
             }
         }
@@ -201,11 +238,7 @@ impl Chat {
     /// Whether the line could be a path that was pasted or dropped, and that the user has not declined to attach.
     pub(super) fn may_be_dropped_file(&self, typed: &str) -> bool {
         let is_line = typed.len() <= LONGEST_PATH && !typed.trim().contains('\n') && !typed.starts_with("//");
-        is_line && self.declined_path.as_deref() != Some(typed) && {
-            let path = unquoted(typed.trim());
-            let is_on_drive = cfg!(windows) && path.get(1..3) == Some(":\\");
-            is_on_drive || ["/", "~/", "./", "../", "file://"].iter().any(|start| path.starts_with(start))
-        }
+        is_line && self.declined_path.as_deref() != Some(typed) && starts_like_path(typed)
     }
 
     pub(super) fn path_checked(&mut self, typed: String, is_file: bool) {

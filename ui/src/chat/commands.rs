@@ -8,6 +8,7 @@ use super::attaching::Attaching;
 use super::deleting::Deletion;
 use super::focus::{Focus, Question};
 use super::loading::Load;
+use super::seeing::has_pictures;
 use super::{Chat, Flash, Job};
 use crate::Effect;
 use crate::cards::LoadedModel;
@@ -42,7 +43,9 @@ impl Chat {
     }
 
     pub(super) fn submit_as_typed(&mut self, typed: &str) {
-        if typed.trim().is_empty() {
+        // Pictures that a queued message has not claimed are a message by themselves.
+        let has_own_pictures = self.queue.is_empty() && (has_pictures(&self.attachments) || !self.incoming.is_empty());
+        if typed.trim().is_empty() && !has_own_pictures {
             return;
         }
         // Only a command can be wrong, and parsing a message would copy it.
@@ -88,6 +91,8 @@ impl Chat {
             Command::Send(text) if self.attach_mentions(&text) || self.reread_attachments() => {
                 self.queue.push_front(typed.to_owned());
             }
+            Command::Send(text) if text.is_empty() && !has_pictures(&self.attachments) => {}
+            Command::Send(_) if self.is_blind() && has_pictures(&self.attachments) => self.hold_for_vision(typed),
             Command::Send(text) => self.send(text)?,
             Command::Retry => self.retry()?,
             Command::RetryWith(name) => {
@@ -293,6 +298,7 @@ impl Chat {
             AUTO_COMPACT if self.auto_compact => "on",
             MOUSE | READ_AHEAD | AUTO_COMPACT => "off",
             "seed" => "random",
+            "picture-detail" => "normal",
             "stop" | "draft" | "lora" => "off",
             "max-tokens" => "unlimited",
             _ => "default",

@@ -4,6 +4,7 @@ use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Limit, Outcome, Pro
 use sconce_session::{Compaction, Id, View};
 
 use super::replying::Reply;
+use super::seeing::listed;
 use super::{Chat, Job};
 use crate::Effect;
 use crate::command::CompactAction;
@@ -96,6 +97,7 @@ impl Chat {
 
     fn next_round(&mut self, mut job: Box<Compacting>) {
         let mut request = job.compaction.request(self.transcript.conversation(), &self.model_defaults());
+        self.leave_out_unseen(&mut request);
         if !self.has_local_model() {
             // A server takes no budget for reasoning.
             (request.options.think, request.options.think_budget) = (Some(false), None);
@@ -157,6 +159,11 @@ impl Chat {
             card.warning = "The model only repeated its earlier summary, so this lacks newer turns.".to_owned();
         } else if job.was_cut {
             card.warning = "The model wrote more than the summary has room for, so a part was cut.".to_owned();
+        }
+        if let names @ [_, ..] = job.compaction.unseen_pictures() {
+            let warning =
+                format!("{} The model wrote this without seeing {}, for lack of room.", card.warning, listed(names));
+            card.warning = warning.trim_start().to_owned();
         }
         self.transcript.change_summary_card(|shown| *shown = card);
         job.diagnostics.retain(|diagnostic| diagnostic.code == Code::TextDropped);

@@ -98,6 +98,7 @@ impl Chat {
             Some(_) if is_loaded => {
                 self.effects.push(Effect::RestoreCache(id));
                 self.adopt_system_prompt(false);
+                self.note_unseen_pictures();
             }
             Some(name) => {
                 let load = Load::new(name, settings).restoring_cache();

@@ -20,7 +20,7 @@ impl Chat {
             CopyTarget::Code(number) => self.last_code(number)?.code,
             CopyTarget::All => {
                 let turns = conversation.path().into_iter();
-                let sections = turns.map(|turn| format!("## {}\n\n{}", turn.heading(), turn.to_message().content));
+                let sections = turns.map(|turn| format!("## {}\n\n{}", turn.heading(), turn.to_text()));
                 sections.collect::<Vec<_>>().join("\n\n")
             }
         };

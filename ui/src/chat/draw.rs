@@ -3,19 +3,25 @@
 use ratatui::Frame;
 use ratatui::layout::Rect;
 use ratatui::style::Style;
+use unicode_width::UnicodeWidthStr;
 
 use super::focus::{Focus, Question};
+use super::seeing::has_pictures;
 use super::{Chat, Flash};
-use crate::cards;
 use crate::format::{bytes, count, dotted, plural};
 use crate::keymap::Action;
 use crate::pages::{self, Page, Topic, field_row, list_row, rule, verdict_span};
 use crate::text::{Row, Sheet, Span, fit};
 use crate::theme::ColorRole;
+use crate::{Placement, cards, thumbnail};
 
 const SMALLEST: (u16, u16) = (40, 10);
 const MAX_CANDIDATES: usize = 8;
 const MAX_QUEUED_ROWS: usize = 3;
+const MAX_CHIP_ROWS: usize = 3;
+/// The most columns and rows of a thumbnail in the composer, and the rows of the smallest screen that shows one.
+const THUMBNAIL: (usize, usize) = (24, 4);
+const ROWS_FOR_THUMBNAILS: usize = 24;
 
 /// The rows under the transcript.
 struct Panel {
@@ -25,8 +31,8 @@ struct Panel {
 }
 
 impl Chat {
-    /// Draws a frame. It changes nothing but what is cached about the layout.
-    pub fn draw(&mut self, frame: &mut Frame) {
+    /// Draws a frame, and returns where its pictures go. It changes nothing but what is cached about the layout.
+    pub fn draw(&mut self, frame: &mut Frame) -> Vec<Placement> {
         let area = frame.area();
         frame.buffer_mut().set_style(area, self.transcript.theme().base());
         let (width, height) = (usize::from(area.width), usize::from(area.height));
@@ -55,10 +61,11 @@ impl Chat {
         let split = area.height.saturating_sub(panel.sheet.rows.len().min(height) as u16);
         let browsed = if let Focus::Browse(block) = self.focus { Some(block) } else { None };
         let matches = if let Focus::Find(matches) = &self.focus { Some(matches) } else { None };
-        self.transcript.draw(frame.buffer_mut(), Rect { height: split, ..area }, browsed, matches);
+        let mut placements = self.transcript.draw(frame.buffer_mut(), Rect { height: split, ..area }, browsed, matches);
         panel.sheet.rows[top_rule] = self.top_rule(width).into();
         let panel_area = Rect { y: area.y + split, height: area.height - split, ..area };
-        pages::paint(frame, panel_area, &panel.sheet, panel.cursor);
+        placements.extend(pages::paint(frame, panel_area, &panel.sheet, panel.cursor));
+        placements
     }
 
     fn page(&mut self, width: usize, height: usize) -> Option<Page> {
@@ -77,7 +84,8 @@ impl Chat {
             Focus::Code(list) => list.page(theme, width),
             Focus::Attachments(list) => {
                 let sent = list.turn.and_then(|id| self.transcript.conversation().get(id));
-                list.page(theme, width, height, sent.map_or(&self.attachments, |turn| &turn.attachments))
+                let files = sent.map_or(&self.attachments, |turn| &turn.attachments);
+                list.page(theme, width, height, files, self.transcript.shows_thumbnails)
             }
             Focus::Pager(pager) => {
                 let body = match pager.topic {
@@ -99,6 +107,7 @@ impl Chat {
             let more = if index + 1 == shown { self.queue.len() - shown } else { 0 };
             let label = if more > 0 { format!("  queued, and {more} more › ") } else { "  queued › ".to_owned() };
             let first_line: String = typed.chars().take(sheet.width).take_while(|c| *c != '\n').collect();
+            let first_line = if typed.is_empty() { "the attachments" } else { &first_line };
             sheet.label(&[Span::new(label, muted), Span::new(first_line, muted.italic())], &[]);
         }
     }
@@ -153,15 +162,37 @@ impl Chat {
         }
     }
 
+    /// Adds the chips of the draft's attachments, and the thumbnails that fit in one line.
+    fn draft_attachments(&self, sheet: &mut Sheet, height: usize) {
+        let theme = self.transcript.theme();
+        let mut lines: Vec<String> = Vec::new();
+        for chip in sconce_session::Attachment::chips(&self.attachments) {
+            let is_last = lines.len() >= MAX_CHIP_ROWS.min(height / 8);
+            match lines.last_mut() {
+                Some(line) if is_last || 3 + line.width() + chip.width() <= sheet.width => *line += &format!(" {chip}"),
+                _ => lines.push(chip),
+            }
+        }
+        let removes = if self.composer.is_empty() { "Backspace removes" } else { "" };
+        for (number, line) in (1..).zip(&lines) {
+            let hint = dotted([self.keymap().hint(Action::Run("/attachments"), "opens"), removes.to_owned()]);
+            let hint = (number == lines.len()).then(|| Span::new(hint, theme.style(ColorRole::Muted)));
+            sheet.label(&[Span::gap(2), Span::new(line, theme.style(ColorRole::Code))], hint.as_slice());
+        }
+        if self.transcript.shows_thumbnails && height >= ROWS_FOR_THUMBNAILS {
+            let first_line = thumbnail::lay_out(&self.attachments, sheet.width, THUMBNAIL).into_iter().next();
+            sheet.rows.extend(first_line.into_iter().flatten().map(Into::into));
+        }
+        if let Some(problem) = self.blindness().filter(|_| has_pictures(&self.attachments)) {
+            let warning = theme.style(ColorRole::Warning);
+            sheet.label(&[Span::new("  ! ", warning.bold()), Span::new(problem, warning)], &[]);
+        }
+    }
+
     fn composer(&self, panel: &mut Panel, height: usize) {
         let theme = self.transcript.theme();
         let (sheet, chip, muted) = (&mut panel.sheet, theme.style(ColorRole::Code), theme.style(ColorRole::Muted));
-        if !self.attachments.is_empty() {
-            let chips = sconce_session::Attachment::chips(&self.attachments);
-            let removes = if self.composer.is_empty() { "Backspace removes" } else { "" };
-            let hint = dotted([self.keymap().hint(Action::Run("/attachments"), "opens"), removes.to_owned()]);
-            sheet.label(&[Span::gap(2), Span::new(chips.join(" "), chip)], &[Span::new(hint, muted)]);
-        }
+        self.draft_attachments(sheet, height);
         let mut layout = self.composer.lay_out(self.composer_width, chip);
         if self.composer.is_empty() {
             let placeholder = match (&self.job, &self.model) {
@@ -169,6 +200,7 @@ impl Chat {
                     &format!("Type the next message; {} queues it", self.keymap().label(Action::Send, false))
                 }
                 (None, None) => "Choose a model with /model",
+                (None, Some(_)) if has_pictures(&self.attachments) => "Send a message with this, or send it alone",
                 (None, Some(_)) if self.composer_width < 64 => "Send a message, or / for commands",
                 (None, Some(_)) => "Send a message, or / for commands, @ for files, ! for the shell",
             };
@@ -192,6 +224,10 @@ impl Chat {
     fn question(&self, sheet: &mut Sheet, question: &Question) {
         let theme = self.transcript.theme();
         let text = match question {
+            Question::Download(entry, load) if load.for_projector => {
+                format!("To see pictures, {} needs {}. Download it?", load.info.label, entry.name)
+            }
+            Question::Switch { problem, name } => format!("{problem} Switch to {name}, which can?"),
             Question::Download(entry, _) => format!("Download {}?", entry.name),
             Question::Overwrite(path) | Question::OverwriteCode(crate::CodeFile { path, .. }) => {
                 format!("{path} exists. Overwrite it?")
@@ -227,6 +263,7 @@ impl Chat {
             Focus::Ask(Question::Overwrite(_) | Question::OverwriteCode(_)) => "Enter overwrite · Esc cancel",
             Focus::Ask(Question::Delete(_)) => "Enter delete · Esc cancel",
             Focus::Ask(Question::Attach(_)) => "Enter attach · Esc keep as text",
+            Focus::Ask(Question::Switch { .. }) => "Enter switch and send · Esc keep the message",
             Focus::Browse(_) => "y copy · c code · e edit · p pin · f fork · v compare · o attachments",
             Focus::Find(_) => "↑ earlier · ↓ later · Esc close",
             Focus::PromptSearch { .. } => {

@@ -49,6 +49,11 @@ pub(super) enum Question {
     Delete(Deletion),
     /// Whether to attach a path that was entered as a message.
     Attach(String),
+    /// Whether to load a model that can see, for the message that waits. `problem` is why the loaded one cannot.
+    Switch {
+        problem: String,
+        name: String,
+    },
 }
 
 impl Focus {
@@ -171,6 +176,7 @@ impl Chat {
             Question::Overwrite(_) | Question::OverwriteCode(_) => self.return_to_composer(None),
             Question::Delete(deletion) => self.answer_delete(deletion, yes),
             Question::Attach(typed) => self.answer_attach(typed, yes),
+            Question::Switch { name, .. } => self.answer_switch(name, yes),
         }
     }
 

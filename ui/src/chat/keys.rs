@@ -7,12 +7,12 @@ use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent,
 use super::commands::MUST_WAIT;
 use super::focus::{Focus, Question};
 use super::{Chat, DoublePress, Flash, Job};
-use crate::Effect;
 use crate::command::Command;
 use crate::editor::{Editor, typed_char};
 use crate::keymap::Action;
 use crate::pages::list_step;
 use crate::prompt_history::State;
+use crate::{Effect, PictureSource};
 
 const WHEEL_ROWS: isize = 3;
 
@@ -82,6 +82,7 @@ impl Chat {
             (Some(Action::SearchPrompts), _) => {
                 self.focus = Focus::PromptSearch { query: Editor::default(), skipped: 0 }
             }
+            (Some(Action::PastePicture), _) => _ = self.read_pictures(PictureSource::Clipboard),
             (Some(Action::Think), _) => self.toggle_thinking(),
             (Some(Action::Older), _) => self.move_or_recall(-1),
             (Some(Action::Newer), _) => self.move_or_recall(1),
@@ -162,7 +163,7 @@ impl Chat {
     }
 
     fn escape(&mut self, armed: Option<DoublePress>) {
-        if self.job.is_some() {
+        if self.is_working() {
             self.stop();
         } else if self.editing.is_some() {
             self.clear_composer();
@@ -174,7 +175,7 @@ impl Chat {
     }
 
     fn interrupt(&mut self, armed: Option<DoublePress>) {
-        if self.job.is_some() {
+        if self.is_working() {
             self.stop();
         } else if !self.composer.is_empty() || self.editing.is_some() {
             self.clear_composer();
@@ -229,6 +230,7 @@ impl Chat {
             self.flash = Some(Flash::Error(format!("Nothing was pasted. {reason}")));
             return;
         }
+        self.check_drop(text);
         self.composer.paste(text);
         self.draft_changed();
     }

@@ -26,6 +26,8 @@ pub(super) struct Load {
     /// The conversation's model, and the settings with nothing left behind. The typed name may yet resolve to it.
     if_same: Option<Box<(String, Settings)>>,
     download: bool,
+    /// Whether the model is the loaded one, which is loaded again once its `mmproj` file has been downloaded.
+    pub for_projector: bool,
     /// The float model and the format, while the model to load is a quantized copy that has yet to be written.
     pub quantizing: Option<(String, String)>,
     restore_cache: bool,
@@ -46,6 +48,10 @@ impl Load {
 
     pub fn restoring_cache(self) -> Self {
         Self { restore_cache: true, ..self }
+    }
+
+    pub fn with_projector(self) -> Self {
+        Self { for_projector: true, ..self }
     }
 
     pub fn then_retrying(self) -> Self {
@@ -89,6 +95,7 @@ impl Chat {
         let (name, settings) = (load.info.name.clone(), load.settings.clone());
         self.effects.push(match load.quantizing.clone() {
             Some((name, format)) => Effect::Quantize { name, format, settings },
+            None if load.for_projector => Effect::FetchProjector { name, settings, download: load.download },
             None => Effect::Load { name, settings, download: load.download, if_same: load.if_same.clone() },
         });
         self.job = Some(Job::Load(Box::new(load)));
@@ -188,6 +195,7 @@ impl Chat {
         self.diagnostics.extend(load.diagnostics);
         self.load_diagnostics = self.diagnostics.len();
         self.adopt_system_prompt(is_other_model);
+        self.see_with_new_model();
         self.completion.models = None;
         self.cache_changed = false;
         self.save(None);
@@ -201,6 +209,9 @@ impl Chat {
         let (label, left) = (&load.info.label, self.model_left());
         match load.progress {
             _ if load.quantizing.is_some() => self.note(format!("Stopped writing {label}. {left}")),
+            Some(Progress { stage: Stage::Downloading, .. }) if load.for_projector => {
+                self.note(format!("Stopped downloading the mmproj file; it resumes with the next picture. {left}"));
+            }
             Some(Progress { stage: Stage::Downloading, .. }) => {
                 self.note(format!("Stopped downloading {label}; it resumes when you choose it again. {left}"));
             }
@@ -210,7 +221,7 @@ impl Chat {
     }
 
     fn load_failed(&mut self, load: Load) {
-        let Load { info, diagnostics, picker, first_seen, quantizing, .. } = load;
+        let Load { info, diagnostics, picker, first_seen, quantizing, for_projector, .. } = load;
         let not_had = diagnostics.iter().find(|one| matches!(one.code, Code::DownloadFailed | Code::ModelNotFound));
         // The picker must not take keys that were meant for the composer.
         let is_typing = !self.composer.is_empty() || !matches!(self.focus, Focus::Composer);
@@ -223,9 +234,17 @@ impl Chat {
             self.open_picker(picker);
         }
         self.diagnostics.extend_from_slice(&diagnostics);
-        let verb = if quantizing.is_some() { "write" } else { "load" };
+        let verb = match quantizing {
+            Some(_) => "write",
+            None if for_projector => "get the mmproj file of",
+            None => "load",
+        };
         let headline = format!("Could not {verb} {}. {}", info.label, self.model_left());
         self.transcript.push(Content::Refusal(headline, diagnostics));
+        // A message waits for the file, and another model may be able to answer it.
+        if for_projector && self.is_blind() && !self.queue.is_empty() {
+            return self.find_seeing_model();
+        }
         self.return_to_composer(None);
     }
 

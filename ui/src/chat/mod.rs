@@ -13,9 +13,11 @@ mod keys;
 mod loading;
 mod mentions;
 mod page_keys;
+mod pasting;
 mod personas;
 mod read_ahead;
 mod replying;
+mod seeing;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -38,6 +40,7 @@ use self::loading::Load;
 use self::mentions::Mentions;
 use self::read_ahead::ReadAhead;
 use self::replying::Reply;
+use self::seeing::Measures;
 use self::unsent::SavedDraft;
 use crate::cards::LoadedModel;
 use crate::editor::Editor;
@@ -45,7 +48,7 @@ use crate::pages::{LastReply, Picker};
 use crate::prompt_history::{PromptHistory, State};
 use crate::theme::AUTO;
 use crate::transcript::{Content, Transcript};
-use crate::{ColorDepth, Effect, HighlightJob, Input, Keymap, Opening, Startup, Themes, Time};
+use crate::{ColorDepth, Effect, HighlightJob, Input, Keymap, Opening, PictureSource, Startup, Themes, Time};
 
 /// How long the spinner shows each of its frames.
 const SPINNER_STEP: Duration = Duration::from_millis(120);
@@ -70,6 +73,8 @@ pub struct Chat {
     prompts: PromptHistory,
     attachments: Vec<Attachment>,
     mentions: Mentions,
+    /// The sources of pictures that are yet to be attached. The first is being read.
+    incoming: VecDeque<PictureSource>,
     /// The message that the draft will be a new version of.
     editing: Option<Id>,
     /// The lines that were entered while the model was busy, as they were typed.
@@ -90,6 +95,7 @@ pub struct Chat {
     diagnostics: Vec<Diagnostic>,
     /// How many of `diagnostics` came with the load, or before it.
     load_diagnostics: usize,
+    measures: Measures,
     last_reply: Option<LastReply>,
     /// Whether the KV cache holds more of this conversation than is saved.
     cache_changed: bool,
@@ -116,6 +122,7 @@ enum Job {
     Compact(Box<Compacting>),
     Attach(Attaching),
     Count(Box<Counting>),
+    FindSeeingModel,
     Persona,
     Reread,
     Open,
@@ -151,6 +158,7 @@ impl Chat {
         let mut chat =
             Self { now, next_id, flags, themes, theme, color_depth, light_terminal, mouse, ..Self::default() };
         chat.transcript.keymap = startup.keymap;
+        chat.transcript.shows_thumbnails = startup.thumbnails;
         (chat.persona, chat.auto_compact) = (startup.persona, startup.auto_compact);
         for (conversation, prompt) in &startup.prompts {
             chat.prompts.add(&crate::command::escape(prompt), *conversation, State::Sent);
@@ -213,6 +221,10 @@ impl Chat {
             Input::Persona(loaded) => self.persona_loaded(loaded),
             Input::CodeSaved(file, written) => self.code_saved(file, written),
             Input::PathChecked { typed, is_file } => self.path_checked(typed, is_file),
+            Input::PicturesDropped(paths) => self.pictures_dropped(paths),
+            Input::PicturesRead(source, gathered) => self.pictures_read(&source, gathered),
+            Input::PictureMeasured(digest, size) => self.picture_measured(digest, size),
+            Input::SeeingModel(name) => self.seeing_model_found(name),
             Input::Edited(text) => {
                 self.composer.revise(&text);
                 self.keep_unsent();
@@ -246,7 +258,7 @@ impl Chat {
     /// How long to wait before sending a `Tick`. An idle chat needs none.
     pub fn wake_after(&self) -> Option<Duration> {
         let for_screen = match self.armed {
-            _ if self.job.is_some() => Some(SPINNER_STEP),
+            _ if self.is_working() => Some(SPINNER_STEP),
             Some((DoublePress::Interrupt, until)) => Some(until.saturating_sub(self.now)),
             _ => None,
         };
@@ -264,6 +276,7 @@ impl Chat {
         }
         self.drop_unmentioned(None);
         self.watch_summary();
+        self.measure_pictures();
         self.keep_unsent_if_due();
         self.read_ahead_if_due();
         if let Some(model) = &self.model {
@@ -277,8 +290,13 @@ impl Chat {
         std::mem::take(&mut self.effects)
     }
 
+    /// Whether there is work that Esc would stop.
+    fn is_working(&self) -> bool {
+        self.job.is_some() || !self.incoming.is_empty()
+    }
+
     fn is_busy(&self) -> bool {
-        self.job.is_some() || matches!(self.focus, Focus::Ask(_) | Focus::Resume(_) | Focus::Compare(_))
+        self.is_working() || matches!(self.focus, Focus::Ask(_) | Focus::Resume(_) | Focus::Compare(_))
     }
 
     fn work(&mut self, event: Event) {
@@ -293,6 +311,9 @@ impl Chat {
     }
 
     fn stop(&mut self) {
+        if self.job.is_none() {
+            self.incoming.clear();
+        }
         self.effects.push(Effect::Cancel);
         self.is_stopping = true;
         self.return_to_composer(None);
@@ -324,6 +345,8 @@ impl Chat {
     /// Puts `first` and the queue back in the composer, ahead of the draft.
     fn return_to_composer(&mut self, first: Option<&str>) {
         let mut parts: Vec<String> = first.map(str::to_owned).into_iter().chain(self.queue.drain(..)).collect();
+        // A message of pictures alone has no text.
+        parts.retain(|part| !part.is_empty());
         if !parts.is_empty() {
             parts.extend((!self.composer.is_empty()).then(|| self.composer.text().to_owned()));
             self.set_draft(&parts.join("\n"));

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use sconce_protocol::{Code, Event, Message, Outcome, Role, Unread, UnsentMessage};
+use sconce_protocol::{Code, Event, Message, Outcome, Progress, Role, Stage, Unread, UnsentMessage};
 use sconce_session::{Id, ReplyRequest, Settings, Turn};
 
 use super::Chat;
+use super::attaching::Identity;
 use super::focus::Focus;
+use super::seeing::has_pictures;
 use super::unsent::outline;
 use crate::format::{self, plural};
 use crate::{Effect, Time};
@@ -43,6 +45,8 @@ pub(super) struct ReadAhead {
     /// Whether the present conversation and draft are to be left alone, because their reply was stopped or has failed.
     is_held: bool,
     unread: Option<Unread>,
+    /// How far the vision tower is, while it works.
+    pictures: Option<Progress>,
     /// When the running request was sent, until its first count comes.
     sent_at: Option<Time>,
     /// How long that count took.
@@ -78,7 +82,7 @@ struct Surroundings {
     conversation: Id,
     parent: Option<Id>,
     settings: Settings,
-    attachments: Vec<(String, usize)>,
+    attachments: Vec<Identity>,
     is_on: bool,
 }
 
@@ -99,6 +103,9 @@ impl ReadAhead {
 
     /// The status line's words for a long prompt, as `1,512 tokens unread, about 11 s`.
     pub fn status(&self) -> Option<String> {
+        if let Some(progress) = self.pictures {
+            return Some(format!("reading pictures {}", format::percent(progress)));
+        }
         let is_long = |it: &Unread| it.tokens >= LONG_TOKENS || it.time.is_some_and(|time| time >= LONG_TIME);
         let Unread { tokens, time } = self.unread.filter(is_long)?;
         let time = match time.map(|time| time.as_secs_f64().round() as u64) {
@@ -197,7 +204,7 @@ impl Chat {
                 }
             }
             Event::Finished(outcome) => {
-                state.is_running = false;
+                (state.is_running, state.pictures) = (false, None);
                 match (outcome, &mut state.told) {
                     (Outcome::Failed | Outcome::Overflowed, _) => state.unread = None,
                     (Outcome::CacheSpared, Some(told)) => told.was_spared = true,
@@ -210,7 +217,10 @@ impl Chat {
                     _ => {}
                 }
             }
-            Event::Progress(_) | Event::Reasoning(_) | Event::Text(_) | Event::Token(_) => {}
+            Event::Progress(progress) => {
+                state.pictures = Some(progress).filter(|it| it.stage == Stage::ReadingPictures && it.done < it.total);
+            }
+            Event::Reasoning(_) | Event::Text(_) | Event::Token(_) => {}
         }
     }
 
@@ -235,15 +245,22 @@ impl Chat {
         if bytes / MOST_BYTES_PER_TOKEN > self.model.as_ref()?.report.context {
             return None;
         }
+        let has_pictures = has_pictures(&self.attachments);
+        // Such a message is never sent to this model.
+        if has_pictures && self.is_blind() {
+            return None;
+        }
         let has_text = |turn: &Turn| !turn.message.content.is_empty() || !turn.message.reasoning_content.is_empty();
         // Until something is written, an unfinished reply keeps the KV cache that `/continue` needs.
-        let request = if bytes == 0 && self.editing.is_none() && self.unfinished_reply().is_ok_and(has_text) {
-            ReplyRequest::for_last_turn(conversation, &defaults)
-        } else {
-            let (message, attachments) = (Message::new(Role::User, draft), self.attachments.clone());
-            let turn = Turn { attachments, ..Turn::new(0, self.parent_of_draft(), message) };
-            ReplyRequest::for_unsent_turn(conversation, &turn, &defaults)
-        };
+        let mut request =
+            if bytes == 0 && !has_pictures && self.editing.is_none() && self.unfinished_reply().is_ok_and(has_text) {
+                ReplyRequest::for_last_turn(conversation, &defaults)
+            } else {
+                let (message, attachments) = (Message::new(Role::User, draft), self.attachments.clone());
+                let turn = Turn { attachments, ..Turn::new(0, self.parent_of_draft(), message) };
+                ReplyRequest::for_unsent_turn(conversation, &turn, &defaults)
+            };
+        self.leave_out_unseen(&mut request);
         let mut unsent = UnsentMessage::default();
         (unsent.messages, unsent.options) = (request.messages, request.options);
         unsent.options.keep_all = self.auto_compact && self.editing.is_none() && self.plan_compaction(false).is_some();

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, Progress, Role, Usage};
+use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, Progress, Role, Stage, Usage};
 use sconce_session::format::title;
 use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Settings, Turn, first_turn_seen};
 
+use super::seeing::has_pictures;
 use super::{Chat, Job};
 use crate::command::escape;
 use crate::pages::{LastReply, TokenCursor};
@@ -18,6 +19,7 @@ pub(super) struct Reply {
     id: Id,
     origin: Origin,
     pub progress: Option<Progress>,
+    has_read_prompt: bool,
     pub first_piece: Option<Time>,
     pieces: usize,
     pub is_reasoning: bool,
@@ -42,15 +44,18 @@ enum Origin {
     Continue(Box<ReplyMetadata>),
 }
 
+/// The text of a message, or the name of its first attachment if it has none.
+pub(super) fn gist(turn: &Turn) -> &str {
+    let first = turn.attachments.first().filter(|_| turn.message.content.is_empty());
+    first.map_or(&turn.message.content, |file| &file.name)
+}
+
 impl Chat {
     pub(super) fn send(&mut self, text: String) -> Result<(), String> {
         self.require_model()?;
         self.require_room(text.len())?;
         let parent = self.parent_of_draft();
         let (editing, head) = (self.editing.take(), self.transcript.header().head);
-        if self.lacks_title(parent) {
-            self.transcript.header_mut().title = title(&text);
-        }
         if self.transcript.conversation().is_empty() {
             let system = self.model.as_ref().and_then(|model| model.info.defaults.system.clone());
             self.transcript.header_mut().model_system = Some(system.unwrap_or_default());
@@ -59,7 +64,11 @@ impl Chat {
         let attachments = self.attachments.drain(..).map(|file| Attachment { is_fresh: false, ..file }).collect();
         self.mentions_sent();
         let message = Message::new(Role::User, text);
-        self.transcript.add_turn(Turn { attachments, ..Turn::new(question, parent, message) });
+        let turn = Turn { attachments, ..Turn::new(question, parent, message) };
+        if self.lacks_title(parent) {
+            self.transcript.header_mut().title = title(gist(&turn));
+        }
+        self.transcript.add_turn(turn);
         self.save(Some(question));
         self.answer(question, Origin::Message { question, head, editing });
         Ok(())
@@ -69,7 +78,7 @@ impl Chat {
     fn lacks_title(&self, parent: Option<Id>) -> bool {
         let conversation = self.transcript.conversation();
         let mut firsts = conversation.versions_after(None).iter().filter_map(|id| conversation.get(*id));
-        let gave_title = |turn: &Turn| turn.undone && title(&turn.message.content) == conversation.header.title;
+        let gave_title = |turn: &Turn| turn.undone && title(gist(turn)) == conversation.header.title;
         conversation.header.title.is_empty() || parent.is_none() && firsts.any(gave_title)
     }
 
@@ -82,7 +91,10 @@ impl Chat {
     pub(super) fn retry(&mut self) -> Result<(), String> {
         let question = self.last_message().ok_or("There is nothing to answer again yet.")?;
         self.require_model()?;
-        self.answer(question, Origin::Retry { head: self.transcript.header().head });
+        match self.projector_load().filter(|_| has_pictures(self.attachments_of(Some(question)))) {
+            Some(load) => self.load(load.then_retrying()),
+            None => self.answer(question, Origin::Retry { head: self.transcript.header().head }),
+        }
         Ok(())
     }
 
@@ -187,6 +199,7 @@ impl Chat {
             id,
             origin,
             progress: None,
+            has_read_prompt: false,
             first_piece: None,
             pieces: 0,
             is_reasoning: false,
@@ -201,6 +214,7 @@ impl Chat {
     /// Asks the model for the reply. If `may_compact`, old turns are summarized first if they would be dropped.
     pub(super) fn send_request(&mut self, mut reply: Box<Reply>, may_compact: bool) {
         let mut request = ReplyRequest::for_last_turn(self.transcript.conversation(), &self.model_defaults());
+        self.leave_out_unseen(&mut request);
         request.options.token_probabilities = true;
         request.options.keep_all = may_compact && self.auto_compact && self.plan_compaction(true).is_some();
         if !request.options.continue_last {
@@ -219,7 +233,10 @@ impl Chat {
 
     pub(super) fn reply_event(&mut self, mut reply: Box<Reply>, event: Event) {
         match event {
-            Event::Progress(progress) => reply.progress = Some(progress),
+            Event::Progress(progress) => {
+                reply.has_read_prompt |= progress.stage == Stage::ReadingPrompt && progress.done > 0;
+                reply.progress = Some(progress);
+            }
             Event::Unread(_) => {}
             Event::Token(token) => reply.record.tokens.push(token),
             Event::Reasoning(text) => self.append(&mut reply, &text, true),
@@ -311,7 +328,7 @@ impl Chat {
         self.transcript.mark_view();
         self.compacted_at.take_if(|_| usage.is_some());
         // Until the model has read some of this conversation, its cache holds another, which may have been deleted.
-        let has_read = reply.tokens() > 0 || reply.progress.is_some_and(|progress| progress.done > 0);
+        let has_read = reply.tokens() > 0 || reply.has_read_prompt;
         self.cache_changed |= has_read && self.has_local_model();
         self.last_reply = usage.map(|usage| LastReply { usage, ..reply.record });
         if matches!(reason, FinishReason::Cancelled | FinishReason::Error) {

@@ -9,6 +9,7 @@ use super::attaching::Attaching;
 use super::loading::Load;
 use super::replying::Reply;
 use super::{Chat, DoublePress, Job, SPINNER_STEP};
+use crate::PictureSource;
 use crate::format::{self, bytes, count, dotted, plural};
 use crate::keymap::Action;
 use crate::text::{Row, Span, fit, spread};
@@ -30,19 +31,11 @@ impl Activity {
 
 impl Chat {
     pub(super) fn activity_row(&self, width: usize) -> Option<Row> {
-        let Activity(doing, progress, figures) = match self.job.as_ref()? {
-            Job::Load(load) => self.loading(load),
-            Job::Reply(reply) => self.replying(reply),
-            Job::Compact(job) => Activity("summarizing".to_owned(), job.progress, String::new()),
-            Job::Attach(Attaching::Command(command)) => {
-                Activity("running".to_owned(), None, command.chars().take(width / 2).collect())
-            }
-            Job::Attach(_) | Job::Reread | Job::Persona => Activity::plain("reading"),
-            Job::Count(_) => Activity::plain("counting tokens"),
-            Job::Open => Activity::plain("opening"),
-            Job::Export => Activity::plain("exporting"),
-            Job::Delete(_) => Activity::plain("deleting"),
-            Job::Stop => Activity::plain("stopping"),
+        let Activity(doing, progress, figures) = match (&self.job, self.incoming.front()) {
+            (Some(job), _) => self.activity(job, width),
+            (None, Some(PictureSource::Clipboard)) => Activity::plain("reading the clipboard"),
+            (None, Some(PictureSource::Files(_))) => Activity::plain("reading"),
+            (None, None) => return None,
         };
         let theme = self.transcript.theme();
         let (accent, muted) = (theme.style(ColorRole::Accent), theme.style(ColorRole::Muted));
@@ -57,6 +50,24 @@ impl Chat {
             spans.splice(2..2, [Span::new(done, accent), Span::new(left + " ", theme.style(ColorRole::Border))]);
         }
         Some(spread(&spans, &[hint], width))
+    }
+
+    fn activity(&self, job: &Job, width: usize) -> Activity {
+        match job {
+            Job::Load(load) => self.loading(load),
+            Job::Reply(reply) => self.replying(reply),
+            Job::Compact(job) => Activity("summarizing".to_owned(), job.progress, String::new()),
+            Job::Attach(Attaching::Command(command)) => {
+                Activity("running".to_owned(), None, command.chars().take(width / 2).collect())
+            }
+            Job::Attach(_) | Job::Reread | Job::Persona => Activity::plain("reading"),
+            Job::Count(_) => Activity::plain("counting tokens"),
+            Job::FindSeeingModel => Activity::plain("looking for a model that can see"),
+            Job::Open => Activity::plain("opening"),
+            Job::Export => Activity::plain("exporting"),
+            Job::Delete(_) => Activity::plain("deleting"),
+            Job::Stop => Activity::plain("stopping"),
+        }
     }
 
     fn loading(&self, load: &Load) -> Activity {
@@ -89,6 +100,12 @@ impl Chat {
                 let time = self.now.saturating_sub(first);
                 let figures = dotted([format!("{} s", time.as_secs()), plural(reply.tokens(), "token")]);
                 Activity(if reply.is_reasoning { "reasoning" } else { "answering" }.to_owned(), None, figures)
+            }
+            (None, Some(progress)) if progress.stage == Stage::ReadingPictures => {
+                Activity("reading pictures".to_owned(), Some(progress), format::percent(progress))
+            }
+            (None, Some(progress)) if progress.stage != Stage::ReadingPrompt => {
+                Activity("loading the vision tower".to_owned(), Some(progress), String::new())
             }
             (None, Some(progress)) => {
                 let (done, total) = (count(progress.done as usize), count(progress.total as usize));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sconce_session::Attachment;
 
-use super::attaching::{Attaching, identity};
+use super::attaching::{Attaching, Identity, identity};
 use super::focus::{Focus, Question};
 use super::{Chat, Job};
 use crate::{Effect, Time};
@@ -16,7 +16,7 @@ const KEEP_AFTER: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub(super) struct SavedDraft {
     text: String,
-    attachments: Vec<(String, usize)>,
+    attachments: Vec<Identity>,
     /// How many lines were waiting their turn.
     waiting: usize,
     /// When the draft may first have changed since it was saved.
@@ -38,9 +38,9 @@ impl SavedDraft {
     }
 }
 
-/// The name and size of each attachment, which is enough to notice a change without comparing megabytes of text at
+/// The identity of each attachment, which is enough to notice a change without comparing megabytes of text at
 /// every key.
-pub(super) fn outline(attachments: &[Attachment]) -> Vec<(String, usize)> {
+pub(super) fn outline(attachments: &[Attachment]) -> Vec<Identity> {
     attachments.iter().map(identity).collect()
 }
 
@@ -70,7 +70,12 @@ impl Chat {
             self.effects.push(Effect::KeepAttachments(self.attachments.clone()));
         }
         let shown = self.composer.typed();
-        let text = self.waiting_lines().chain(self.prompts.unsent(&shown)).collect::<Vec<_>>().join("\n");
+        let text = self
+            .waiting_lines()
+            .filter(|line| !line.is_empty())
+            .chain(self.prompts.unsent(&shown))
+            .collect::<Vec<_>>()
+            .join("\n");
         if text != self.kept.text {
             self.effects.push(Effect::KeepDraft(text.clone()));
         }

@@ -4,6 +4,7 @@ use sconce_session::{Conversation, Header, Id, SavedConversation, Turn};
 
 use super::Chat;
 use super::focus::Focus;
+use super::replying::gist;
 use crate::pages::Comparison;
 
 const QUOTED_CHARACTERS: usize = 40;
@@ -94,7 +95,7 @@ impl Chat {
 }
 
 fn quote(turn: &Turn) -> String {
-    let mut words = turn.message.content.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    let mut words = gist(turn).split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
     let start: String = words.by_ref().take(QUOTED_CHARACTERS).collect();
     format!("“{}{}”", start.trim_end(), if words.next().is_some() { "…" } else { "" })
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use crossterm::event::{KeyCode, KeyEvent};
-use sconce_session::{Conversation, Id, Turn};
+use sconce_session::{Attachment, Conversation, Id, Turn};
 
 use super::{Page, moved};
 use crate::format::{self, dotted, plural};
@@ -60,7 +60,11 @@ impl Comparison {
         let texts = turns.map(|turn| {
             // The space at which a row breaks may hang over its width.
             let mut markdown = Markdown { theme, highlighter, width: half - 1, offset: 0, copy_labels: false };
-            markdown.render(turn.map_or("", |turn| &turn.message.content))
+            let mut rows = markdown.render(turn.map_or("", |turn| &turn.message.content));
+            let chips = Attachment::chips(turn.map_or(&[], |turn| &turn.attachments));
+            let chip = |chip| fit(&[Span::gap(2), Span::new(chip, theme.style(ColorRole::Code))], half - 1);
+            rows.extend(chips.into_iter().map(chip).map(Rc::new));
+            rows
         });
         let room = height - Page::FRAME_ROWS - HEAD_ROWS;
         let total = texts[0].len().max(texts[1].len());

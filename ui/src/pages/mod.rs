@@ -25,6 +25,7 @@ pub(crate) use self::picker::{Choice, Picker, verdict_span};
 pub(crate) use self::resume::Resume;
 pub(crate) use self::themes::themes;
 pub(crate) use self::tokens::TokenCursor;
+use crate::Placement;
 use crate::editor::Editor;
 use crate::text::{Row, Sheet, Span, fit};
 use crate::theme::{ColorRole, Theme};
@@ -54,7 +55,7 @@ impl Page {
     /// The rows around the body of a page with no field and no details.
     const FRAME_ROWS: usize = 4;
 
-    pub fn draw(self, frame: &mut Frame, theme: &Theme) {
+    pub fn draw(self, frame: &mut Frame, theme: &Theme) -> Vec<Placement> {
         let area = frame.area();
         let (width, height) = (usize::from(area.width), usize::from(area.height));
         let mut sheet = Sheet::new(width);
@@ -84,18 +85,20 @@ impl Page {
         let first = (self.focus + 1 + room / 4).saturating_sub(room).min(self.body.rows.len().saturating_sub(room));
         let body = self.body.rows.into_iter().skip(first).chain(std::iter::repeat_with(Default::default));
         sheet.rows.extend(body.take(room).chain(foot.rows));
-        paint(frame, area, &sheet, cursor);
+        paint(frame, area, &sheet, cursor)
     }
 }
 
-/// Paints a sheet into `area`. `cursor` is a column and a row of the sheet.
-pub(crate) fn paint(frame: &mut Frame, area: Rect, sheet: &Sheet, cursor: Option<(usize, usize)>) {
+/// Paints a sheet into `area`, and returns where its pictures go. `cursor` is a column and a row of the sheet.
+pub(crate) fn paint(frame: &mut Frame, area: Rect, sheet: &Sheet, cursor: Option<(usize, usize)>) -> Vec<Placement> {
+    let mut placements = Vec::new();
     for (line, row) in sheet.rows.iter().enumerate() {
-        row.paint(frame.buffer_mut(), area, line);
+        row.paint(frame.buffer_mut(), area, line, &mut placements);
     }
     if let Some((column, line)) = cursor.filter(|(_, line)| *line < usize::from(area.height)) {
         frame.set_cursor_position((area.x + (column as u16).min(area.width - 1), area.y + line as u16));
     }
+    placements
 }
 
 pub(crate) fn rule(theme: &Theme, width: usize) -> Row {

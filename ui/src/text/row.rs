@@ -8,6 +8,8 @@ use ratatui::style::Style;
 use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::UnicodeWidthStr;
 
+use crate::thumbnail::{Placement, Strip};
+
 /// The bytes of the source that a span shows. Selection, search, the cursor and resizing all go by them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Source {
@@ -66,6 +68,8 @@ pub(crate) struct Row {
     pub spans: Vec<Span>,
     /// The style that lies under the spans, across the whole width.
     pub fill: Style,
+    /// The parts of pictures that lie on this row.
+    pub strips: Vec<Strip>,
 }
 
 /// One grapheme of a row.
@@ -76,7 +80,7 @@ pub(crate) struct Cell {
 
 impl Row {
     pub fn new(spans: Vec<Span>) -> Self {
-        Self { spans, fill: Style::new() }
+        Self { spans, ..Self::default() }
     }
 
     pub fn filled(self, fill: Style) -> Self {
@@ -100,13 +104,16 @@ impl Row {
         })
     }
 
-    /// Paints line `line` of `area`, if it has one.
-    pub fn paint(&self, buffer: &mut Buffer, area: Rect, line: usize) {
+    /// Paints line `line` of `area`, if it has one, and adds its pictures to `placements`.
+    pub fn paint(&self, buffer: &mut Buffer, area: Rect, line: usize, placements: &mut Vec<Placement>) {
         let Some(area) = area.rows().nth(line) else { return };
         buffer.set_style(area, self.fill);
         let mut x = area.x;
         for span in &self.spans {
             x = buffer.set_stringn(x, area.y, &span.text, usize::from(area.right() - x), span.style).0;
+        }
+        for strip in &self.strips {
+            strip.place(area, placements);
         }
     }
 }

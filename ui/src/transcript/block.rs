@@ -14,6 +14,7 @@ use crate::keymap::{Action, Keymap};
 use crate::markdown::{Markdown, SettledLayout};
 use crate::text::{Highlighter, MARGIN, READABLE_WIDTH, Row, Sheet, Span, wrap};
 use crate::theme::{ColorRole, Theme};
+use crate::thumbnail;
 
 /// The rows of reasoning that show while it streams.
 const REASONING_TAIL: usize = 4;
@@ -23,6 +24,8 @@ const FOLDED_MESSAGE: usize = 8;
 /// A message with more bytes is folded too, even if it has few lines.
 const LONGEST_MESSAGE_BYTES: usize = 20_000;
 const FOLDED_MESSAGE_BYTES: usize = 1000;
+/// The most columns and rows of a thumbnail.
+const THUMBNAIL: (usize, usize) = (48, 10);
 
 #[derive(Debug)]
 pub(crate) enum Content {
@@ -58,6 +61,9 @@ pub(super) struct LayoutContext<'a> {
     pub conversation: &'a Conversation,
     pub theme: &'a Theme,
     pub keymap: &'a Keymap,
+    pub shows_thumbnails: bool,
+    /// The label of the loaded model, if it cannot see pictures.
+    pub blind_model: Option<&'a str>,
     pub highlighter: &'a mut Highlighter,
     /// The layout of the reply's settled part, while this block's reply streams.
     pub stream: Option<&'a mut SettledLayout>,
@@ -158,7 +164,11 @@ fn message(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: &Layo
     let muted = theme.style(ColorRole::Muted);
     let text = &turn.message.content;
     let (shown, hidden) = if layout_key.unfolded { (text.as_str(), None) } else { fold(text) };
-    sheet.text(Span::new("› ", theme.style(ColorRole::Accent).bold()), shown.trim_end(), Style::new());
+    let mut marker = Some(Span::new("› ", theme.style(ColorRole::Accent).bold()));
+    // In a message without text, the first chip takes the marker.
+    if let Some(marker) = marker.take_if(|_| !text.is_empty() || turn.attachments.is_empty()) {
+        sheet.text(marker, shown.trim_end(), Style::new());
+    }
     if let Some(hidden) = hidden {
         sheet.label(
             &[Span::new(format!("  ▸ {hidden}"), muted)],
@@ -166,10 +176,34 @@ fn message(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: &Layo
         );
     }
     for chip in Attachment::chips(&turn.attachments) {
-        sheet.label(&[Span::gap(2), Span::new(chip, theme.style(ColorRole::Code))], &[]);
+        let chip = Span::new(chip, theme.style(ColorRole::Code));
+        // A picture's chip ends in its tokens, which a narrow screen must not cut off.
+        for mut row in wrap(&[chip], sheet.width - MARGIN) {
+            row.spans.insert(0, marker.take().unwrap_or(Span::gap(MARGIN)));
+            sheet.push(row);
+        }
+    }
+    if context.shows_thumbnails {
+        for (index, line) in thumbnail::lay_out(&turn.attachments, sheet.width, THUMBNAIL).into_iter().enumerate() {
+            if index > 0 {
+                sheet.blank();
+            }
+            sheet.rows.extend(line.into_iter().map(Rc::new));
+        }
     }
     for row in &mut sheet.rows[first..] {
         Rc::make_mut(row).fill = theme.style(ColorRole::Surface);
+    }
+    let is_lost = turn.pictures().any(|picture| picture.file().is_none());
+    let unseen = match (context.blind_model, turn.pictures().count()) {
+        (Some(model), 1) => format!("{model} does not see this picture."),
+        (Some(model), 2..) => format!("{model} does not see these pictures."),
+        _ if is_lost => "The model does not see a lost picture. Attach its file again.".to_owned(),
+        _ => String::new(),
+    };
+    if !unseen.is_empty() {
+        let warning = theme.style(ColorRole::Warning);
+        sheet.label(&[Span::new("  ! ", warning.bold()), Span::new(unseen, warning)], &[]);
     }
     let marks = [
         version(turn, layout_key, context.conversation, context.keymap),
@@ -191,7 +225,7 @@ fn fold(text: &str) -> (&str, Option<String>) {
 }
 
 fn reply(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: LayoutContext) {
-    let LayoutContext { conversation, theme, keymap, highlighter, stream } = context;
+    let LayoutContext { conversation, theme, keymap, highlighter, stream, .. } = context;
     let fold_key = keymap.label(Action::Fold, false);
     let (source, offset) = source_of(turn);
     sheet.record(&source);

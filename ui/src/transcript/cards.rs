@@ -59,12 +59,14 @@ impl AttachedCard {
                 None => card.left_out.push((entry.reason, vec![entry.name])),
             }
         }
-        if files.is_empty() {
+        let has_remarks = !card.left_out.is_empty() || !card.warnings.is_empty();
+        // Pictures have their chips and thumbnails.
+        if files.is_empty() || !has_remarks && files.iter().all(|file| file.picture.is_some()) {
             return None;
         }
         if let [file] = files {
             let source = file.document.clone().or_else(|| file.ending.clone());
-            if source.is_none() && file.group.is_none() && card.left_out.is_empty() && card.warnings.is_empty() {
+            if source.is_none() && file.group.is_none() && !has_remarks {
                 return None;
             }
             card.title = dotted([file.label(), source.unwrap_or_default(), file.size()]);
@@ -76,11 +78,11 @@ impl AttachedCard {
             }
             return Some(card);
         }
-        let tokens: Option<usize> = files.iter().map(|file| file.tokens).sum();
+        let tokens: Option<usize> = files.iter().map(|file| file.counted_tokens()).sum();
         card.title = dotted([plural(files.len(), "file"), tokens.map(|it| plural(it, "token")).unwrap_or_default()]);
         let mut largest = files.to_vec();
-        largest.sort_by_key(|file| std::cmp::Reverse(file.tokens.unwrap_or(file.text.len())));
-        let entry = |file: &&Attachment| match file.tokens {
+        largest.sort_by_key(|file| std::cmp::Reverse(file.counted_tokens().unwrap_or(file.text.len())));
+        let entry = |file: &&Attachment| match file.counted_tokens() {
             Some(tokens) => format!("{} ({})", file.label(), count(tokens)),
             None => file.label(),
         };

@@ -19,10 +19,10 @@ pub(crate) use self::cards::{AttachedCard, SummaryCard};
 pub(crate) use self::find::Matches;
 use self::scroll::{Position, ScrolledView};
 use self::selection::Selection;
-use crate::Keymap;
 use crate::markdown::SettledLayout;
 use crate::text::{HighlightResult, Highlighter, Sheet};
 use crate::theme::{ColorRole, Theme};
+use crate::{Keymap, Placement};
 
 /// A layout takes many times the memory of its text, so it is dropped when this many blocks have followed it.
 const KEPT_LAYOUTS: usize = 100;
@@ -34,6 +34,9 @@ pub(crate) struct Transcript {
     theme: Theme,
     pub highlighter: Highlighter,
     pub keymap: Keymap,
+    pub shows_thumbnails: bool,
+    /// The label of the loaded model, if it cannot see pictures.
+    blind_model: Option<String>,
     /// The last turn that the model does not read, and why.
     boundary: Option<(Id, Boundary)>,
     /// The reply that is streaming.
@@ -78,6 +81,13 @@ impl Transcript {
     pub fn set_theme(&mut self, theme: Theme) {
         self.theme = theme;
         self.forget_layouts();
+    }
+
+    pub fn set_blind_model(&mut self, label: Option<String>) {
+        if label != self.blind_model {
+            self.blind_model = label;
+            self.forget_layouts();
+        }
     }
 
     pub fn highlighted(&mut self, done: HighlightResult) {
@@ -205,6 +215,7 @@ impl Transcript {
     /// The text that copying the block gives.
     pub fn text_of(&mut self, block: usize) -> String {
         match self.turn_at(block) {
+            Some(turn) if turn.message.content.is_empty() => turn.to_text().trim_end().to_owned(),
             Some(turn) => turn.message.content.clone(),
             None => self.sheet(block).source.trim_end().to_owned(),
         }
@@ -247,22 +258,31 @@ impl Transcript {
             conversation: &self.conversation,
             theme: &self.theme,
             keymap: &self.keymap,
+            shows_thumbnails: self.shows_thumbnails,
+            blind_model: self.blind_model.as_deref(),
             highlighter: &mut self.highlighter,
             stream: self.live.as_mut().filter(|(live, _)| Some(*live) == id).map(|(_, stream)| stream),
         };
         self.blocks[index].sheet(layout_key, context)
     }
 
-    /// Draws the visible rows. The `browsed` block is marked in a margin of its own.
-    pub fn draw(&mut self, buffer: &mut Buffer, whole: Rect, browsed: Option<usize>, matches: Option<&Matches>) {
+    /// Draws the visible rows, and returns where their pictures go. The `browsed` block is marked in a margin of its own.
+    pub fn draw(
+        &mut self,
+        buffer: &mut Buffer,
+        whole: Rect,
+        browsed: Option<usize>,
+        matches: Option<&Matches>,
+    ) -> Vec<Placement> {
+        let mut placements = Vec::new();
         let margin = if browsed.is_some() { 2 } else { 0 };
         let area = Rect { x: whole.x + margin, width: whole.width - margin, ..whole };
         self.resize(area);
         let accent = self.theme.style(ColorRole::Accent);
         for (line, (position, y)) in self.visible().into_iter().zip(area.y..).enumerate() {
             let row = self.sheet(position.block).rows[position.row].clone();
-            row.paint(buffer, area, line);
-            let is_gap = position.row == 0 && row.spans.is_empty();
+            row.paint(buffer, area, line, &mut placements);
+            let is_gap = position.row == 0 && row.spans.is_empty() && row.strips.is_empty();
             if browsed == Some(position.block) && !is_gap {
                 buffer.set_string(whole.x, y, "▌", accent);
             }
@@ -282,6 +302,7 @@ impl Transcript {
                 buffer.set_style(cells, style);
             }
         }
+        placements
     }
 
     #[cfg(test)]

@@ -145,7 +145,7 @@ impl Harness {
 
     fn buffer(&mut self) -> Buffer {
         let mut terminal = Terminal::new(TestBackend::new(self.size.0, self.size.1)).unwrap();
-        terminal.draw(|frame| self.chat.draw(frame)).unwrap().buffer.clone()
+        terminal.draw(|frame| _ = self.chat.draw(frame)).unwrap().buffer.clone()
     }
 
     fn lines(&mut self) -> Vec<String> {

@@ -10,7 +10,7 @@ use sconce_protocol::{Device, Diagnostic};
 use sconce_session::{ModelEntry, Place, Settings, Verdict};
 
 pub(crate) use self::rows::verdict_span;
-use self::rows::{columns, describe};
+use self::rows::{SEES, columns, describe};
 use super::{Page, field_row, list_row, list_step, moved};
 use crate::cards::{self, LoadedModel};
 use crate::command::unquoted;
@@ -19,6 +19,8 @@ use crate::format::{bytes, count, dotted};
 use crate::text::{Sheet, Span};
 use crate::theme::{ColorRole, Theme};
 
+/// The words of a filter that find the models that can see.
+const SEEING_WORDS: [&str; 3] = ["sees", "vision", "pictures"];
 const DETAIL_ROWS: usize = 4;
 /// The widest that the welcome's lines get.
 const WELCOME_WIDTH: usize = 100;
@@ -171,7 +173,7 @@ impl Picker {
         let wanted = typed.to_lowercase();
         let matches = |entry: &&ModelEntry| {
             let text = format!("{} {} {}", entry.name, entry.format, entry.origin).to_lowercase();
-            wanted.split_whitespace().all(|word| text.contains(word))
+            wanted.split_whitespace().all(|word| text.contains(word) || entry.sees && SEEING_WORDS.contains(&word))
         };
         let mut found: Vec<&ModelEntry> = self.models.iter().flatten().filter(matches).collect();
         let offered = self.offered();
@@ -314,7 +316,8 @@ impl Picker {
         };
         let all =
             self.models.iter().flatten().chain(self.variants.iter().flat_map(|(_, found)| found.iter().flatten()));
-        let longest = all.map(|entry| Span::new(label(entry), Style::new()).width()).max().unwrap_or(0);
+        let marked = |entry: &ModelEntry| label(entry) + if entry.sees { SEES } else { "" };
+        let longest = all.map(|entry| Span::new(marked(entry), Style::new()).width()).max().unwrap_or(0);
         let starts_with_offer = self.offered().is_some();
         let mut section = None;
         let mut focus = 0;

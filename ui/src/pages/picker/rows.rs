@@ -19,6 +19,9 @@ const ABOUT_WIDTH: usize = 40;
 /// The widest that names get on a wide screen, where one long path would push all the other columns away.
 const NAME_WIDTH: usize = 60;
 
+/// The mark after the name of a model that can see. Its details explain the mark.
+pub const SEES: &str = " ◉";
+
 /// The columns of a model's row. A narrow screen keeps only the name, the size, the verdict and the speed, and a wide
 /// one adds a sentence about the model.
 pub fn columns(theme: &Theme, entry: &ModelEntry, label: &str, longest: usize, width: usize) -> Vec<Span> {
@@ -33,7 +36,11 @@ pub fn columns(theme: &Theme, entry: &ModelEntry, label: &str, longest: usize, w
     let left = width.saturating_sub(2 + rest.iter().map(Span::width).sum::<usize>());
     let room = left.saturating_sub(OUTLOOK_WIDTH).max(14);
     let name_width = longest.clamp(20, NAME_WIDTH).min(room);
-    let mut spans = column(Span::new(shortened(label, name_width), Style::new()), name_width);
+    let mark = Span::new(if entry.sees { SEES } else { "" }, theme.style(ColorRole::Accent));
+    let label_width = name_width - mark.width();
+    let mut spans = column(Span::new(shortened(label, label_width), Style::new()), label_width);
+    // The mark goes between the name and its padding.
+    spans.insert(spans.len() - 1, mark);
     match entry.place {
         Place::Server => spans.extend([Span::gap(2), Span::new(&entry.origin, muted)]),
         Place::Problem => {
@@ -99,6 +106,7 @@ pub fn describe(sheet: &mut Sheet, theme: &Theme, entry: &ModelEntry, recommende
         let reasons = if report.reasons { "reasons" } else { "" }.to_owned();
         facts = vec![cards::shape(report), reasons, format!("context up to {}", count(report.context_limit))];
     }
+    facts.extend(entry.sees.then(|| format!("{} sees pictures", SEES.trim())));
     facts.retain(|fact| !fact.is_empty());
     let facts: String = facts.iter().map(|fact| format!(" · {fact}")).collect();
     sheet.styled(Span::default(), &[Span::new(&entry.name, Style::new().bold()), Span::new(facts, muted)]);

@@ -32,7 +32,7 @@ impl EventLoop {
             }
             Effect::Quantize { name, format, settings } => self.work.quantize(&name, &format, settings),
             Effect::FetchProjector { name, settings, download } => self.work.fetch_projector(name, settings, download),
-            Effect::FindSeeingModel(settings) => self.work.find_seeing_model(&settings),
+            Effect::FindSeeingModel => self.work.find_seeing_model(),
             Effect::MeasurePicture(picture, detail) => self.work.measure(picture, detail),
             Effect::Request(request) => self.work.request(request),
             Effect::ReadAhead(unsent) => self.work.read_ahead(*unsent),

@@ -17,6 +17,7 @@ mod interference;
 mod jobs;
 mod models;
 mod picker;
+mod pictures;
 mod read_ahead;
 mod released;
 mod rendering;

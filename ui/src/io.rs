@@ -173,7 +173,7 @@ pub enum Effect {
         download: bool,
     },
     /// Finds a model that can see pictures.
-    FindSeeingModel(Settings),
+    FindSeeingModel,
     /// Asks what the loaded model would be given of a picture. The chat does not wait for the answer.
     MeasurePicture(Picture, PictureDetail),
     /// Runs a request. It ends in `Work` with `Finished`. The chat runs one load or request at a time.

@@ -50,6 +50,11 @@ impl Work {
         });
     }
 
+    pub fn find_seeing_model(&mut self) {
+        let catalogue = self.catalogue();
+        self.in_background(move || Input::SeeingModel(catalogue.model_that_sees().map(|model| model.name)));
+    }
+
     /// Takes a remembered path off the list of models.
     pub fn forget_model(&self, path: String) {
         self.recorder.forget(path);

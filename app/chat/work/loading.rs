@@ -45,13 +45,40 @@ impl Work {
         let Some(id) = model.missing().cloned() else {
             return self.start_load(model, options);
         };
-        let control = self.control.clone();
+        self.download(id.to_string(), move |control, results| {
+            fetch(model, &id, catalogue.active_share(&id), options, download, control, results)
+        });
+    }
+
+    /// Downloads the `mmproj` file of the model `name` and loads the model again, or without `download` offers to.
+    pub fn fetch_projector(&mut self, name: String, settings: Settings, download: bool) {
+        self.control = Control::default();
+        let model = self.catalogue().resolve(&name);
+        self.download(name.clone(), move |control, results| {
+            let emit = |event| results.input(Input::Work(event));
+            let plan = hub::plan_projector(&model?.path().unwrap_or_default(), control, &emit)?;
+            if download {
+                plan.download(control, &emit)?;
+                return Ok(TaskResult::ProjectorDownloaded(name, Box::new(settings)));
+            }
+            let (format, bytes) = (plan.format(), Some(plan.missing_bytes()));
+            let offer = ModelEntry { name: plan.id().to_string(), format, bytes, ..ModelEntry::default() };
+            Ok(TaskResult::Input(Input::Offer(Box::new(offer))))
+        });
+    }
+
+    /// Runs a task that asks the Hub about `subject`, under the present control.
+    fn download(
+        &self,
+        subject: String,
+        task: impl FnOnce(&Control, &ResultSender) -> Result<TaskResult, Abort> + Send + 'static,
+    ) {
+        let (control, results) = (self.control.clone(), ResultSender(self.sender.clone()));
         spawn_blocking(move || {
-            let fetch = || fetch(model, &id, catalogue.active_share(&id), options, download, &control, &results);
             let hint = "This is a bug in sconce; please report it.";
             let panicked =
-                |_| Err(Diagnostic::new(Code::InternalError, id.to_string(), "The download panicked.", hint).into());
-            match catch_unwind(AssertUnwindSafe(fetch)).unwrap_or_else(panicked) {
+                |_| Err(Diagnostic::new(Code::InternalError, subject, "The download panicked.", hint).into());
+            match catch_unwind(AssertUnwindSafe(|| task(&control, &results))).unwrap_or_else(panicked) {
                 Ok(arrival) => results.send(arrival),
                 Err(abort) => results.abort(abort),
             }

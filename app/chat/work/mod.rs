@@ -123,7 +123,10 @@ impl Work {
     fn on_result(&mut self, arrival: TaskResult) -> Option<Input> {
         match arrival {
             // Esc may have come just as a step was done.
-            TaskResult::Input(Input::Offer(_)) | TaskResult::Downloaded(..) | TaskResult::Quantized(..)
+            TaskResult::Input(Input::Offer(_))
+            | TaskResult::Downloaded(..)
+            | TaskResult::ProjectorDownloaded(..)
+            | TaskResult::Quantized(..)
                 if self.control.is_cancelled() =>
             {
                 Some(Input::Work(Event::Finished(Outcome::Cancelled)))
@@ -133,6 +136,10 @@ impl Work {
                 // Other programs have come and gone during the download.
                 options.memory_free = memory::free();
                 self.start_load(*model, options);
+                None
+            }
+            TaskResult::ProjectorDownloaded(name, settings) => {
+                self.load(&name, &settings, None, false);
                 None
             }
             TaskResult::Quantized(path, settings) => {

@@ -225,7 +225,7 @@ impl Chat {
         let theme = self.transcript.theme();
         let text = match question {
             Question::Download(entry, load) if load.for_projector => {
-                format!("To see pictures, {} needs {}. Download it?", load.info.label, entry.name)
+                format!("To see pictures, {} needs its mmproj file. Download it from {}?", load.info.label, entry.name)
             }
             Question::Switch { problem, name } => format!("{problem} Switch to {name}, which can?"),
             Question::Download(entry, _) => format!("Download {}?", entry.name),

@@ -50,8 +50,8 @@ impl Load {
         Self { restore_cache: true, ..self }
     }
 
-    pub fn with_projector(self) -> Self {
-        Self { for_projector: true, ..self }
+    pub fn for_projector(info: ModelInfo, settings: Settings) -> Self {
+        Self { info, settings, for_projector: true, ..Self::default() }
     }
 
     pub fn then_retrying(self) -> Self {

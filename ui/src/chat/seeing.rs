@@ -147,7 +147,7 @@ impl Chat {
     /// The load that would get the model its `mmproj` file, if it lacks only that to see.
     pub(super) fn projector_load(&self) -> Option<Load> {
         let model = self.model.as_ref().filter(|model| model.report.vision == Vision::NeedsProjector)?;
-        Some(Load::new(model.info.name.clone(), self.transcript.header().settings.clone()).with_projector())
+        Some(Load::for_projector(model.info.clone(), self.transcript.header().settings.clone()))
     }
 
     /// Holds a message back while the user is offered a way to have its pictures seen.
@@ -160,7 +160,7 @@ impl Chat {
     }
 
     pub(super) fn find_seeing_model(&mut self) {
-        self.effects.push(Effect::FindSeeingModel(self.transcript.header().settings.clone()));
+        self.effects.push(Effect::FindSeeingModel);
         self.job = Some(Job::FindSeeingModel);
     }
 

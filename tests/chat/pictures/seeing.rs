@@ -1,0 +1,70 @@
+//! Pictures with local models: those that see, those that do not, and those that lack their `mmproj` file.
+
+use std::path::Path;
+
+use super::{BLUE, RED, WAITING, png, with_pictures};
+use crate::support::pty::{ENTER, ESC, IDLE};
+use crate::support::{Sandbox, smolvlm};
+use crate::{assemble, open};
+
+/// A sandbox whose catalogue has the tiny models `eyes`, which sees, and `blind`.
+fn with_models() -> Sandbox {
+    let (sandbox, _server) = with_pictures();
+    let mut catalogue = String::new();
+    for (name, case) in [("eyes", assemble::vision_case("idefics3")), ("blind", "qwen3".to_owned())] {
+        let path = assemble::assemble(&case, &sandbox.path(name));
+        catalogue += &format!("[models.{name}]\nsource = {path:?}\nmax_tokens = 2\nthreads = 1\n");
+    }
+    sandbox.write("sconce/models.toml", catalogue);
+    sandbox
+}
+
+#[test]
+fn a_chip_follows_the_detail_and_the_model() {
+    let sandbox = with_models();
+    let mut chat = open(&sandbox, &["eyes"]);
+    // The case's processor scales the longer side to 96, and then rounds up to tiles of 32. Each of the 6 tiles and the
+    // overview take 2 markers and 4 rows. Two line breaks, a third that joins the second, and a last marker are added.
+    let normal = "[wide.png · 200×100 seen as 96×64 · 45 tokens]";
+    chat.resize_and_wait(80, 40).see("sees pictures").run("/attach wide.png").see(normal).run("Hi").see(normal);
+    chat.run("/set picture-detail low").see("seen as 32×32 · 7 tokens]");
+    chat.run("/model blind").see("It does not see 1 picture of this conversation: wide.png.");
+    chat.see("[wide.png · 200×100]").see("blind does not see this picture.").run("More").see_no("error");
+    chat.run("/model eyes").see("seen as 32×32").see_no("does not see this");
+}
+
+#[test]
+fn a_model_that_cannot_see_keeps_the_message_and_offers_one_that_can() {
+    let sandbox = with_models();
+    let mut chat = open(&sandbox, &["blind"]);
+    chat.run("/attach wide.png").see("! blind cannot see pictures.").send("What?");
+    chat.see("blind cannot see pictures. Switch to eyes, which can?").press(ESC).see("[wide.png");
+    assert!(chat.composer().ends_with("› What?") && !chat.shows("tok/s"));
+    chat.press(ENTER).see("Switch to eyes").press(ENTER).see("Cut by max-tokens").see("eyes · cpu").see(IDLE);
+
+    chat.send("/model").see("eyes (loaded) ◉").see("blind").press("vision").see_no("blind").see("◉ sees pictures");
+}
+
+#[test]
+fn pictures_that_do_not_fit_say_so_when_they_are_dropped() {
+    let sandbox = with_models();
+    let mut chat = open(&sandbox, &["eyes", "--context", "64"]);
+    let file = sandbox.write("square.png", png(50, 50, [RED, BLUE]));
+    chat.paste(file.to_str().unwrap()).see("/set picture-detail low").see(WAITING);
+}
+
+/// The photograph's pixels lie on their side, and its EXIF data turns them upright.
+#[test]
+fn smolvlm_reads_a_screenshot_and_a_turned_photograph_and_esc_stops_its_tower() {
+    let sandbox = Sandbox::new();
+    let file =
+        |name| Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/chat/pictures").join(name).display().to_string();
+    let mut chat = open(&sandbox, &[smolvlm().to_str().unwrap(), "--threads", "1"]);
+    chat.run("/set temperature 0").run("/set max-tokens 20").run("/set read-ahead off");
+    chat.paste(&file("screenshot.png")).see("tokens]").press(ENTER).see("reading pictures").press(ESC).see("stopped");
+    chat.run("/set picture-detail low");
+    for (name, word) in [("screenshot.png", "pelican"), ("photograph.jpg", "bakery")] {
+        chat.run("/new").paste(&file(name)).see("tokens]").run("What is the large word in this picture?");
+        assert!(chat.screen().to_lowercase().contains(word), "{}", chat.screen());
+    }
+}

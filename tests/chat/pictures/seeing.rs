@@ -24,7 +24,7 @@ fn a_chip_follows_the_detail_and_the_model() {
     let sandbox = with_models();
     let mut chat = open(&sandbox, &["eyes"]);
     // The case's processor scales the longer side to 96, and then rounds up to tiles of 32. Each of the 6 tiles and the
-    // overview take 2 markers and 4 rows. Two line breaks, a third that joins the second, and a last marker are added.
+    // overview take 2 markers and 4 rows. One token of line breaks follows each row of tiles, and one marker the overview.
     let normal = "[wide.png · 200×100 seen as 96×64 · 45 tokens]";
     chat.resize_and_wait(80, 40).see("sees pictures").run("/attach wide.png").see(normal).run("Hi").see(normal);
     chat.run("/set picture-detail low").see("seen as 32×32 · 7 tokens]");

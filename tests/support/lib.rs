@@ -37,17 +37,24 @@ pub fn program() -> &'static str {
 /// The folder of the real SmolLM2-135M-Instruct in the user's Hugging Face cache, downloaded if it is not there.
 pub fn smollm2() -> PathBuf {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| published("HuggingFaceTB/SmolLM2-135M-Instruct")).clone()
+}
+
+/// The folder of the real SmolVLM-256M-Instruct, likewise.
+pub fn smolvlm() -> PathBuf {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| published("HuggingFaceTB/SmolVLM-256M-Instruct")).clone()
+}
+
+fn published(id: &str) -> PathBuf {
     let pull = |offline: &str| {
         let home = Sandbox::new();
         let mut command = Command::new(program());
-        command.args(["pull", "HuggingFaceTB/SmolLM2-135M-Instruct"]);
+        command.args(["pull", id]);
         Finished::from(command.env("SCONCE_HOME", home.home()).env("HF_HUB_OFFLINE", offline).output().unwrap())
     };
-    let folder = FOLDER.get_or_init(|| {
-        let cached = Some(pull("1")).filter(|run| run.status == 0 && has_tokenizer(run.stdout.trim_end()));
-        cached.unwrap_or_else(|| pull("0")).expect(0).stdout.trim_end().into()
-    });
-    folder.clone()
+    let cached = Some(pull("1")).filter(|run| run.status == 0 && has_tokenizer(run.stdout.trim_end()));
+    cached.unwrap_or_else(|| pull("0")).expect(0).stdout.trim_end().into()
 }
 
 fn has_tokenizer(folder: &str) -> bool {

@@ -57,16 +57,8 @@ pub(crate) fn load_report(sheet: &mut Sheet, theme: &Theme, model: &LoadedModel)
     let headline = [Span::new(verb, Style::new()), name, Span::new(facts, muted)];
     sheet.styled(Span::new("● ", theme.style(ColorRole::Success)), &headline);
     sheet.text(Span::gap(2), &resources, muted);
-    let vision = match report.vision {
-        _ if model.info.server.is_some() => None,
-        Vision::Ready { bytes: size } => {
-            Some(format!("sees pictures, with {} more from the first one on", bytes(size)))
-        }
-        Vision::NeedsProjector => Some("sees pictures once it has its mmproj file".to_owned()),
-        _ => None,
-    };
-    if let Some(vision) = vision {
-        sheet.text(Span::gap(2), &vision, muted);
+    if model.info.server.is_none() && report.vision != Vision::None {
+        sheet.text(Span::gap(2), &format!("sees pictures: {}", format::vision(report)), muted);
     }
     if let Some(adapter) = format::adapter(report) {
         sheet.text(Span::gap(2), &format!("adapter: {adapter}"), muted);

@@ -1,9 +1,14 @@
 //! Spells times, rates and bars for the screen. The spellings that the commands share come from the session layer.
 
+use std::ffi::OsStr;
+use std::path::Path;
 use std::time::Duration;
 
 use sconce_protocol::{FinishReason, Progress, Usage};
-pub(crate) use sconce_session::format::{adapter, bytes, count, device, division, dotted, on_cpu, plural, sampling};
+use sconce_session::Attachment;
+pub(crate) use sconce_session::format::{
+    adapter, bytes, count, device, division, dotted, on_cpu, plural, sampling, vision,
+};
 
 pub(crate) fn duration(duration: Duration) -> String {
     match duration.as_secs() {
@@ -13,6 +18,21 @@ pub(crate) fn duration(duration: Duration) -> String {
         seconds @ 60..3600 => format!("{} min {} s", seconds / 60, seconds % 60),
         seconds => format!("{} h {} min", seconds / 3600, seconds % 3600 / 60),
     }
+}
+
+/// A picture's name without its folders, which for a dropped screenshot would fill the line. Any other name is whole.
+pub(crate) fn short_name(file: &Attachment) -> &str {
+    let name = Path::new(&file.name).file_name().and_then(OsStr::to_str);
+    name.filter(|_| file.picture.is_some()).unwrap_or(&file.name)
+}
+
+/// The chips of attachments, in which pictures have their short names.
+pub(crate) fn chips(files: &[Attachment]) -> Vec<String> {
+    let chip = |group: &[Attachment]| match group {
+        [file] if file.picture.is_some() => format!("[{} · {}]", short_name(file), file.size()),
+        _ => Attachment::chips(group).concat(),
+    };
+    files.chunk_by(Attachment::is_grouped_with).map(chip).collect()
 }
 
 /// Spells an age, as `3 hours ago`.

@@ -48,7 +48,7 @@ fn half_blocks_are_clipped_covered_and_enlarged() {
     // This leaves room for the composer, the reply, a gap, and seven rows of the picture.
     let below =
         chat.lines().iter().skip_while(|line| !line.contains("Fine.")).take_while(|line| !line.is_empty()).count();
-    see_rows(chat.resize_and_wait(80, 4 + 1 + 7 + below as u16), (red, 2), (blue, 5));
+    see_rows(chat.resize_and_wait(80, 5 + 1 + 7 + below as u16), (red, 2), (blue, 5));
     chat.resize_and_wait(80, 25).press("?").see("Help").see_no("▀").press(ESC).see(IDLE);
     chat.resize_and_wait(100, 25).press("\x1ba").see("Picture");
     see_rows(&mut chat, (red, 10), (blue, 10));
@@ -88,7 +88,7 @@ fn kitty_is_sent_a_picture_once_and_is_told_to_clip_hide_and_free_it() {
 
     causes(&mut chat, |chat| chat.press("?"), "a=d,d=i,i=2,");
     assert!(!causes(&mut chat, |chat| chat.press(ESC), whole).contains("a=t"));
-    causes(&mut chat, |chat| chat.resize(80, 14), "a=p,i=2,y=60,h=140,c=40,r=7,");
+    causes(&mut chat, |chat| chat.resize(80, 15), "a=p,i=2,y=60,h=140,c=40,r=7,");
     causes(&mut chat, |chat| chat.resize(80, 24), whole);
     let freed = "a=d,d=I,i=2,q=2\x1b\\\x1b[?1006l";
     let output = causes(&mut chat, |chat| chat.ctrl('g'), whole);
@@ -107,9 +107,10 @@ fn a_sixel_or_iterm2_picture_is_drawn_only_when_it_moves_and_is_erased_with_blan
         let output = causes(&mut chat, |chat| chat.press("?").see("Help").press(ESC), start);
         assert_eq!(output.matches(start).count(), times);
         assert!(!causes(&mut chat, |chat| chat.press("é"), "é").contains(start));
-        // The picture's cells are blank in the new conversation too, and must be written all the same.
-        let output = causes(&mut chat, |chat| chat.ctrl('u').see(IDLE).run("/new"), "New");
-        assert!(output.contains(&format!("\x1b[14;3H{}", " ".repeat(40))), "{output:?}");
+        // The cells of a waiting picture are still blank once it is removed, and must be written all the same.
+        chat.ctrl('u').see(IDLE).run("/new");
+        causes(&mut chat, |chat| chat.run("/attach wide.png"), "\x1b7\x1b[18;3H");
+        causes(&mut chat, |chat| chat.press("\x7f"), &format!("\x1b[18;3H{}\x1b[19;3H", " ".repeat(16)));
     }
 }
 

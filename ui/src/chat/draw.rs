@@ -8,7 +8,7 @@ use unicode_width::UnicodeWidthStr;
 use super::focus::{Focus, Question};
 use super::seeing::has_pictures;
 use super::{Chat, Flash};
-use crate::format::{bytes, count, dotted, plural};
+use crate::format::{bytes, chips, count, dotted, plural};
 use crate::keymap::Action;
 use crate::pages::{self, Page, Topic, field_row, list_row, rule, verdict_span};
 use crate::text::{Row, Sheet, Span, fit};
@@ -166,7 +166,7 @@ impl Chat {
     fn draft_attachments(&self, sheet: &mut Sheet, height: usize) {
         let theme = self.transcript.theme();
         let mut lines: Vec<String> = Vec::new();
-        for chip in sconce_session::Attachment::chips(&self.attachments) {
+        for chip in chips(&self.attachments) {
             let is_last = lines.len() >= MAX_CHIP_ROWS.min(height / 8);
             match lines.last_mut() {
                 Some(line) if is_last || 3 + line.width() + chip.width() <= sheet.width => *line += &format!(" {chip}"),

@@ -9,6 +9,7 @@ use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Settings, Turn
 use super::seeing::has_pictures;
 use super::{Chat, Job};
 use crate::command::escape;
+use crate::format::short_name;
 use crate::pages::{LastReply, TokenCursor};
 use crate::transcript::Content;
 use crate::{Effect, Time};
@@ -47,7 +48,7 @@ enum Origin {
 /// The text of a message, or the name of its first attachment if it has none.
 pub(super) fn gist(turn: &Turn) -> &str {
     let first = turn.attachments.first().filter(|_| turn.message.content.is_empty());
-    first.map_or(&turn.message.content, |file| &file.name)
+    first.map_or(&turn.message.content, short_name)
 }
 
 impl Chat {

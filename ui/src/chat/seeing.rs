@@ -10,7 +10,7 @@ use super::focus::{Focus, Question};
 use super::loading::Load;
 use super::{Chat, Flash, Job};
 use crate::Effect;
-use crate::format::{count, plural};
+use crate::format::{count, plural, short_name};
 
 /// How many pictures a note names.
 const MOST_NAMES: usize = 8;
@@ -125,7 +125,7 @@ impl Chat {
         let covered = View::covered(&path);
         let in_view = path.iter().enumerate().filter(|(index, turn)| *index >= covered || turn.pinned);
         let pictures = in_view.flat_map(|(_, turn)| &turn.attachments).filter(|file| file.picture.is_some());
-        let names: Vec<String> = pictures.map(Attachment::label).collect();
+        let names: Vec<String> = pictures.map(|file| short_name(file).to_owned()).collect();
         if !names.is_empty() {
             let (number, names) = (plural(names.len(), "picture"), listed(&names));
             self.note(format!("{problem} It does not see {number} of this conversation: {names}."));

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use crossterm::event::{KeyCode, KeyEvent};
-use sconce_session::{Attachment, Conversation, Id, Turn};
+use sconce_session::{Conversation, Id, Turn};
 
 use super::{Page, moved};
 use crate::format::{self, dotted, plural};
@@ -61,7 +61,7 @@ impl Comparison {
             // The space at which a row breaks may hang over its width.
             let mut markdown = Markdown { theme, highlighter, width: half - 1, offset: 0, copy_labels: false };
             let mut rows = markdown.render(turn.map_or("", |turn| &turn.message.content));
-            let chips = Attachment::chips(turn.map_or(&[], |turn| &turn.attachments));
+            let chips = format::chips(turn.map_or(&[], |turn| &turn.attachments));
             let chip = |chip| fit(&[Span::gap(2), Span::new(chip, theme.style(ColorRole::Code))], half - 1);
             rows.extend(chips.into_iter().map(chip).map(Rc::new));
             rows

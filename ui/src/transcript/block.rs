@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use ratatui::style::Style;
 use sconce_protocol::{Diagnostic, FinishReason, Limit, Role, Usage};
-use sconce_session::{Attachment, Conversation, Id, ReplyMetadata, Turn};
+use sconce_session::{Conversation, Id, ReplyMetadata, Turn};
 
 use super::boundary::Boundary;
 use super::{AttachedCard, SummaryCard};
@@ -175,7 +175,7 @@ fn message(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: &Layo
             &[Span::new(context.keymap.label(Action::Fold, false), muted)],
         );
     }
-    for chip in Attachment::chips(&turn.attachments) {
+    for chip in format::chips(&turn.attachments) {
         let chip = Span::new(chip, theme.style(ColorRole::Code));
         // A picture's chip ends in its tokens, which a narrow screen must not cut off.
         for mut row in wrap(&[chip], sheet.width - MARGIN) {

@@ -17,11 +17,15 @@ use crossterm::event::{
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::buffer::Buffer;
-use sconce_protocol::{Device, Event, FinishReason, LoadReport, Message, Outcome, ReplyOptions, Request, Role, Usage};
-use sconce_session::{Attachment, Gathered, Header, HistoryEvent, ReplyMetadata, SavedConversation, Turn};
+use sconce_protocol::{
+    Device, Event, FinishReason, LoadReport, Message, Outcome, Picture, ReplyOptions, Request, Role, Usage,
+};
+use sconce_session::{
+    AttachedPicture, Attachment, Gathered, Header, HistoryEvent, ReplyMetadata, SavedConversation, Turn,
+};
 use unicode_width::UnicodeWidthStr;
 
-use crate::{Chat, Effect, Input, Opening, Startup, Time};
+use crate::{Chat, Effect, Input, Opening, PictureSource, Placement, Startup, Time};
 
 struct Harness {
     chat: Chat,
@@ -32,7 +36,7 @@ struct Harness {
 
 impl Harness {
     fn open(opening: Opening) -> Self {
-        Self::start(Startup { opening, first_id: 1 << 40, read_ahead: true, ..Startup::default() })
+        Self::start(Startup { opening, first_id: 1 << 40, read_ahead: true, thumbnails: true, ..Startup::default() })
     }
 
     fn start(mut startup: Startup) -> Self {
@@ -145,7 +149,14 @@ impl Harness {
 
     fn buffer(&mut self) -> Buffer {
         let mut terminal = Terminal::new(TestBackend::new(self.size.0, self.size.1)).unwrap();
-        terminal.draw(|frame| _ = self.chat.draw(frame)).unwrap().buffer.clone()
+        let mut placements = Vec::new();
+        let buffer = terminal.draw(|frame| placements = self.chat.draw(frame)).unwrap().buffer.clone();
+        // A picture lies on blank cells of the screen, and has all the rows that it is asked for.
+        for Placement { thumbnail, area, first_row } in placements {
+            assert!(area.positions().all(|position| buffer[position].symbol() == " "));
+            assert!(first_row + area.height <= thumbnail.size.height);
+        }
+        buffer
     }
 
     fn lines(&mut self) -> Vec<String> {
@@ -338,6 +349,14 @@ fn nothing_panics() {
                 11 => harness.event(Event::Reasoning(text)),
                 12 if random.u8(..4) == 0 => harness.event(Event::Finished(Outcome::Overflowed)),
                 12 => harness.finish(FinishReason::Length),
+                13 if random.bool() => {
+                    let (width, height) = (random.u32(1..5000), 1 << random.u32(..13));
+                    let picture = AttachedPicture::new(Picture::new(text.as_bytes()), "PNG".into(), width, height);
+                    let files = vec![Attachment { picture: Some(picture), ..Attachment::default() }];
+                    let gathered = Ok(Gathered { files, ..Gathered::default() });
+                    harness.ctrl('v').input(Input::PicturesRead(PictureSource::Clipboard, gathered))
+                }
+                13 if random.bool() => harness.input(Input::SeeingModel(Some(text))),
                 13 if random.bool() => harness.attached(Attachment { text, ..Attachment::default() }),
                 13 if random.bool() => harness.finish_load(),
                 13 => harness.event(Event::Finished(Outcome::Failed)),

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{BLUE, RED, WAITING, png, with_pictures};
-use crate::support::pty::{ENTER, ESC, IDLE};
-use crate::support::{Sandbox, smolvlm};
+use crate::support::pty::{ENTER, ESC, IDLE, Pty};
+use crate::support::{MockHub, Sandbox, smolvlm};
 use crate::{assemble, open};
 
 /// A sandbox whose catalogue has the tiny models `eyes`, which sees, and `blind`.
@@ -43,6 +43,45 @@ fn a_model_that_cannot_see_keeps_the_message_and_offers_one_that_can() {
     chat.press(ENTER).see("Switch to eyes").press(ENTER).see("Cut by max-tokens").see("eyes · cpu").see(IDLE);
 
     chat.send("/model").see("eyes (loaded) ◉").see("blind").press("vision").see_no("blind").see("◉ sees pictures");
+}
+
+#[test]
+fn a_missing_mmproj_is_offered_with_the_first_picture_and_the_message_goes_on() {
+    let (mut sandbox, hub) = (with_models(), MockHub::start());
+    let file = |name| std::fs::read(Path::new(&assemble::vision_case("gguf-idefics3")).join(name)).unwrap();
+    hub.add("o/m", "m-Q8_0.gguf", file("model.gguf"));
+    hub.add("o/m", "mmproj-F16.gguf", file("mmproj-model.gguf"));
+    sandbox.online(&hub).run(&["pull", "o/m:Q8_0"]).expect(0);
+    let is_asked_for = || hub.requests().iter().any(|request| request.path.contains("mmproj"));
+    let mut chat = open(&sandbox, &["o/m:Q8_0", "--threads", "1"]);
+    chat.see("only with its mmproj file").run("/set max-tokens 2").run("Hi").run("/attach wide.png");
+    assert!(!is_asked_for());
+    chat.send("What?").see("needs its mmproj file. Download it from o/m").press(ESC).see("[wide.png");
+    assert!(chat.composer().ends_with("› What?"));
+    chat.press(ENTER).see("Download it").press(ENTER).see("› What? [wide.png · 200×100 seen as").see(IDLE);
+    assert!(!chat.see("Cut by max-tokens. /continue").shows("not see"));
+
+    // No download can help a file that came from elsewhere.
+    sandbox.write("alone/m.gguf", file("model.gguf"));
+    let mut chat = open(&sandbox, &["./alone/m.gguf", "--threads", "1"]);
+    chat.run("/attach wide.png").send("What?").see("its mmproj cannot be downloaded").see("which can?");
+}
+
+#[test]
+fn a_picture_is_read_once_for_a_retry_and_after_a_resume() {
+    let sandbox = with_models();
+    // A reply always reads the last token of its prompt itself.
+    let is_cached = |chat: &Pty| {
+        let screen = chat.screen();
+        let (total, rest) = screen.rsplit_once("prompt ").unwrap().1.split_once(" (").unwrap();
+        rest.starts_with(&format!("{} cached", total.parse::<usize>().unwrap() - 1))
+    };
+    let mut chat = open(&sandbox, &["eyes"]);
+    chat.run("/set read-ahead off").ctrl('o').run("/attach wide.png").run("Hi").see("(0 cached)");
+    assert!(is_cached(chat.run("/retry").see("2/2")), "{}", chat.screen());
+    chat.ctrl('d').exits_with(0);
+    let mut chat = open(&sandbox, &["--continue"]);
+    assert!(is_cached(chat.ctrl('o').run("/retry").see("3/3")), "{}", chat.screen());
 }
 
 #[test]

@@ -101,7 +101,8 @@ impl Chat {
                 let figures = dotted([format!("{} s", time.as_secs()), plural(reply.tokens(), "token")]);
                 Activity(if reply.is_reasoning { "reasoning" } else { "answering" }.to_owned(), None, figures)
             }
-            (None, Some(progress)) if progress.stage == Stage::ReadingPictures => {
+            // The tower reports no count until it is loaded.
+            (None, Some(progress)) if progress.stage == Stage::ReadingPictures && progress.total > 0 => {
                 Activity("reading pictures".to_owned(), Some(progress), format::percent(progress))
             }
             (None, Some(progress)) if progress.stage != Stage::ReadingPrompt => {

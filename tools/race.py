@@ -10,6 +10,7 @@ speed        prefill, decode and peak memory, against the peers
 decode       the decode of `speed` alone
 depth        decode with a long KV cache
 start        from the program's start to the first token
+picture      from the program's start to SmolVLM's first token about a picture, with the same tiles for both
 threads      prefill and decode on fewer threads, and beside a busy loop
 speculation  prompt lookup on an edit and on prose, against plain decode
 large        decode of a model that is larger than memory; it writes a file of 18.6 GB
@@ -18,7 +19,7 @@ MODELS is a folder of NAME.gguf files. One that is missing is made, by make_mode
 The runs of a measurement take turns in rounds. A ratio is sconce's figure over the other's, and is the median of the
 rounds' ratios. llama.cpp runs with and without flash attention, and ik_llama.cpp with and without repacking; the faster
 mode counts. Keep the machine otherwise idle. A row that fails does not stop the next, and makes the status 1.
-Needs: Linux, a C compiler, gguf, and llama-cpp-python built on this machine.
+Needs: Linux, a C compiler, gguf, and llama-cpp-python built on this machine, for `picture` with its libmtmd.
 """
 
 import argparse

@@ -10,7 +10,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::assemble::{Shard, adapter_cases, assemble, expected, files};
+use crate::assemble::{Shard, adapter_cases, assemble, cases, expected, files};
+use crate::pictures::{View, check_views};
 
 /// The bounds on the error of a log-probability. README.md gives the reasons for them.
 #[derive(Deserialize)]
@@ -49,6 +50,11 @@ pub struct Expected {
     pub layers: Option<u64>,
     /// The adapter, in the model's folder.
     pub lora: Option<String>,
+    /// A conversation's file, from the case's folder. It is scored in place of `tokens`, and must give them.
+    pub messages: Option<PathBuf>,
+    /// What the tower must be given of that conversation's pictures.
+    #[serde(default)]
+    pub views: Vec<View>,
     pub tokens: Vec<u32>,
     pub logprobs: Option<Vec<f64>>,
     pub diagnostics: Vec<Wanted>,
@@ -114,6 +120,10 @@ pub fn check(target: &Target, case: &str, expected: &Expected) -> Verdict {
     let mut sconce = Sconce::new(target, case);
     sconce.adapter = expected.lora.as_ref().map(|name| sconce.scratch.path().join("model").join(name));
     let report = check_inspect(&sconce, expected).map_err(|fault| format!("inspect: {fault}"))?;
+    sconce.messages = expected.messages.as_ref().map(|file| cases().join(case).join(file));
+    if let Some(messages) = &sconce.messages {
+        check_views(&sconce.model, messages, &expected.views)?;
+    }
     let is_quantized = expected.loaded && is_quantized(&sconce.model, &report);
     let fast_bound = if is_quantized { BOUNDS.quantized_mean } else { BOUNDS.float_mean };
     for (kernels, bound) in [("reference", BOUNDS.reference_max), ("fast", fast_bound)] {
@@ -146,13 +156,19 @@ fn check_inspect(sconce: &Sconce, expected: &Expected) -> Verdict<Report> {
 
 fn check_score(sconce: &Sconce, expected: &Expected, kernels: &str, chunk: &[&str], bound: f64) -> Verdict {
     let tokens = expected.tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-    let flags = [&["--tokens", &tokens, "--kernels", kernels], chunk].concat();
+    let input = match &sconce.messages {
+        Some(file) => ["--messages", file.to_str().unwrap()],
+        None => ["--tokens", &tokens],
+    };
+    let flags = [&input, &["--kernels", kernels][..], chunk].concat();
     let report = sconce.run("score", &flags, expected.logprobs.is_some())?;
     check_diagnostics(&report.diagnostics, expected.diagnostics.iter(), &expected.tolerated)?;
     let Some(wanted) = &expected.logprobs else { return Ok(()) };
 
     let found = report.logprobs.unwrap_or_default();
-    require!(report.tokens.as_ref() == Some(&expected.tokens), "tokens are not the ones given");
+    let tokens = report.tokens.unwrap_or_default();
+    let same = tokens.iter().zip(&expected.tokens).take_while(|(found, wanted)| found == wanted).count();
+    require!(tokens == expected.tokens, "tokens differ from position {same} on: {:?}", &tokens[same..]);
     require!(found.len() == wanted.len(), "logprobs is not a list of {}", wanted.len());
     let errors: Vec<f64> = found.iter().zip(wanted).map(|(found, wanted)| (found - wanted).abs()).collect();
     let (measure, error) = match kernels {
@@ -282,6 +298,7 @@ struct Sconce<'a> {
     target: &'a Target,
     model: PathBuf,
     adapter: Option<PathBuf>,
+    messages: Option<PathBuf>,
     scratch: TempDir,
 }
 
@@ -298,7 +315,7 @@ static FAST_DEVICE: LazyLock<&str> = LazyLock::new(|| {
 impl<'a> Sconce<'a> {
     fn new(target: &'a Target, case: &str) -> Self {
         let scratch = TempDir::new().unwrap();
-        Self { target, model: assemble(case, &scratch.path().join("model")), adapter: None, scratch }
+        Self { target, model: assemble(case, &scratch.path().join("model")), adapter: None, messages: None, scratch }
     }
 
     fn run(&self, command: &str, flags: &[&str], succeeds: bool) -> Verdict<Report> {

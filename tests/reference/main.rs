@@ -1,6 +1,7 @@
 //! Holds the real binary to the tiny checkpoints in `cases/`. README.md describes them.
 
 mod check;
+mod pictures;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -110,6 +111,24 @@ fn guards_cases_hold() {
 #[test]
 fn newer_cases_hold() {
     assert_group_holds("newer");
+}
+
+#[test]
+fn vision_cases_hold() {
+    let cases = cases_in(&assemble::cases().with_file_name("vision"), "*");
+    assert_all_hold(&Target::of_this_build(), &cases, 1);
+}
+
+#[test]
+fn one_wrong_pixel_or_token_fails_a_vision_case() {
+    let (target, case) = (Target::of_this_build(), assemble::vision_case("idefics3"));
+    let mut expected = Expected::of(&case);
+    expected.tokens[30] += 1;
+    let fault = check(&target, &case, &expected).unwrap_err();
+    assert!(fault.contains("tokens differ from position 30"), "{fault}");
+    expected.views.swap(1, 2);
+    let fault = check(&target, &case, &expected).unwrap_err();
+    assert!(fault.starts_with("view 1 is"), "{fault}");
 }
 
 #[test]

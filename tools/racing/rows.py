@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import attachment, speculation, speed
+from . import attachment, picture, speculation, speed
 from .runs import Race
 from .table import Line
 
@@ -25,6 +25,7 @@ ROWS = {
     "decode": Row(speed.decode, LARGER_FILES, needs_llama_cpp=True),
     "depth": Row(speed.depth, ["smollm2-Q8_0"], needs_llama_cpp=True),
     "start": Row(speed.start, ["smollm3-Q4_K_M"], needs_llama_cpp=True),
+    "picture": Row(picture.first_token, ["smolvlm-Q8_0", "smolvlm-F16"], needs_llama_cpp=True),
     "threads": Row(speed.threads, ["llama-1b"], needs_llama_cpp=True),
     "speculation": Row(speculation.lookup, ["smollm3-Q4_K_M", "granite-Q4_K_M"], needs_llama_cpp=False),
     "large": Row(speed.large, ["qwen3-30b-a3b"], needs_llama_cpp=True),

@@ -100,6 +100,7 @@ pub enum Code {
     SettingIgnored,
     SettingsInvalid,
     TokenWithheld,
+    TowerNotCopied,
     UpdateSkipped,
     WriteFailed,
 }
@@ -134,6 +135,7 @@ impl Code {
             | Self::HistoryMoved
             | Self::KernelFallback
             | Self::PictureUnseen
+            | Self::TowerNotCopied
             | Self::QuantSubstituted
             | Self::ReplyCut
             | Self::ReplyRepeats

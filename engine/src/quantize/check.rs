@@ -70,9 +70,12 @@ fn are_close(one: &str, other: &str) -> bool {
 /// Clears the fields that only say which tensors to look for. A GGUF says that by the tensors that it has.
 fn without_storage_details(mut spec: Spec) -> Spec {
     (spec.tied, spec.mlp_bias, spec.trailing_layers_are_mtp, spec.mtp_layer) = (false, false, false, None);
+    // Only pictures need this token and the two-way spans, and the copy has no tower.
+    spec.pad_token = 0;
     for layer in &mut spec.layers {
         if let Mixer::Attention(attention) = &mut layer.mixer {
             (attention.input_bias, attention.output_bias) = (false, false);
+            attention.two_way_pictures = false;
         }
         if let FeedForward::Experts(experts) = &mut layer.feed_forward {
             (experts.router_bias, experts.expert_bias, experts.maybe_transposed) = (false, false, false);

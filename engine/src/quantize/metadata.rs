@@ -11,8 +11,9 @@ use crate::family::{
     AttentionKind, AttentionSpec, FeedForward, Grouped, LayerSpec, Mixer, RopeSpec, SharedExpertKind, Spec,
 };
 
-/// The sections of Qwen3.5's RoPE, for a config that leaves them out. They change nothing for text.
+/// The sections of M-RoPE in Qwen3.5 and Qwen3-VL, for a config that leaves them out.
 const QWEN35_SECTIONS: [u32; 4] = [11, 11, 10, 0];
+const QWEN3_VL_SECTIONS: [u32; 4] = [24, 20, 20, 0];
 /// The divisor of a frequency that is zero.
 const UNROTATED: f32 = 1e30;
 
@@ -222,6 +223,7 @@ impl<'a> Writer<'a> {
         let mut sections: Vec<u32> = match declared {
             Some(declared) => declared,
             None if self.architecture.is("qwen35") => QWEN35_SECTIONS.into(),
+            None if self.architecture.is("qwen3vl") => QWEN3_VL_SECTIONS.into(),
             None => vec![pairs as u32],
         };
         sections.resize(4, 0);

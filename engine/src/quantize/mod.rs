@@ -20,7 +20,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-use sconce_protocol::{Code, Diagnostic, Event, Sampling};
+use sconce_protocol::{Code, Diagnostic, Event, LoadOptions, Sampling};
 
 use self::check::Expected;
 use self::header::Entries;
@@ -28,7 +28,9 @@ pub use self::mix::Mix;
 use self::mix::Sizes;
 use self::tensor::Planned;
 use crate::checkpoint::{Checkpoint, Findings, Kind, MappedFiles, Source, Store};
+use crate::family::Spec;
 use crate::job::{Abort, Control, Job};
+use crate::load::TowerPlan;
 use crate::{family, load};
 
 /// A model that can be quantized, and of which nothing has been written yet.
@@ -64,6 +66,11 @@ impl Conversion {
     pub fn with_mix(mut self, mix: Mix) -> Self {
         mix.choose_types(&mut self.contents.tensors, self.contents.sizes);
         Self { mix, ..self }
+    }
+
+    /// Whether the model can see pictures, and its copy alone cannot.
+    pub fn loses_sight(&self) -> bool {
+        self.notices.iter().any(|notice| notice.code == Code::TowerNotCopied)
     }
 
     /// The size of the file that will be written.
@@ -108,6 +115,9 @@ fn contents(checkpoint: &Checkpoint, name: &str, advised: &Sampling, findings: &
     if findings.has_errors() {
         return None;
     }
+    if let Some(warning) = tower_left_behind(checkpoint, &spec) {
+        findings.add(warning);
+    }
     let contents = match checkpoint.source() {
         Source::Gguf { path, .. } => rewrite::contents(path),
         Source::Folder(_) => {
@@ -116,6 +126,22 @@ fn contents(checkpoint: &Checkpoint, name: &str, advised: &Sampling, findings: &
         }
     };
     contents.map_err(|refusal| findings.add(refusal)).ok()
+}
+
+/// The warning for a model that can see. Only a tower in a GGUF's own file, where Ollama puts it, is copied.
+fn tower_left_behind(checkpoint: &Checkpoint, spec: &Spec) -> Option<Diagnostic> {
+    let projector = checkpoint.open_vision(None).ok()?;
+    let holder = projector.as_ref().unwrap_or(checkpoint);
+    TowerPlan::find(holder, spec, &LoadOptions::default()).ok()??;
+    let hint = match &projector {
+        Some(_) if holder.path() == checkpoint.path() => return None,
+        Some(_) => format!("For pictures, name {} as the copy's projector.", holder.path().display()),
+        None => "For pictures, use the original, or name an mmproj file of this model as the copy's projector. \
+                 llama.cpp's `convert_hf_to_gguf.py --mmproj` writes one."
+            .to_owned(),
+    };
+    let message = "The quantized copy holds only the language model, so by itself it cannot see pictures.";
+    Some(Diagnostic::new(Code::TowerNotCopied, checkpoint.path().display().to_string(), message, hint))
 }
 
 fn already_quantized(model: &Path, format: &str) -> Diagnostic {

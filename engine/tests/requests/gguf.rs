@@ -62,7 +62,10 @@ pub struct Gguf {
 
 impl Gguf {
     pub fn case(name: &str) -> Self {
-        let files = Files::case(name);
+        Self::of(Files::case(name))
+    }
+
+    pub fn of(files: Files) -> Self {
         let (file, mut at) = (fs::read(&files.path).unwrap(), 24);
         let mut entries = |count: &[u8], length: fn(usize, &[u8]) -> usize| -> Entries {
             let entry = |_| {
@@ -112,6 +115,17 @@ impl Gguf {
             .with("tokenizer.ggml.bos_token_id", whole(0))
             .with("tokenizer.ggml.token_type", list(controls.iter().map(|_| whole(3))))
             .with("tokenizer.ggml.tokens", list(tokens.iter().map(|token| text(token))))
+    }
+
+    /// Adds a tensor of f32 values. Its `shape` has the outermost axis first.
+    pub fn with_tensor(mut self, name: &str, shape: &[usize], values: &[f32]) -> Self {
+        self.data.resize(self.data.len().next_multiple_of(32), 0);
+        let mut record = (shape.len() as u32).to_le_bytes().to_vec();
+        record.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
+        record.extend(typed(0, &(self.data.len() as u64).to_le_bytes()));
+        self.tensors.push((name.into(), record));
+        self.data.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+        self
     }
 
     pub fn saved(self) -> Files {

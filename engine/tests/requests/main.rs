@@ -18,6 +18,7 @@ mod ollama;
 mod penalties;
 mod picture_files;
 mod pictures;
+mod projectors;
 mod prompts;
 mod published;
 mod quantize;

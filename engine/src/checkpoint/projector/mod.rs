@@ -50,7 +50,7 @@ impl Checkpoint {
             None if self.tensors.keys().any(|name| name.starts_with("v.")) => Some(Ok(self.own_tower(model))),
             None => pairing::beside(&self.path, model),
         };
-        file.map(|file| file?.restated(model)).transpose().map_err(|fault| vec![fault])
+        file.map(|file| file?.restated(&self.path, model)).transpose().map_err(|fault| vec![fault])
     }
 
     fn own_tower(&self, model: &Metadata) -> File {
@@ -85,8 +85,7 @@ impl File {
         let declared = self.get("projector_type").or(self.metadata.get("clip.projector_type"));
         let by_architecture = || {
             let own = architecture(&self.metadata);
-            let known = FAMILIES.iter().find(|it| it.2.contains(&own) && !matches!(own, "llama" | "deepseek2"));
-            known.map_or(own, |it| it.0)
+            usual_projector_type(own).unwrap_or(own)
         };
         let has_tower = self.tensors.keys().any(|name| name.starts_with("v."));
         has_tower.then(|| declared.and_then(Value::as_str).unwrap_or_else(by_architecture))
@@ -113,13 +112,17 @@ impl File {
             .then(|| format!("is the tower of a {} model", if has_deepstack { "Qwen3-VL" } else { "Qwen3.5" }))
     }
 
-    fn restated(self, model: &Metadata) -> Result<Checkpoint, Diagnostic> {
+    fn check_fit(&self, model_path: &Path, model: &Metadata) -> Result<(), Diagnostic> {
+        let Some(mismatch) = self.mismatch(model) else { return Ok(()) };
+        let [own, model] = [&self.path, model_path].map(|path| path.file_name().unwrap_or_default().display());
+        let message = format!("{own} does not belong to {model}: it {mismatch}.");
+        let hint = "Use the mmproj file that was published with this model.";
+        Err(Diagnostic::new(Code::ProjectorMismatch, self.path.display().to_string(), message, hint))
+    }
+
+    fn restated(self, model_path: &Path, model: &Metadata) -> Result<Checkpoint, Diagnostic> {
+        self.check_fit(model_path, model)?;
         let (subject, name) = (self.path.display().to_string(), self.path.file_name().unwrap_or_default().display());
-        if let Some(mismatch) = self.mismatch(model) {
-            let message = format!("{name} does not belong to this model: it {mismatch}.");
-            let hint = "Use the mmproj file that was published with this model.";
-            return Err(Diagnostic::new(Code::ConfigInvalid, subject, message, hint));
-        }
         let kind = self.projector_type().unwrap_or_default();
         let Some(&(_, family, _)) = FAMILIES.iter().find(|it| it.0 == kind) else {
             let message = format!("{name} has a vision tower of the kind {}, which sconce cannot run.", excerpt(kind));
@@ -133,6 +136,12 @@ impl File {
         let Self { path, files, .. } = self;
         Ok(Checkpoint { path, container, tensors, files, processor: Some(processor), findings: Vec::new() })
     }
+}
+
+/// The kind of tower that an architecture usually has. Most models of `llama` and `deepseek2` have none.
+fn usual_projector_type(architecture: &str) -> Option<&'static str> {
+    let (kind, ..) = FAMILIES.iter().find(|(.., architectures)| architectures.contains(&architecture))?;
+    (!matches!(architecture, "llama" | "deepseek2")).then_some(kind)
 }
 
 fn architecture(metadata: &Metadata) -> &str {

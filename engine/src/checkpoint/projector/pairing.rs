@@ -6,9 +6,9 @@
 use std::cmp::Reverse;
 use std::path::Path;
 
-use sconce_protocol::Diagnostic;
+use sconce_protocol::{Code, Diagnostic};
 
-use super::File;
+use super::{File, architecture, usual_projector_type};
 use crate::checkpoint::files;
 use crate::checkpoint::gguf::Metadata;
 
@@ -17,7 +17,7 @@ const TYPES: [&[&str]; 6] = [&["f16"], &["fp16"], &["bf16"], &["f32"], &["fp32"]
 /// How many files are opened at most, so that a folder with very many costs little.
 const MOST_OPENED: usize = 32;
 
-/// Returns an error if the best file for the model at `path` is damaged, and no other fits.
+/// If no file fits the model at `path`, the error says what is wrong with the likeliest one.
 pub fn beside(path: &Path, model: &Metadata) -> Option<Result<File, Diagnostic>> {
     let own_name = path.file_name()?.to_str()?;
     let (own, own_type) = (words(own_name), model_and_type(own_name).1);
@@ -29,18 +29,20 @@ pub fn beside(path: &Path, model: &Metadata) -> Option<Result<File, Diagnostic>>
         (!is_named_for_it(name), Reverse(model.len()), rank != own_type || rank == TYPES.len(), rank)
     });
 
+    let declared_name = |metadata: &Metadata| Some(words(metadata.get("general.name")?.as_str()?));
+    let is_from_same_source =
+        |file: &File| declared_name(model).is_some_and(|it| Some(it) == declared_name(&file.metadata));
+    let expects_tower = usual_projector_type(architecture(model)).is_some();
     let mut fault = None;
     for name in names.iter().take(MOST_OPENED) {
-        match File::open(&path.with_file_name(name)) {
-            Ok(file) => {
-                let declared = |metadata: &Metadata| Some(words(metadata.get("general.name")?.as_str()?));
-                let is_from_same_source = declared(model).is_some_and(|it| Some(it) == declared(&file.metadata));
-                if (is_named_for_it(name) || is_from_same_source) && file.mismatch(model).is_none() {
-                    return Some(Ok(file));
-                }
+        let fitting =
+            File::open(&path.with_file_name(name)).and_then(|file| file.check_fit(path, model).map(|()| file));
+        match fitting {
+            Ok(file) if is_named_for_it(name) || is_from_same_source(&file) => return Some(Ok(file)),
+            Err(found) if is_named_for_it(name) && (expects_tower || found.code != Code::ProjectorMismatch) => {
+                fault.get_or_insert(found);
             }
-            Err(damage) if is_named_for_it(name) => _ = fault.get_or_insert(damage),
-            Err(_) => {}
+            _ => {}
         }
     }
     fault.map(Err)

@@ -132,7 +132,7 @@ impl Translation<'_> {
             "enable_moe_block": self.values.contains_key("num_experts"),
             // GGUF has no key for this. Of the published models, those with per-layer inputs read pictures causally.
             "use_bidirectional_attention": (self.integer("embedding_length_per_layer_input") < Some(1)).then_some("vision"),
-            "pad_token_id": self.metadata.get("tokenizer.ggml.padding_token_id"),
+            "pad_token_id": self.gemma_pad_token(),
             // The frequency divisors already say which pairs are rotated.
             "rope_parameters": null,
             "rotary_dim": null,
@@ -141,6 +141,13 @@ impl Translation<'_> {
         self.set(settings);
         self.set(first);
         self.spellings.insert("pad_token_id", "tokenizer.ggml.padding_token_id".into());
+    }
+
+    /// The token whose per-layer input a picture takes. Fine-tunes declare other tokens for padding, so its text comes first.
+    fn gemma_pad_token(&self) -> Option<Value> {
+        let tokens = self.metadata.get("tokenizer.ggml.tokens").and_then(Value::as_array);
+        let by_text = tokens.and_then(|tokens| tokens.iter().position(|token| token == "<pad>"));
+        by_text.map(Value::from).or_else(|| self.metadata.get("tokenizer.ggml.padding_token_id").cloned())
     }
 
     pub(super) fn layer_patterns(&mut self) {

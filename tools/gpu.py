@@ -146,9 +146,10 @@ class Session:
             run(program, "cuda", "--include-ignored", CARGO_MANIFEST_DIR=str(ROOT / "engine"))
 
     def cases(self) -> None:
-        only = ["--only", "qwen3*moe"] if self.args.small else []
-        flags = ["--device", "cuda", "--jobs", JOBS, "--checker", self.checker, *only]
-        run(sys.executable, REFERENCE / "check.py", self.binary, REFERENCE / "cases", *flags)
+        flags = ["--device", "cuda", "--jobs", JOBS, "--checker", self.checker]
+        for folder, few in {"cases": "qwen3*moe", "vision": "qwen3_vl"}.items():
+            only = ["--only", few] if self.args.small else []
+            run(sys.executable, REFERENCE / "check.py", self.binary, REFERENCE / folder, *flags, *only)
 
     def sanitizer(self) -> None:
         program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")

@@ -81,7 +81,9 @@ def write_files() -> None:
 def patterned(width: int, height: int) -> Image.Image:
     """The test makes the same pattern. Its hard edges tell one resampling filter from another."""
     places = ((x, y, channel) for y in range(height) for x in range(width) for channel in range(3))
-    return Image.frombytes("RGB", (width, height), bytes((x // 3 * 7 + y // 2 * 13 + c) ** 2 % 256 for x, y, c in places))
+    return Image.frombytes(
+        "RGB", (width, height), bytes((x // 3 * 7 + y // 2 * 13 + c) ** 2 % 256 for x, y, c in places)
+    )
 
 
 def processed(folder: Path, size: tuple[int, int]) -> str:

@@ -248,7 +248,10 @@ def gemma3(rng: Random) -> Checkpoint:
         "preprocessor_config.json": PIXELS | resize | {"image_processor_type": "Gemma3ImageProcessor"},
         "processor_config.json": {"image_seq_length": 16, "processor_class": "Gemma3Processor"},
     }
-    return seeing(newer.gemma3(rng, **words.ids, **SMALL, **ONE_KEY_HEAD, query_pre_attn_scalar=16), words, settings, files)
+    # A GGUF stores none of these, so they are the published ones.
+    implied = {"query_pre_attn_scalar": 16, "sliding_window_pattern": 6, "rope_local_base_freq": 10000.0}
+    decoder = newer.gemma3(rng, **words.ids, **ONE_KEY_HEAD, **implied, num_hidden_layers=6, intermediate_size=16)
+    return seeing(decoder, words, settings, files)
 
 
 def gemma4(rng: Random, text: Json, vision: Json, name: str = "Gemma4") -> Checkpoint:

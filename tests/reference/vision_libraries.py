@@ -56,11 +56,19 @@ class Peer:
 
     def logits(self) -> torch.Tensor:
         if self.tower is None:
-            return self.network(**self.prompt.inputs, use_cache=False).logits[0]
+            return self.network(**self.prompt.inputs | self.masks(), use_cache=False).logits[0]
         ids = torch.tensor(self.prompt.tokens)
         embeddings = self.network.get_input_embeddings()(ids)
         embeddings[ids == self.tower.image_token] = to_torch(self.tower(self.prompt.inputs))
         return self.network(inputs_embeds=embeddings[None], use_cache=False).logits[0]
+
+    def masks(self) -> dict[str, Any]:
+        """The unified Gemma 4 has two masks in transformers. This is the one that its documentation describes."""
+        config, types = self.network.config, self.prompt.inputs.get("mm_token_type_ids")
+        if config.model_type != "gemma4_unified" or types is None:
+            return {}
+        shape = torch.empty(*types.shape, 0)
+        return {"attention_mask": self.network.create_masks_for_generate(config, shape, None, None, None, types)}
 
     def logprobs(self) -> torch.Tensor:
         with torch.no_grad():

@@ -172,7 +172,7 @@ def idefics3(rng: Random) -> Checkpoint:
         "image_token_id": words["<image>"],
     }
     tiling = {"image_processor_type": "Idefics3ImageProcessor", "do_image_splitting": True, "do_pad": True}
-    files = {
+    files: dict[str, Json] = {
         "preprocessor_config.json": PIXELS | sizes | tiling | {"resample": 1},
         "processor_config.json": {"image_seq_len": 4, "processor_class": "Idefics3Processor"},
         "chat_template.json": {"chat_template": text},
@@ -183,7 +183,7 @@ def idefics3(rng: Random) -> Checkpoint:
 def qwen(model: Checkpoint, words: Vocabulary, tower: Json) -> Checkpoint:
     """The range of areas is so narrow that one picture shrinks and the other grows."""
     shared = {"patch_size": PATCH, "temporal_patch_size": 2}
-    vision = shared | {
+    vision: Json = shared | {
         "model_type": model.config["model_type"],
         "depth": 2,
         "hidden_size": 16,

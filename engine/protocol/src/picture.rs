@@ -86,9 +86,9 @@ pub struct PictureSize {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum PictureDetail {
-    /// About a quarter of the tokens of `Normal`, or fewer.
+    /// About a quarter of the most tokens of `Normal`, or fewer, if the model's family allows that.
     Low,
-    /// The sizes in the model's own files.
+    /// The sizes in the model's own files. Qwen and youtu-VL, whose limits are far higher, take up to 2,048 tokens.
     #[default]
     Normal,
     /// More pixels than `Normal`, if the model's family allows that.

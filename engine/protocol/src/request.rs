@@ -136,6 +136,8 @@ impl fmt::Display for ReasoningEffort {
 pub struct ReplyOptions {
     /// [`LoadOptions::renderer`] for [`Request::Prompt`], which has no load. A reply follows the loaded model's.
     pub renderer: Option<String>,
+    /// [`LoadOptions::projector`] for [`Request::Prompt`], likewise.
+    pub projector: Option<PathBuf>,
     /// The sampler settings. Those that are unset take the model's defaults.
     pub sampling: Sampling,
     /// The most tokens to generate, including reasoning. If unset, the reply may fill the context.

@@ -55,11 +55,13 @@ impl Sight {
     }
 
     /// Looks at the model at `path` without planning a load. It also returns the decoder's spec.
-    pub fn of(path: &Path) -> Result<(Result<Self, Blind>, Spec), Vec<Diagnostic>> {
+    pub fn of(path: &Path, projector: Option<&Path>) -> Result<(Result<Self, Blind>, Spec), Vec<Diagnostic>> {
         let (checkpoint, findings) = (Checkpoint::open(path)?, Findings::default());
         let family = checkpoint.config(&findings).and_then(|config| family::read(&config));
+        let mut options = LoadOptions::default();
+        options.projector = projector.map(Path::to_owned);
         match family.filter(|_| !findings.has_errors()) {
-            Some((_, spec)) => Ok((Self::find(&checkpoint, &spec, &LoadOptions::default(), &findings), spec)),
+            Some((_, spec)) => Ok((Self::find(&checkpoint, &spec, &options, &findings), spec)),
             None => Err(findings.into_diagnostics()),
         }
     }

@@ -140,6 +140,11 @@ fn read_header(format: Format, bytes: &[u8]) -> Result<Unread<'_>, Fault> {
         }
         Format::Jpeg => read_jpeg_header(bytes)?,
         Format::WebP => {
+            // The decoder makes up the pixels of a lossy file's missing end.
+            let promised = bytes[4..].first_chunk().map_or(0, |&size| u64::from(u32::from_le_bytes(size)) + 8);
+            if promised > bytes.len() as u64 {
+                return Err(format!("it has {} of its {promised} bytes", bytes.len()).into());
+            }
             let decoder = WebPDecoder::new(reader)?;
             Unread::new(decoder.has_animation(), decoder)
         }

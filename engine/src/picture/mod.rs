@@ -23,7 +23,7 @@ use crate::load::Sight;
 /// Internal: the pixels that the tower of the model at `path` is given of a picture's file, at normal detail.
 #[doc(hidden)]
 pub fn views(path: &Path, file: &[u8]) -> Result<Vec<View>, Vec<Diagnostic>> {
-    let processor = Sight::of(path)?.0.map_err(|blind| vec![blind.refusal()])?.processor;
+    let processor = Sight::of(path, None)?.0.map_err(|blind| vec![blind.refusal()])?.processor;
     let layout = processor.lay_out(file, PictureDetail::Normal).map_err(|fault| vec![fault])?;
     let mut canvas = Canvas::new(decode(file).map_err(|fault| vec![fault])?);
     Ok(layout.views.iter().map(|crop| processor.view(&mut canvas, crop)).collect())

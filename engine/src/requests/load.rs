@@ -105,7 +105,7 @@ pub fn prompt(path: &Path, messages: &[Message], options: &ReplyOptions, job: &m
         return Err(no_tokenizer(Code::TokenizerUnusable, path).into());
     };
     if messages.iter().any(|message| !message.pictures.is_empty()) {
-        let (mut sight, spec) = Sight::of(path).map_err(Abort::Failed)?;
+        let (mut sight, spec) = Sight::of(path, options.projector.as_deref()).map_err(Abort::Failed)?;
         chat.take_pictures(&mut sight, spec.vocabulary);
     }
     let prompt = whole_prompt(&chat, messages, options, job)?;

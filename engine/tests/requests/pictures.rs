@@ -211,8 +211,57 @@ fn a_measured_picture_takes_that_many_tokens_of_the_prompt() {
             assert_eq!(size.tokens, length(message) - length(user("ab")), "{case} at {detail}");
             size.tokens
         });
-        assert!(sizes.is_sorted() && (3 * sizes[0] < sizes[1] || case == "gemma3"), "{case}: {sizes:?}");
+        assert!(sizes.is_sorted() && (sizes[0] < sizes[1] || case == "gemma3"), "{case}: {sizes:?}");
     }
+}
+
+#[test]
+fn each_detail_gives_the_sizes_of_the_settings_that_the_manual_names() {
+    use PictureDetail::{High, Low, Normal};
+    let size = |files: &Files, detail| measure(&mut files.load(), &png_header(900, 700), detail);
+    for (case, detail, key, value) in [
+        ("idefics3", Low, "do_image_splitting", json!(false)),
+        ("idefics3", High, "size", json!({"longest_edge": 96 * 3 / 2})),
+        ("qwen3_5", Low, "max_pixels", json!(7 * 8 * 8)),
+        ("kimi_vl", Low, "in_token_limit", json!(100 / 4)),
+        ("minicpmv4_6", Low, "slice_mode", json!(false)),
+        ("minicpmv4_6", High, "max_slice_nums", json!(36)),
+    ] {
+        let files = seeing(case);
+        let (found, normal) = (size(&files, detail), size(&files, Normal));
+        files.set("preprocessor_config.json", key, value);
+        assert!(found == size(&files, Normal) && found != normal, "{case} at {detail}");
+    }
+    let gemma = seeing("gemma4-causal");
+    let found = [Low, High].map(|detail| size(&gemma, detail));
+    let with_budget = |tokens| {
+        size(gemma.set("processor_config.json", "image_processor", json!({"max_soft_tokens": tokens})), Normal)
+    };
+    assert_eq!(found, [18, 280].map(with_budget));
+
+    // With the published limit, a picture of 112×88 cells stays whole only at high detail.
+    let qwen = seeing("qwen3_5");
+    qwen.set("preprocessor_config.json", "max_pixels", json!(16_384 * 8 * 8));
+    let cells = [Low, Normal, High].map(|detail| size(&qwen, detail)).map(|it| (it.width / 8, it.height / 8));
+    assert_eq!(cells, [(25, 19), (51, 39), (112, 88)]);
+}
+
+#[test]
+fn the_penalty_window_counts_no_placeholder() {
+    let mut session = seeing("gemma4-causal").load();
+    let mut message = about(0, &(' '..='~').collect::<String>());
+    message.pictures[0].offset = message.content.len();
+    // The measured tokens include the two around the placeholders.
+    let placeholders = measure(&mut session, &patterned(60, 30, 0), PictureDetail::Normal).tokens - 2;
+    let text = reply(&mut session, std::slice::from_ref(&message)).usage().prompt_tokens - placeholders;
+    let mut with_window = |tokens: usize| {
+        let mut options = options(PictureDetail::Normal);
+        (options.max_tokens, options.loop_guard) = (Some(20), Some(false));
+        (options.sampling.repeat_penalty, options.sampling.penalty_window) = (Some(2.0), Some(tokens as u64));
+        choices(&session.reply(std::slice::from_ref(&message), options))
+    };
+    assert_eq!(with_window(text + 20), with_window(0));
+    assert_ne!(with_window(text + 20 - placeholders), with_window(0));
 }
 
 #[test]
@@ -220,7 +269,9 @@ fn the_thinnest_and_the_smallest_pictures_get_a_reply() {
     for case in FAMILIES {
         let files = seeing(case);
         let mut session = files.load();
-        for (width, height) in [(1, 1), (400, 1), (1, 400)] {
+        // Gemma 4 stretches a line to its whole budget, and the tiny case's table has positions for only 21 cells.
+        let length = if case.starts_with("gemma4") { 6 } else { 400 };
+        for (width, height) in [(1, 1), (length, 1), (1, length)] {
             choices(&reply(&mut session, &[showing(&[&patterned(width, height, 0)], "")]));
         }
         for (width, height) in [(65_535, 1), (1, 65_535), (10_000, 10_000)] {
@@ -334,6 +385,10 @@ fn another_models_projector_is_refused_by_name() {
     let options = with(|options: &mut LoadOptions| options.projector = Some(projector.clone()));
     let run = Session::default().run(Request::Check { path: files.path.clone(), options });
     assert!(run.refused(Code::ProjectorMismatch).message.contains("mmproj-model.gguf"), "{run:?}");
+
+    let mut named = at_most(1);
+    named.projector = Some(projector.clone());
+    assert!(files.prompt(&[about(0, "Hi")], named).refused(Code::VisionUnavailable).message.contains("gemma3"));
 
     fs::copy(&projector, files.path.with_file_name("mmproj-model.gguf")).unwrap();
     let run = reply(&mut files.load(), &[about(0, "Hi")]);

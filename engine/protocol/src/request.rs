@@ -108,6 +108,9 @@ pub struct LoadOptions {
     pub adapter: Option<PathBuf>,
     /// The `mmproj` file with a GGUF's vision tower. If unset, one is looked for beside the model.
     pub projector: Option<PathBuf>,
+    /// Whether a fault of `projector` costs only the pictures, as for a file that the caller has found and the user has
+    /// not named. Otherwise it fails the load.
+    pub projector_is_optional: bool,
     /// The `renderer` in the config of an Ollama model. It helps to choose the chat format if the file has no template.
     pub renderer: Option<String>,
     /// Whether to leave out the MTP head in the model's own files, which saves its memory and its work on each prompt.

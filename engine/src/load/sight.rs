@@ -46,7 +46,7 @@ impl Sight {
             Ok(None) => Err(Blind::NoTower),
             Err(faults) => {
                 let reason = faults.iter().map(|fault| fault.message.as_str()).collect::<Vec<_>>().join(" ");
-                if options.projector.is_some() {
+                if options.projector.is_some() && !options.projector_is_optional {
                     faults.into_iter().for_each(|fault| findings.add_for("projector", fault));
                 }
                 Err(Blind::Unusable(reason))
@@ -67,7 +67,9 @@ impl Sight {
     }
 
     fn check(checkpoint: &Checkpoint, spec: &Spec, options: &LoadOptions) -> Result<Option<Self>, Vec<Diagnostic>> {
-        if let (Some(path), Source::Folder(folder)) = (&options.projector, checkpoint.source()) {
+        if let (Some(path), Source::Folder(folder)) = (&options.projector, checkpoint.source())
+            && !options.projector_is_optional
+        {
             let message = format!("{} serves a GGUF, and the model {} is a folder.", path.display(), folder.display());
             let hint = "Name no projector. A folder holds its own vision tower, if it has one.";
             return Err(vec![Diagnostic::new(Code::ProjectorMismatch, path.display().to_string(), message, hint)]);

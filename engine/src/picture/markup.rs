@@ -25,7 +25,7 @@ impl Markup {
             VisionFamily::Gemma4 | VisionFamily::Gemma4Unified => ("<|image|>", ["", ""]),
             VisionFamily::Qwen | VisionFamily::YoutuVl => ("<|image_pad|>", ["<|vision_start|>", "<|vision_end|>"]),
             VisionFamily::KimiVl => ("<|media_pad|>", ["<|media_start|>image<|media_content|>", "<|media_end|>"]),
-            VisionFamily::MiniCpm => ("<|image_pad|>", ["", "\n"]),
+            VisionFamily::MiniCpm => ("<|image_pad|>", ["", ""]),
         };
         let placeholder = if family == VisionFamily::Gemma3 { "<image_soft_token>" } else { marker };
         Self { marker, placeholder, in_template, family, is_numbered }

@@ -185,7 +185,7 @@ fn a_layer_that_the_config_fails_to_count_is_not_taken_for_a_head() {
     let stray = Tensor { dtype: "BF16".into(), shape: json!([32]), data: vec![0; 64] };
     shard.tensors.insert("model.language_model.layers.2.input_layernorm.weight".into(), stray);
     shard.write();
-    assert_eq!(qwen.check().codes(), [Code::VisionIgnored, Code::TensorUnused]);
+    assert_eq!(qwen.check().codes(), [Code::TensorUnused, Code::VisionIgnored]);
 }
 
 #[test]

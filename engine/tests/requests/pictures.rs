@@ -204,11 +204,12 @@ fn a_measured_picture_takes_that_many_tokens_of_the_prompt() {
         let (files, picture) = (seeing(case), png_header(900, 700));
         let mut session = files.load();
         let sizes = [PictureDetail::Low, PictureDetail::Normal, PictureDetail::High].map(|detail| {
-            let mut message = showing(&[&picture], "ab");
+            let mut message = showing(&[&picture], "a");
+            // Text after the picture could merge with the line breaks around it.
             message.pictures[0].offset = 1;
             let length = |message: Message| files.prompt(&[message], options(detail)).prompt().1.len();
             let size = measure(&mut session, &picture, detail);
-            assert_eq!(size.tokens, length(message) - length(user("ab")), "{case} at {detail}");
+            assert_eq!(size.tokens, length(message) - length(user("a")), "{case} at {detail}");
             size.tokens
         });
         assert!(sizes.is_sorted() && (sizes[0] < sizes[1] || case == "gemma3"), "{case}: {sizes:?}");
@@ -385,6 +386,10 @@ fn another_models_projector_is_refused_by_name() {
     let options = with(|options: &mut LoadOptions| options.projector = Some(projector.clone()));
     let run = Session::default().run(Request::Check { path: files.path.clone(), options });
     assert!(run.refused(Code::ProjectorMismatch).message.contains("mmproj-model.gguf"), "{run:?}");
+
+    let optional =
+        with(|it: &mut LoadOptions| (it.projector, it.projector_is_optional) = (Some(projector.clone()), true));
+    reply(&mut files.load_with(optional), &[about(0, "Hi")]).refused(Code::VisionUnavailable);
 
     let mut named = at_most(1);
     named.projector = Some(projector.clone());

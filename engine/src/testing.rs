@@ -149,3 +149,27 @@ impl HeadCase {
         (errors.into_iter().max_by(f32::total_cmp).unwrap(), mean)
     }
 }
+
+/// A case of the group `vision` for each kind of tower.
+pub const TOWERS: [&str; 10] = [
+    "idefics3",
+    "qwen3_5",
+    "qwen3_vl",
+    "gemma3",
+    "gemma4-causal",
+    "gemma4-two-way",
+    "gemma4_unified",
+    "kimi_vl",
+    "minicpmv4_6",
+    "youtu_vl",
+];
+
+/// All that `tower` makes of a view of random pixels, which has 5×6 cells if the tower takes any size.
+pub fn tower_rows(tower: &crate::model::vision::Tower) -> Vec<f32> {
+    let [width, height] = [5, 6].map(|cells| tower.spec.side.unwrap_or(cells * tower.spec.cell()));
+    let mut rng = fastrand::Rng::with_seed(1);
+    let pixels: Vec<f32> = (0..3 * width * height).map(|_| rng.f32()).collect();
+    let encoded = tower.encode(&pixels, (width, height), &mut |_, _| {}, &|| false).unwrap();
+    assert_eq!(encoded.warnings, []);
+    [encoded.rows, encoded.deepstack.concat()].concat()
+}

@@ -91,6 +91,13 @@ impl<B: Backend> Backend for Adapted<B> {
         Ok(outputs)
     }
 
+    fn project_rounded<const N: usize>(&self, x: &B::Rows, linears: [&Linear; N]) -> Result<[B::Rows; N]> {
+        if linears.into_iter().any(Linear::is_adapted) {
+            return self.project(x, linears);
+        }
+        self.inner.project_rounded(x, linears)
+    }
+
     fn project_heads(&self, x: &B::Rows, linears: &[Linear]) -> Result<B::Rows> {
         let mut output = self.inner.project_heads(x, linears)?;
         if let Some([down, up]) = Linear::low_rank_of_heads(linears) {

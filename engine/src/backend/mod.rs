@@ -107,6 +107,10 @@ pub trait Backend: Sized + Send + 'static {
     fn group_norm(&self, x: &Self::Rows, norm: &Norm, groups: usize) -> Result<Self::Rows>;
     /// Projects one input by each of the `linears`.
     fn project<const N: usize>(&self, x: &Self::Rows, linears: [&Linear; N]) -> Result<[Self::Rows; N]>;
+    /// The same as [`Self::project`], for a vision tower. It may round the weights and the input to 16 bits.
+    fn project_rounded<const N: usize>(&self, x: &Self::Rows, linears: [&Linear; N]) -> Result<[Self::Rows; N]> {
+        self.project(x, linears)
+    }
     /// Projects each head by its own linear.
     fn project_heads(&self, x: &Self::Rows, linears: &[Linear]) -> Result<Self::Rows>;
     fn mlp(&self, x: &Self::Rows, mlp: &Mlp) -> Result<Self::Rows>;

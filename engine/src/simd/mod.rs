@@ -17,11 +17,15 @@ mod portable;
 mod set;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
+#[cfg(target_arch = "x86_64")]
+mod words;
 
 pub use lines::{LINE, LineDots, Lines, Run};
 pub use portable::Portable;
 pub(crate) use set::vectorized;
 pub use set::{Dots, InstructionSet, Vectors};
+#[cfg(target_arch = "x86_64")]
+pub use words::{Pair, RUN, WordDots};
 
 /// SIMD operations on 256-bit vectors. A value of the implementing type proves that the processor has them.
 pub trait Isa: Copy {

@@ -86,6 +86,7 @@ impl InstructionSet {
 /// | `tuned` | `Quads` | tuned ones |
 /// | `groups` | `GroupDots` | tuned ones |
 /// | `dots` | `LineDots` | tuned ones |
+/// | `words` | `WordDots` | tuned ones of x86 |
 macro_rules! vectorized {
     (@enter $set:ident, $body:expr) => {
         $set.enter(
@@ -132,6 +133,9 @@ macro_rules! vectorized {
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Dots::I8mm($dots) => vectorized!(@enter $dots, $body),
         }
+    };
+    (words $set:expr, |$dots:ident| $body:expr) => {
+        vectorized!(dots $set, |$dots| $body)
     };
     ($set:expr, |$isa:ident| $body:expr) => {
         match $set.vectors {

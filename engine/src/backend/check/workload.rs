@@ -30,6 +30,8 @@ pub struct Workload<'a> {
     pub mlps: Vec<&'a Mlp>,
     pub experts: Vec<&'a Experts>,
     pub attention: Vec<Heads>,
+    /// Whether the attention is a vision tower's, in which each query sees a whole view.
+    pub sees_views: bool,
     pub indexers: Vec<CacheShape>,
     pub convolutions: Vec<&'a Convolution>,
     pub scans: Vec<&'a Scan>,

@@ -25,6 +25,8 @@ mod rows;
 mod scan;
 mod softmax;
 mod tile;
+#[cfg(target_arch = "x86_64")]
+mod word_panel;
 
 use std::io::{Read, Write};
 use std::ops::Range;
@@ -49,6 +51,20 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(set: InstructionSet, threads: usize) -> std::io::Result<Self> {
         Ok(Self { set, pool: Pool::new(threads)?, memory: BufferPool::default() })
+    }
+
+    /// Has `multiply` fill in the product of all of `x` with each of the `linears`.
+    fn project_by<const N: usize>(
+        &self,
+        x: &Rows,
+        linears: [&Linear; N],
+        multiply: impl Fn(Vec<Product>),
+    ) -> [Rows; N] {
+        let tokens: Vec<usize> = (0..x.tokens()).collect();
+        let mut outs = linears.map(|linear| self.memory.rows(tokens.len(), linear.outputs()));
+        let products = linears.into_iter().zip(&mut outs);
+        multiply(products.map(|(linear, out)| Product { linear, tokens: &tokens, out: &mut out.values }).collect());
+        outs
     }
 
     /// Transposes `[head][token][width]` to one row of all heads for each token.
@@ -140,14 +156,15 @@ impl Backend for Cpu {
     }
 
     fn project<const N: usize>(&self, x: &Rows, linears: [&Linear; N]) -> Result<[Rows; N]> {
-        let tokens: Vec<usize> = (0..x.tokens()).collect();
-        let mut outs = linears.map(|linear| self.memory.rows(tokens.len(), linear.outputs()));
-        let products = linears.into_iter().zip(&mut outs);
-        self.multiply(
-            &x.values,
-            products.map(|(linear, out)| Product { linear, tokens: &tokens, out: &mut out.values }).collect(),
-        );
-        Ok(outs)
+        Ok(self.project_by(x, linears, |products| self.multiply(&x.values, products)))
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn project_rounded<const N: usize>(&self, x: &Rows, linears: [&Linear; N]) -> Result<[Rows; N]> {
+        if !linears.iter().all(|linear| word_panel::takes(self.set, linear)) {
+            return self.project(x, linears);
+        }
+        Ok(self.project_by(x, linears, |products| word_panel::multiply(self, x, products)))
     }
 
     fn project_heads(&self, x: &Rows, linears: &[Linear]) -> Result<Rows> {

@@ -50,7 +50,7 @@ impl Piece<'_> {
 
 /// Splits products into pieces that shrink towards the end of the job: long ones read memory best, and short ones let
 /// threads finish together.
-fn split<'a>(products: Vec<Product<'a>>, threads: usize) -> Vec<Piece<'a>> {
+pub fn split<'a>(products: Vec<Product<'a>>, threads: usize) -> Vec<Piece<'a>> {
     const MIN_WORK: usize = 1 << 15;
     let row_work = |product: &Product| product.linear.inputs() * product.tokens.len();
     let mut work_left: usize = products.iter().map(|it| row_work(it) * it.linear.outputs()).sum();

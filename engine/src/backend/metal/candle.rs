@@ -4,7 +4,9 @@
 //! The arguments follow `quantized.metal` and `scaled_dot_product_attention.metal` of the version in `Cargo.toml`.
 
 use crate::backend::shaders::arguments::{CacheLayout, LANES, split};
-use crate::backend::shaders::{AttentionCall, Binding, Kernel, Launch, LibraryKernel, MANY_SLOTS, QUERY_BLOCK};
+use crate::backend::shaders::{
+    AttentionCall, Binding, Kernel, LEAST_VIEW, Launch, LibraryKernel, MANY_SLOTS, QUERY_BLOCK,
+};
 use crate::backend::{Attend, CacheShape, Values};
 use crate::weights::{BlockType, FloatType, Format, Linear, Matrix};
 
@@ -25,6 +27,8 @@ pub enum CandleKernel {
     PrefillAttention {
         width: usize,
         whole_key_blocks: bool,
+        /// Otherwise every query sees every position.
+        causal: bool,
     },
 }
 
@@ -35,9 +39,9 @@ impl CandleKernel {
             Self::Matvec { .. } | Self::Matmul { .. } => Vec::new(),
             // The constant says that there is no mask.
             Self::DecodeAttention { .. } => vec![(20, false)],
-            // The constants say: whole blocks of queries, perhaps whole blocks of keys, no mask, and causal.
-            Self::PrefillAttention { whole_key_blocks, .. } => {
-                vec![(200, true), (201, whole_key_blocks), (300, false), (301, true)]
+            // The constants say: whole blocks of queries, perhaps whole blocks of keys, no mask, and perhaps causal.
+            Self::PrefillAttention { whole_key_blocks, causal, .. } => {
+                vec![(200, true), (201, whole_key_blocks), (300, false), (301, causal)]
             }
         }
     }
@@ -112,8 +116,10 @@ impl LibraryKernel for CandleKernel {
     }
 
     fn for_attention(shape: CacheShape, how: &Attend, tokens: usize) -> Option<AttentionCall<Self>> {
-        let width = shape.key_width;
-        let is_plain = how.sinks.is_none() && how.selection.is_none() && how.soft_cap.is_none() && how.is_causal();
+        let (width, causal) = (shape.key_width, how.is_causal());
+        let is_whole_view = how.block >= LEAST_VIEW && how.range(0) == (0..how.position + tokens);
+        let is_plain =
+            how.sinks.is_none() && how.selection.is_none() && how.soft_cap.is_none() && (causal || is_whole_view);
         if shape.values != Values::Own(width) || !is_plain {
             return None;
         }
@@ -125,7 +131,8 @@ impl LibraryKernel for CandleKernel {
         // With a last block of queries that is not full, the causal kernel reads past the last key.
         let tokens = tokens / QUERY_BLOCK * QUERY_BLOCK;
         let positions = how.range(tokens.checked_sub(1)?);
-        let kernel = Self::PrefillAttention { width, whole_key_blocks: positions.end.is_multiple_of(key_block(width)) };
+        let whole_key_blocks = positions.end.is_multiple_of(key_block(width));
+        let kernel = Self::PrefillAttention { width, whole_key_blocks, causal };
         let fits = positions.start == 0 && [32, 64, 72, 80, 96, 128, 256].contains(&width);
         fits.then_some(AttentionCall { kernel, tokens, positions })
     }

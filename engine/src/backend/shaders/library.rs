@@ -11,6 +11,9 @@ use crate::weights::{Linear, Matrix};
 
 /// A library's kernel takes many tokens in whole blocks of this size.
 pub const QUERY_BLOCK: usize = 32;
+/// A library's kernel takes two-way attention over a view of at least this many patches. A decoder's blocks are shorter, so
+/// only a tower's load has to check that kernel.
+pub const LEAST_VIEW: usize = 128;
 
 /// The part of an attention step that a library's kernel takes: the first `tokens` queries.
 pub struct AttentionCall<L> {

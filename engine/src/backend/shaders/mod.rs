@@ -38,7 +38,7 @@ pub use dequantizers::Dequantizer;
 pub use driver::Driver;
 pub use experts::routes;
 pub use launch::{Binding, Kernel, Launch};
-pub use library::{AttentionCall, LibraryKernel, NoLibrary, QUERY_BLOCK};
+pub use library::{AttentionCall, LEAST_VIEW, LibraryKernel, NoLibrary, QUERY_BLOCK};
 use memory::Pooled;
 pub use memory::{Memory, Rows};
 pub use probes::{Kind, describe, filled_cache, kind};

@@ -6,7 +6,7 @@ use super::Gpu;
 use super::check::FastKernel;
 use super::dequantizers::Dequantizer;
 use super::driver::Driver;
-use super::library::QUERY_BLOCK;
+use super::library::{LEAST_VIEW, QUERY_BLOCK};
 use super::product::Slots;
 use crate::backend::check::samples::{is_informative, one_of_each, probe_rows};
 use crate::backend::check::{Checker, Heads, Random, Workload};
@@ -40,7 +40,7 @@ pub fn run<D: Driver>(checker: &Checker<Gpu<D>>, workload: &Workload) -> Result<
     }
     for (place, heads) in workload.attention.iter().enumerate() {
         if !workload.attention[..place].contains(heads) {
-            attention(checker, random, *heads)?;
+            attention(checker, random, *heads, workload.sees_views)?;
         }
     }
     workload.indexers.first().map_or(Ok(()), |&shape| indexer(checker, random, shape))?;
@@ -142,7 +142,7 @@ pub fn filled_cache<B: Backend>(backend: &B, shape: CacheShape, length: usize, n
     Ok(cache)
 }
 
-fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: Heads) -> Result<()> {
+fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: Heads, sees_views: bool) -> Result<()> {
     const LONGEST: usize = 300;
     // A few heads exercise the kernels as well as all of them would.
     let shape = CacheShape { heads: heads.cache.heads.min(2), ..heads.cache };
@@ -171,7 +171,9 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
         (4, Attend { block: 4, ..at(8) }),
         (5, Attend { two_way_end: 14, window: Some(3), ..at(9) }),
     ];
-    for (tokens, how) in trials {
+    // The second view ends within a block of keys.
+    let views = [LEAST_VIEW, LEAST_VIEW + 7].map(|block| (MANY_TOKENS, Attend { block, ..at(block - MANY_TOKENS) }));
+    for (tokens, how) in trials.into_iter().chain(views.into_iter().filter(|_| sees_views)) {
         let queries = random.values(tokens * width);
         let what = format!("attention of {tokens} tokens after {} with {shape:?}", how.position);
         probe!(checker, what, |backend| {

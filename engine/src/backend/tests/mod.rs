@@ -228,6 +228,45 @@ fn rounding_to_bytes_passes_on_what_is_not_finite() {
     }
 }
 
+fn project_rounded(set: InstructionSet, x: &[f32], linear: &Linear) -> Vec<f32> {
+    let cpu = Cpu::new(set, 3).unwrap();
+    let [y] = cpu.project_rounded(&cpu.upload(x, linear.inputs()).unwrap(), [linear]).unwrap();
+    cpu.download(&y).unwrap()
+}
+
+#[test]
+fn rounded_products_are_close_to_the_reference() {
+    let mut rng = Rng::with_seed(15);
+    for format in all_formats() {
+        for (tokens, outputs, inputs) in [(1, 7, 31), (13, 70, 4304), (26, 131, 588)] {
+            let matrix = random_matrix(&mut rng, format, outputs, fitting(format, inputs), None);
+            let linear = Linear { bias: Some(random_vector(&mut rng, outputs)), ..Linear::new(matrix) };
+            let x = exact_in_bytes(&mut rng, tokens, linear.inputs());
+            for set in tested_sets() {
+                let what = format!("{format}, {tokens} tokens on {}", set.name());
+                assert_close(&project_rounded(set, &x, &linear), &project(&Reference, &x, &linear), 5e-4, &what);
+            }
+        }
+    }
+}
+
+/// A row's product with itself is the largest sum that words can have.
+#[test]
+fn rounded_products_neither_overflow_nor_hide_what_is_not_finite() {
+    let mut rng = Rng::with_seed(16);
+    let mut rows: Vec<Vec<f32>> = (0..40).map(|_| random(&mut rng, 256)).collect();
+    rows.extend((1..=256).map(|filled| (0..256).map(|index| if index < filled { -1.0 } else { 0.0 }).collect()));
+    for (row, set) in rows.iter().flat_map(|row| tested_sets().into_iter().map(move |set| (row, set))) {
+        let planes = [Bytes::copy_of(bytemuck::cast_slice(row)), Bytes::default(), Bytes::default()];
+        let linear = Linear::new(Matrix::new(F32, 1, 256, planes).unwrap());
+        let x: Vec<f32> =
+            [1.0, -1.0, 0.0, f32::NAN, f32::INFINITY].iter().flat_map(|it| row.iter().map(move |x| it * x)).collect();
+        let (y, square) = (project_rounded(set, &x, &linear), row.iter().map(|x| x * x).sum::<f32>());
+        assert_close(&y[..3], &[square, -square, 0.0], 5e-4, set.name());
+        assert!(!y[3].is_finite() && !y[4].is_finite());
+    }
+}
+
 #[test]
 fn exp_is_accurate_and_ends_in_zero() {
     for set in tested_sets() {

@@ -5,10 +5,19 @@ use crate::backend::{Backend, Cpu, Reference};
 use crate::model::vision::order::CHUNK;
 use crate::model::vision::weights::Step;
 
+/// The side of a usual view, for a tower that takes any size.
+const USUAL_SIDE: usize = 1024;
+
 impl TowerPlan {
     /// The memory that the weights take from the first picture on.
     pub fn weights_bytes(&self) -> u64 {
         self.weights_bytes
+    }
+
+    /// The same as [`Self::working_bytes`], for a view of a usual size.
+    pub fn usual_working_bytes(&self) -> u64 {
+        let side = self.spec.side.unwrap_or(USUAL_SIDE);
+        self.working_bytes(side, side)
     }
 
     /// The host memory for encoding one view of this size on the CPU, with its pixels and its results.

@@ -6,6 +6,8 @@
 mod memory;
 mod module;
 mod tensors;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
 
@@ -21,12 +23,10 @@ use crate::checkpoint::{Checkpoint, Findings, MappedFiles, Store, excerpt};
 use crate::family::Spec;
 use crate::family::vision::{self, VisionSpec};
 use crate::job::{Abort, Job};
+use crate::model::vision::order::CHUNK;
 use crate::model::vision::weights::{Step, TowerWeights};
 use crate::model::vision::{SpareCpu, Tower};
 use crate::model::{SharedBackend, device_errors};
-
-/// A GPU takes a tower only if it also has room for a view of this side, or of the tower's only size.
-const USUAL_SIDE: usize = 1024;
 
 /// A tower that has passed every check of its headers, and has taken no memory yet.
 pub struct TowerPlan {
@@ -105,7 +105,7 @@ impl TowerPlan {
         }
         job.report_all(self.warnings.iter().cloned());
         let (spec, weights, files) = (self.spec.clone(), self.weights.clone(), self.files.clone());
-        Ok(Tower { spec, weights, files, backend, spare_cpu: self.spare_cpu })
+        Ok(Tower { spec, weights, files, backend, spare_cpu: self.spare_cpu, chunk: CHUNK })
     }
 
     /// Returns the warnings of the check at load, or the one that says why the GPU does not take the tower.
@@ -123,8 +123,7 @@ impl TowerPlan {
         // The model has not yet taken all the working memory that was planned for it, so what is free now would mislead.
         let room =
             gpu.gpu_bytes.saturating_sub(report.division.map_or(report.memory, |it| it.gpu_memory).total_bytes());
-        let side = self.spec.side.unwrap_or(USUAL_SIDE);
-        let needed = self.weights_bytes + WORKING_MEMORY_FACTOR * self.working_bytes(side, side);
+        let needed = self.weights_bytes + WORKING_MEMORY_FACTOR * self.usual_working_bytes();
         if needed > room {
             let (needed, room) = (format_bytes(needed), format_bytes(room));
             let message = format!("The vision tower needs {needed}, and the model leaves {room} of the GPU.");

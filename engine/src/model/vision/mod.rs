@@ -26,6 +26,8 @@ pub struct Tower {
     pub files: MappedFiles,
     pub backend: SharedBackend,
     pub spare_cpu: SpareCpu,
+    /// The most patches that pass through an operation together.
+    pub chunk: usize,
 }
 
 /// The CPU's back end as it would be started, for work that a GPU has no room for.
@@ -66,7 +68,8 @@ impl Tower {
     ) -> Result<Encoded, Abort> {
         self.check_size(pixels.len(), width, height)?;
         self.files.check()?;
-        let work = Work { spec: &self.spec, weights: &self.weights, pixels, width, height, cancelled };
+        let work =
+            Work { spec: &self.spec, weights: &self.weights, pixels, width, height, chunk: self.chunk, cancelled };
         // The projector counts as one more block.
         let total = self.weights.blocks.len() + 1;
         let mut run = |backend: &SharedBackend| backend.run_tower(&work, &mut |done| progress(done, total));

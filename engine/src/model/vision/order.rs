@@ -22,8 +22,8 @@ pub struct Chunk {
     pub window: usize,
 }
 
-/// Cuts a `grid` of cells into chunks.
-pub fn chunks(spec: &VisionSpec, (rows, columns): Place) -> Vec<Chunk> {
+/// Cuts a grid of cells into chunks of at `most` so many patches.
+pub fn chunks(spec: &VisionSpec, (rows, columns): Place, most: usize) -> Vec<Chunk> {
     let (side, within) = (spec.blocks.windows.as_ref().map_or(1, |it| it.side), within_a_cell(&spec.merges));
     let corners = (0..rows).step_by(side).flat_map(|top| (0..columns).step_by(side).map(move |left| (top, left)));
     let window = |(top, left): Place| -> Vec<Place> {
@@ -38,7 +38,7 @@ pub fn chunks(spec: &VisionSpec, (rows, columns): Place) -> Vec<Chunk> {
     for alike in windows.chunk_by(|a, b| a.len() == b.len()) {
         let window = alike[0].len();
         // The chunks are made even, so that the last is not left with a few rows.
-        let count = alike.len().div_ceil((CHUNK / window).max(1));
+        let count = alike.len().div_ceil((most / window).max(1));
         chunks.extend(alike.chunks(alike.len().div_ceil(count)).map(|it| Chunk { patches: it.concat(), window }));
     }
     chunks

@@ -14,6 +14,8 @@ pub struct Work<'a> {
     pub pixels: &'a [f32],
     pub width: usize,
     pub height: usize,
+    /// The most patches in a chunk.
+    pub chunk: usize,
     pub cancelled: &'a dyn Fn() -> bool,
 }
 
@@ -21,7 +23,7 @@ pub struct Work<'a> {
 pub fn run<B: Backend>(backend: &B, work: &Work, progress: &mut dyn FnMut(usize)) -> Result<Vec<Vec<f32>>> {
     let Work { spec, weights, .. } = work;
     let (pass, cells) = (Pass { backend, work }, spec.grid(work.width, work.height));
-    let chunks = order::chunks(spec, cells);
+    let chunks = order::chunks(spec, cells, work.chunk);
     // A split back end has the first layer on its GPU, and a tower runs on one only if it is all there.
     backend.enter(Part::Layer(0));
     backend.begin_step(chunks[0].patches.len())?;
@@ -134,7 +136,7 @@ impl<B: Backend> Pass<'_, B> {
 
     fn project<const N: usize>(&self, x: &Counted<B>, projections: [&Projection; N]) -> Result<[B::Rows; N]> {
         if projections.iter().all(|it| it.clamps.is_none()) {
-            return self.backend.project(&x.rows, projections.map(|it| &it.linear));
+            return self.backend.project_rounded(&x.rows, projections.map(|it| &it.linear));
         }
         let outputs = projections.iter().map(|it| self.project_clamped(self.copy(x)?.rows, it));
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?.into_iter();
@@ -148,16 +150,13 @@ impl<B: Backend> Pass<'_, B> {
             self.backend.map(x, Pointwise::Clamp { least, most })
         };
         clamp(&mut x, 0)?;
-        let [mut y] = self.backend.project(&x, [linear])?;
+        let [mut y] = self.backend.project_rounded(&x, [linear])?;
         clamp(&mut y, 1)?;
         Ok(y)
     }
 
     /// `x += norm(projection(y))`, which ends each of a block's two branches.
     fn add_branch(&self, x: &mut B::Rows, y: B::Rows, projection: &Projection, norm: Option<&Norm>) -> Result<()> {
-        if norm.is_none() && projection.clamps.is_none() {
-            return self.backend.project_add(x, &y, &projection.linear, 1.0);
-        }
         let branch = self.project_clamped(y, projection)?;
         match norm {
             Some(norm) => self.backend.norm_add(x, &branch, norm, 1.0),

@@ -142,7 +142,7 @@ impl TowerWeights {
                 together.extend([mlp.gate.iter().chain([&mlp.up]).collect(), vec![&mlp.down]]);
             }
         }
-        let mut workload = Workload::default();
+        let mut workload = Workload { sees_views: true, ..Workload::default() };
         for projections in together {
             let linears: Vec<&Linear> = projections.iter().map(|it| &it.linear).collect();
             workload.linears.extend(&linears);

@@ -72,7 +72,7 @@ pub fn run(launch: &Launch<Buffer, CandleKernel>) -> Result<()> {
                 attend(&a, width, starts, [width; 2], keys, a.value(8));
             }
         }
-        CandleKernel::PrefillAttention { width, whole_key_blocks } => {
+        CandleKernel::PrefillAttention { width, whole_key_blocks, causal } => {
             let (ints, strides) = (a.values::<u32>(4), &a.values::<u64>(4)[8..]);
             let [tokens, keys, sharing, offset] = [3, 4, 5, 14].map(|it| ints[it] as usize);
             let block = if width < 128 { 32 } else { 16 };
@@ -83,7 +83,8 @@ pub fn run(launch: &Launch<Buffer, CandleKernel>) -> Result<()> {
             for (head, token) in (0..down).flat_map(|head| (0..tokens).map(move |token| (head, token))) {
                 let own = |which| head * stride(which, 1) + token * stride(which, 2);
                 let starts = [own(0), head / sharing * stride(1, 1), head / sharing * stride(2, 1), own(3)];
-                attend(&a, width, starts, [stride(1, 2), stride(2, 2)], offset + token + 1, f32::from_bits(ints[6]));
+                let seen = if causal { offset + token + 1 } else { keys };
+                attend(&a, width, starts, [stride(1, 2), stride(2, 2)], seen, f32::from_bits(ints[6]));
             }
         }
     }

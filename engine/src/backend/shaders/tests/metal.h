@@ -84,6 +84,7 @@ struct half {
 inline uint min(uint a, uint b) { return a < b ? a : b; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline float min(float a, float b) { return std::fmin(a, b); }
+inline uint max(uint a, uint b) { return a > b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline float max(float a, float b) { return std::fmax(a, b); }
 inline float exp(float x) { return std::exp(x); }

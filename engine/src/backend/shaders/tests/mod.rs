@@ -202,7 +202,7 @@ fn candle_takes_the_attention_that_fits_it_and_our_shader_the_rest() {
     for width in [64, 128] {
         let (watch, cache) = (Watch::default(), CacheShape { heads: 2, key_width: width, values: Values::Own(width) });
         let heads = Heads { queries: 4, cache, sinks: false, soft_cap: false };
-        let gpu = prepared(&watch, &Workload { attention: vec![heads], ..Workload::default() });
+        let gpu = prepared(&watch, &Workload { attention: vec![heads], sees_views: true, ..Workload::default() });
         let sinks = random_vector(&mut Rng::with_seed(6), 4);
         let at = |position| Attend {
             position,
@@ -222,6 +222,7 @@ fn candle_takes_the_attention_that_fits_it_and_our_shader_the_rest() {
             (45, Attend { window: Some(40), ..at(3) }, [0, 1, 1]),
             (45, Attend { window: Some(30), ..at(3) }, [0, 0, 1]),
             (32, Attend { block: 16, ..at(16) }, [0, 0, 1]),
+            (45, Attend { block: 150, ..at(105) }, [0, 1, 1]),
         ];
         for (trial, (tokens, how, launches)) in trials.into_iter().enumerate() {
             watch.log().launched.clear();

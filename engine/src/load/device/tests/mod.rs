@@ -9,6 +9,7 @@ mod metal;
 mod sequences;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
 mod split;
+mod towers;
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Which `mmproj` file a GGUF gets, and the towers that older converters and Ollama write.
+//! Which `mmproj` file a GGUF gets, and the towers that older converters, mlx-vlm and Ollama write.
 
 use std::fs;
 use std::path::PathBuf;
@@ -139,6 +139,22 @@ fn early_projectors_with_swapped_mlp_names_change_no_score() {
         });
         assert_eq!(scores(&early), scores(&seeing(case)), "{case}");
     }
+}
+
+#[test]
+fn kimi_vls_tower_in_mlx_vlms_layout_changes_no_score() {
+    let files = seeing("kimi_vl");
+    let mut shard = Shard::read(files.path.join("model.safetensors"));
+    let renamed = |name: String| {
+        name.replace("tower.encoder.", "tower.").replace(".wqkv", ".attn.wqkv").replace(".wo.", ".attn.wo.")
+    };
+    shard.tensors = shard.tensors.into_iter().map(|(name, tensor)| (renamed(name), tensor)).collect();
+    let patches = shard.tensors.get_mut("vision_tower.patch_embed.proj.weight").unwrap();
+    let values = patches.data.as_chunks::<2>().0;
+    patches.data = (0..values.len()).flat_map(|at| values[at / 48 * 48 + at % 3 * 16 + at % 48 / 3]).collect();
+    patches.shape = [16, 4, 4, 3].into();
+    shard.write();
+    assert_eq!(scores(&files), scores(&seeing("kimi_vl")));
 }
 
 /// A tensor's name, shape and values.

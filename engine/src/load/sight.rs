@@ -12,9 +12,6 @@ use crate::checkpoint::{Checkpoint, Config, Findings, Source, corrupt, read_json
 use crate::family::{self, Spec};
 use crate::picture::Processor;
 
-/// The side of the view that the memory estimate assumes, unless the tower takes only one size.
-const USUAL_SIDE: usize = 1024;
-
 /// All that a model needs for pictures. The tower has taken no memory yet.
 pub struct Sight {
     pub tower: TowerPlan,
@@ -92,8 +89,7 @@ impl Sight {
 
     /// The memory of the tower's weights, and of its work on a usual picture.
     pub fn bytes(&self) -> u64 {
-        let side = self.tower.spec.side.unwrap_or(USUAL_SIDE);
-        self.tower.weights_bytes() + self.tower.working_bytes(side, side)
+        self.tower.weights_bytes() + self.tower.usual_working_bytes()
     }
 }
 

@@ -138,7 +138,7 @@ impl ActiveModel {
         model.modelfile.notices.iter().for_each(|notice| emit(Event::Diagnostic(notice.clone())));
         options.advised_sampling = model.advised_sampling.clone();
         options.renderer = model.modelfile.renderer.clone();
-        options.projector = model.projector();
+        model.projector().add_to(&mut options);
         let mut outcome = self.engine.run(Request::Load { path, options }, control, emit);
         if let Outcome::Loaded(report) = &mut outcome {
             self.remote = None;

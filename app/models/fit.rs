@@ -27,7 +27,7 @@ pub fn examine(
     if options.device == Device::Auto {
         options.device = own.device.unwrap_or_default();
     }
-    options.projector = catalogue.projector_of(&stored);
+    catalogue.projector_of(&stored).add_to(&mut options);
     let free = options.memory_free;
     let (mut outcome, mut diagnostics) = check(&stored.path, options.clone());
     // With its memory unchecked, a model that is too big still gives its report.

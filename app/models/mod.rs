@@ -25,6 +25,7 @@ pub use catalogue::{Catalogue, save_settings};
 pub use draft::unused_on_server;
 pub use fit::{MemoryBudget, examine};
 pub use recorder::Recorder;
+use seeing::Projector;
 pub use seeing::vision_of;
 pub use speed::{Speeds, Stopwatch};
 use stores::Modelfile;
@@ -81,11 +82,8 @@ impl Model {
         }
     }
 
-    /// The `mmproj` file that the model's entry names, or that its store keeps for it. Without one, the engine looks
-    /// beside the model.
-    pub fn projector(&self) -> Option<PathBuf> {
-        let stored = || stores::projector(&self.path()?, &self.modelfile);
-        self.named_projector.clone().or_else(stored)
+    pub fn projector(&self) -> Projector {
+        Projector::new(self.named_projector.as_deref(), &self.path().unwrap_or_default(), &self.modelfile)
     }
 
     /// The model's Hub id, if it has to be downloaded before it can be loaded.

@@ -1,15 +1,35 @@
-//! Which models can see pictures.
+//! Which models can see pictures, and the `mmproj` files with which GGUFs do.
 
 use std::path::{Path, PathBuf};
 
 use sconce_protocol::{Device, LoadOptions, Outcome, Vision};
 use sconce_session::Verdict;
 
-use super::{Catalogue, InstalledModel, MemoryBudget, fit, stores};
+use super::{Catalogue, InstalledModel, MemoryBudget, Modelfile, fit, hub};
 use crate::memory;
 
 /// The largest download that is suggested only so that a picture can be seen.
 const MODEST_BYTES: u64 = 3_000_000_000;
+
+/// The `mmproj` file that a load is given.
+pub struct Projector {
+    /// If this is unset, the engine looks beside the model.
+    pub path: Option<PathBuf>,
+    /// Whether the user has named the file. A fault in any other costs only the pictures.
+    is_named: bool,
+}
+
+impl Projector {
+    /// The file that the model's entry has `named`, or else the one that Ollama or the Hugging Face cache keeps for it.
+    pub(super) fn new(named: Option<&Path>, model: &Path, modelfile: &Modelfile) -> Self {
+        let stored = || modelfile.projector.clone().or_else(|| hub::projector::locate(model));
+        Self { path: named.map(Path::to_owned).or_else(stored), is_named: named.is_some() }
+    }
+
+    pub fn add_to(self, options: &mut LoadOptions) {
+        (options.projector, options.projector_is_optional) = (self.path, !self.is_named);
+    }
+}
 
 /// A model to name when another cannot see a picture.
 pub struct SeeingModel {
@@ -38,17 +58,17 @@ impl Catalogue {
         Some(SeeingModel { name: name.clone(), is_here: false })
     }
 
-    /// The `mmproj` file that a load of this model is given.
-    pub(super) fn projector_of(&self, model: &InstalledModel) -> Option<PathBuf> {
-        let named = self.entries.get(&model.name).and_then(|entry| entry.projector.clone());
-        named.or_else(|| stores::projector(&model.path, &model.modelfile))
+    pub(super) fn projector_of(&self, model: &InstalledModel) -> Projector {
+        let named = self.entries.get(&model.name).and_then(|entry| entry.projector.as_deref());
+        Projector::new(named, &model.path, &model.modelfile)
     }
 }
 
 /// Whether the model at `path` can see, by its headers. It is `None` if the model cannot be loaded.
-pub fn vision_of(path: &Path, projector: Option<PathBuf>) -> Option<Vision> {
+pub fn vision_of(path: &Path, projector: Projector) -> Option<Vision> {
     let mut options = LoadOptions::default();
-    (options.device, options.projector) = (Device::Cpu, projector);
+    options.device = Device::Cpu;
+    projector.add_to(&mut options);
     match fit::check(path, options).0 {
         Outcome::Loaded(report) => Some(report.vision),
         _ => None,

@@ -31,7 +31,7 @@ pub async fn gather(runner: &mut Runner<'_>, arguments: &Ask) -> Result<Vec<Atta
     let gathered = runner
         .blocking_with_reminder(move |control, _| Ok(attach::gather_with_pipes(&typed, control)), reminder)
         .await?;
-    let hint = "--file takes a file, a folder, a glob in quotes, or a range such as FILE:1-20.";
+    let hint = "--file takes a file, a picture, a folder, a glob in quotes, or a range such as FILE:1-20.";
     let Gathered { files, left_out, warnings } =
         gathered.map_err(|message| Diagnostic::new(Code::InputInvalid, "--file", message, hint))?;
     runner.console.record(json!({"left_out": left_out}));

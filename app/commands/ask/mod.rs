@@ -118,6 +118,7 @@ async fn dry_run(
     request.options.renderer = model.modelfile.renderer.clone();
     let path = runner.files_of(model, "--dry-run").await?;
     model.modelfile.notices.iter().for_each(|notice| runner.console.report(notice.clone()));
+    request.options.projector = model.projector().path;
     // If the headers cannot be read, the request for the prompt says why.
     if request.has_pictures()
         && let Some(vision) = models::vision_of(&path, model.projector())

@@ -16,8 +16,8 @@ use serde_json::Value;
 pub use self::modelfile::Modelfile;
 pub use self::own::STORE as OWN_FOLDER;
 use crate::files;
+use crate::models::hub::cache;
 use crate::models::hub::layout::{self, Variant};
-use crate::models::hub::{self, cache};
 
 /// A model that is on this machine.
 #[derive(Clone, Debug)]
@@ -55,11 +55,6 @@ impl InstalledModel {
         let bytes = files::size(path).unwrap_or(0);
         Self { name, format: String::new(), bytes, store, path: path.into(), modelfile: Modelfile::default() }
     }
-}
-
-/// The `mmproj` file that Ollama or the Hugging Face cache keeps for the model at `path`.
-pub fn projector(path: &Path, modelfile: &Modelfile) -> Option<PathBuf> {
-    modelfile.projector.clone().or_else(|| hub::projector::locate(path))
 }
 
 pub fn all() -> Vec<InstalledModel> {

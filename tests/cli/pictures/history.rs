@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::Value;
 
 use super::{file_in, photograph, png, run, sent};
+use crate::assemble::files;
 use crate::support::pty::{IDLE, Pty};
 use crate::support::{Sandbox, etag};
 use crate::{answering, assert_has};
@@ -68,6 +69,20 @@ fn a_drafts_picture_outlasts_a_kill_and_leaves_the_journal_once_it_is_sent() {
     chat.see("[a.jpg · 32×48").send("What?").see("Seen.").see(IDLE).ctrl('d').exits_with(0);
     assert_eq!(sent(&server), ["<32×48>What?"]);
     assert_eq!(sandbox.files_holding(SECRET), [sandbox.path("sconce/history.sqlite").to_str().unwrap()]);
+}
+
+#[test]
+fn a_picture_that_the_journal_cannot_take_is_rescued() {
+    let (mut sandbox, _server) = answering(&["Seen."]);
+    sandbox.write("sconce/unsent", "a file in the folder's place");
+    let file = sandbox.write("tmp/a.png", png(4, 3));
+    sandbox.set("TMPDIR", sandbox.path("tmp"));
+    let mut chat = Pty::start(&sandbox, &["far"]);
+    chat.see(IDLE).send("/attach tmp/a.png").see("a.png · 4×3").signal(libc::SIGTERM).exit_status();
+    let rescued = files(&sandbox.path("tmp"), "sconce-unsaved-*.md").remove(0);
+    let text = fs::read_to_string(&rescued).unwrap();
+    let link = text.split_once("![tmp/a.png](").unwrap().1.split_once(')').unwrap().0;
+    assert_eq!(fs::read(rescued.with_file_name(link)).unwrap(), fs::read(file).unwrap());
 }
 
 #[test]

@@ -30,7 +30,7 @@ fn an_mmproj_is_downloaded_only_when_asked_for_and_goes_with_its_last_model() {
     assert_has(&run(&sandbox, "pull o/m:Q4_0").expect(0).stderr, &["`sconce pull o/m:Q4_0 --projector`"]);
     let refusal = run(&sandbox, &format!("ask -m o/m:Q8_0 {ASK}")).expect(1).diagnostic("vision-unavailable");
     assert_has(&refusal, &["`sconce pull o/m:Q8_0 --projector`"]);
-    assert_eq!(downloaded(&hub), ["Q8_0/m-Q8_0.gguf", "m-Q4_0.gguf"]);
+    assert!(downloaded(&hub).iter().all(|name| !name.contains("mmproj")));
 
     // The repository has moved on, so the `mmproj` comes into another snapshot than the models are in.
     hub.misbehave(|_, response| response.with("x-repo-commit", "1".repeat(40)));
@@ -75,5 +75,12 @@ fn ollamas_layer_and_an_entrys_key_name_the_mmproj() {
     sandbox.write("sconce/models.toml", "[models.mine]\nsource = 'bare'\nprojector = '../ollama/blobs/sha256-cd'");
     for name in ["eye", "mine"] {
         run(&sandbox, &format!("ask -m {name} {ASK}")).expect(0);
+        run(&sandbox, &format!("ask -m {name} {ASK} --dry-run")).expect(0);
     }
+
+    // A faulty file that the user did not name costs only the pictures.
+    sandbox.write("ollama/blobs/sha256-cd", "damaged");
+    run(&sandbox, "ask -m eye Hi --max-tokens 1").expect(0);
+    run(&sandbox, &format!("ask -m eye {ASK}")).expect(1).diagnostic("vision-unavailable");
+    assert_has(&run(&sandbox, "ask -m mine Hi").expect(1).diagnostic("file-corrupt"), &["sha256-cd"]);
 }

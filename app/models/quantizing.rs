@@ -43,7 +43,14 @@ pub fn refuse_adapted(model: &Model) -> Result<(), Diagnostic> {
 pub fn plan(model: &Model, path: &Path, mix: Mix, emit: &dyn Fn(Event)) -> Option<Conversion> {
     let planned = Conversion::plan(path, mix, &quantized::base_name(model), &model.advised_sampling);
     let report = |faults: Vec<_>| faults.into_iter().for_each(|it| emit(Event::Diagnostic(hints::reword(it))));
-    planned.map_err(report).ok()
+    let conversion = planned.map_err(report).ok()?;
+    // The engine warns only of a tower that it finds by itself.
+    if let Some(projector) = model.projector().path.filter(|_| !conversion.loses_sight()) {
+        let message = "The quantized copy holds only the language model, so by itself it cannot see pictures.";
+        let hint = format!("For pictures, name {} as the copy's projector.", projector.display());
+        emit(Event::Diagnostic(Diagnostic::new(Code::TowerNotCopied, &model.name, message, hint)));
+    }
+    Some(conversion)
 }
 
 /// Writes `conversion` into the [`Output::partial`] file, and returns whether that is complete.
@@ -80,6 +87,8 @@ pub fn offers(model: &Model, entry: &ModelEntry, budget: &MemoryBudget, speeds: 
     let Some((source, report)) = model.path().zip(entry.report.as_ref()) else { return Vec::new() };
     let Some(mut conversion) = plan(model, &source, Mix::Q8_0, &drop) else { return Vec::new() };
     let active_share = token_bytes(&source, report).map(|bytes| bytes / report.memory.weights_bytes as f64);
+    let loses_sight = conversion.loses_sight() || model.projector().path.is_some();
+    let sight = if loses_sight { " It cannot see pictures." } else { "" };
     let mut offers = Vec::new();
     for mix in Mix::ALL {
         let Some(path) = quantized::path_of_copy(model, mix).ok().filter(|path| !path.exists()) else { continue };
@@ -94,7 +103,7 @@ pub fn offers(model: &Model, entry: &ModelEntry, budget: &MemoryBudget, speeds: 
             format: mix.name().to_owned(),
             bytes: Some(bytes),
             verdict: Some(budget.verdict(bytes)),
-            about: format!("{quality} The original stays, and the copy is written to {}.", path.display()),
+            about: format!("{quality}{sight} The original stays, and the copy is written to {}.", path.display()),
             ..ModelEntry::default()
         };
         offer.speed = speeds.of_row(&offer, active_share);

@@ -13,7 +13,7 @@ fn with_models() -> Sandbox {
     let mut catalogue = String::new();
     for (name, case) in [("eyes", assemble::vision_case("idefics3")), ("blind", "qwen3".to_owned())] {
         let path = assemble::assemble(&case, &sandbox.path(name));
-        catalogue += &format!("[models.{name}]\nsource = {path:?}\nmax_tokens = 2\nthreads = 1\n");
+        catalogue += &format!("[models.{name}]\nsource = {path:?}\nmax_tokens = 2\nseed = 1\nthreads = 1\n");
     }
     sandbox.write("sconce/models.toml", catalogue);
     sandbox
@@ -26,10 +26,10 @@ fn a_chip_follows_the_detail_and_the_model() {
     // The case's processor scales the longer side to 96, and then rounds up to tiles of 32. Each of the 6 tiles and the
     // overview take 2 markers and 4 rows. One token of line breaks follows each row of tiles, and one marker the overview.
     let normal = "[wide.png · 200×100 seen as 96×64 · 45 tokens]";
-    chat.resize_and_wait(80, 40).see("sees pictures").run("/attach wide.png").see(normal).run("Hi").see(normal);
+    chat.resize_and_wait(80, 60).see("sees pictures").run("/attach wide.png").see(normal).run("Hi").see(normal);
     chat.run("/set picture-detail low").see("seen as 32×32 · 7 tokens]");
     chat.run("/model blind").see("It does not see 1 picture of this conversation: wide.png.");
-    chat.see("[wide.png · 200×100]").see("blind does not see this picture.").run("More").see_no("error");
+    chat.see("[wide.png · 200×100]").see("blind does not see this picture.").run("More").see("blind · length");
     chat.run("/model eyes").see("seen as 32×32").see_no("does not see this");
 }
 
@@ -54,7 +54,7 @@ fn a_missing_mmproj_is_offered_with_the_first_picture_and_the_message_goes_on() 
     sandbox.online(&hub).run(&["pull", "o/m:Q8_0"]).expect(0);
     let is_asked_for = || hub.requests().iter().any(|request| request.path.contains("mmproj"));
     let mut chat = open(&sandbox, &["o/m:Q8_0", "--threads", "1"]);
-    chat.see("only with its mmproj file").run("/set max-tokens 2").run("Hi").run("/attach wide.png");
+    chat.see("only with its mmproj file").run("/set max-tokens 2").run("/set seed 1").run("Hi").run("/attach wide.png");
     assert!(!is_asked_for());
     chat.send("What?").see("needs its mmproj file. Download it from o/m").press(ESC).see("[wide.png");
     assert!(chat.composer().ends_with("› What?"));
@@ -77,7 +77,7 @@ fn a_picture_is_read_once_for_a_retry_and_after_a_resume() {
         rest.starts_with(&format!("{} cached", total.parse::<usize>().unwrap() - 1))
     };
     let mut chat = open(&sandbox, &["eyes"]);
-    chat.run("/set read-ahead off").ctrl('o').run("/attach wide.png").run("Hi").see("(0 cached)");
+    assert!(!is_cached(chat.run("/set read-ahead off").ctrl('o').run("/attach wide.png").run("Hi")));
     assert!(is_cached(chat.run("/retry").see("2/2")), "{}", chat.screen());
     chat.ctrl('d').exits_with(0);
     let mut chat = open(&sandbox, &["--continue"]);
@@ -99,11 +99,15 @@ fn smolvlm_reads_a_screenshot_and_a_turned_photograph_and_esc_stops_its_tower() 
     let file =
         |name| Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/chat/pictures").join(name).display().to_string();
     let mut chat = open(&sandbox, &[smolvlm().to_str().unwrap(), "--threads", "1"]);
-    chat.run("/set temperature 0").run("/set max-tokens 20").run("/set read-ahead off");
-    chat.paste(&file("screenshot.png")).see("tokens]").press(ENTER).see("reading pictures").press(ESC).see("stopped");
+    chat.run("/set temperature 0").run("/set max-tokens 20");
+    chat.paste(&file("screenshot.png")).see("reading pictures").press(ESC).see_no("reading pictures");
+    chat.press(ENTER).see("reading pictures").see("Esc stop").press(ESC).see("stopped");
     chat.run("/set picture-detail low");
-    for (name, word) in [("screenshot.png", "pelican"), ("photograph.jpg", "bakery")] {
-        chat.run("/new").paste(&file(name)).see("tokens]").run("What is the large word in this picture?");
+    for (name, size, word) in [("screenshot.png", "960×600", "pelican"), ("photograph.jpg", "600×440", "bakery")] {
+        chat.run("/new")
+            .paste(&file(name))
+            .see(&format!("[{name} · {size} seen as"))
+            .run("What is the large word in this picture?");
         assert!(chat.screen().to_lowercase().contains(word), "{}", chat.screen());
     }
 }

@@ -165,6 +165,9 @@ impl Chat {
     fn escape(&mut self, armed: Option<DoublePress>) {
         if self.is_working() {
             self.stop();
+        } else if self.read_ahead.is_reading_pictures() {
+            self.stop_reading_ahead();
+            self.read_ahead.hold();
         } else if self.editing.is_some() {
             self.clear_composer();
         } else if self.composer.is_empty() && armed != Some(DoublePress::Escape) {

@@ -96,6 +96,10 @@ impl ReadAhead {
         self.is_held = true;
     }
 
+    pub fn is_reading_pictures(&self) -> bool {
+        self.pictures.is_some()
+    }
+
     /// How long until the next request is due. It allows for a clock that has been set back.
     pub fn due_in(&self, now: Time) -> Option<Duration> {
         self.timer.map(|timer| timer.wait.saturating_sub(now.abs_diff(timer.since)))

@@ -150,7 +150,7 @@ fn a_kill_in_the_middle_of_a_migration_loses_nothing() {
     let text = |query: &str| database.query_row(query, [], |row| row.get::<_, String>(0)).unwrap();
     let contents =
         || ["SELECT group_concat(turn) FROM turns", "SELECT group_concat(header) FROM conversations"].map(text);
-    let is_migrated = || text("SELECT format('%d', user_version) FROM pragma_user_version") == "2";
+    let is_migrated = || text("SELECT format('%d', user_version) FROM pragma_user_version") != "1";
     let (before, mut kills_in_mid_write) = (contents(), 0);
     for kibibytes in (2..).step_by(4) {
         let script = format!("ulimit -c 0 -f {kibibytes}; exec \"$0\" script");

@@ -92,7 +92,8 @@ fn pictures_that_do_not_fit_say_so_when_they_are_dropped() {
     chat.paste(file.to_str().unwrap()).see("/set picture-detail low").see(WAITING);
 }
 
-/// The photograph's pixels lie on their side, and its EXIF data turns them upright.
+/// The photograph's pixels lie on their side, and its EXIF data turns them upright. The model can also read this word
+/// sideways, so it is the size on the chip that shows the turn.
 #[test]
 fn smolvlm_reads_a_screenshot_and_a_turned_photograph_and_esc_stops_its_tower() {
     let sandbox = Sandbox::new();

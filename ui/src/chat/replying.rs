@@ -214,6 +214,8 @@ impl Chat {
 
     /// Asks the model for the reply. If `may_compact`, old turns are summarized first if they would be dropped.
     pub(super) fn send_request(&mut self, mut reply: Box<Reply>, may_compact: bool) {
+        // The model answers in order, so a size that was asked for later would come only after the reply.
+        self.measure_pictures();
         let mut request = ReplyRequest::for_last_turn(self.transcript.conversation(), &self.model_defaults());
         self.leave_out_unseen(&mut request);
         request.options.token_probabilities = true;

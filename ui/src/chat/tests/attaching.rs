@@ -46,6 +46,19 @@ fn a_folder_shows_what_it_took_and_left_and_that_it_cannot_fit() {
 }
 
 #[test]
+fn a_picture_that_waited_for_a_model_is_measured_before_the_reply() {
+    let picture = Some(AttachedPicture::new(Picture::new(*b"file"), "PNG".into(), 8, 6));
+    let attachments = vec![Attachment { picture, ..file("a.png", "") }];
+    let mut harness =
+        Harness::start(Startup { opening: Opening::Model("tiny".into()), attachments, ..Startup::default() });
+    let mut report = LoadReport::default();
+    report.vision = sconce_protocol::Vision::Ready { bytes: 1 };
+    harness.send("Hi").event(Event::Finished(Outcome::Loaded(Box::new(report))));
+    let place = |is_it: fn(&Effect) -> bool| harness.effects.iter().position(is_it).unwrap();
+    assert!(place(|it| matches!(it, Effect::MeasurePicture(..))) < place(|it| matches!(it, Effect::Request(_))));
+}
+
+#[test]
 fn a_file_that_is_attached_twice_is_sent_once_as_it_was_read_last() {
     let mut harness = Harness::new();
     for text in ["old", "new"] {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sconce_protocol::{FinishReason, Progress, Usage};
 use sconce_session::Attachment;
 pub(crate) use sconce_session::format::{
-    adapter, bytes, count, device, division, dotted, on_cpu, plural, sampling, vision,
+    adapter, blindness, bytes, count, device, division, dotted, listed, on_cpu, plural, sampling, vision,
 };
 
 pub(crate) fn duration(duration: Duration) -> String {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{self, Path};
 
 use sconce_protocol::{Code, Diagnostic, LoadReport, Outcome, Request};
-use sconce_session::format::{count, plural};
+use sconce_session::format::{count, listed, plural};
 use sconce_session::{AttachedPicture, Attachment, BYTES_PER_TOKEN, Gathered, context_for};
 use serde_json::json;
 
@@ -15,8 +15,6 @@ use crate::cli::Ask;
 use crate::commands::CommandError;
 use crate::commands::runner::Runner;
 
-/// How many names a line on standard error gives. The JSON has them all.
-const NAMED: usize = 10;
 /// Few texts have larger tokens, so a server is not sent what would be too long even at this size.
 const MOST_BYTES_PER_TOKEN: usize = 6;
 
@@ -65,13 +63,6 @@ fn stray_paths(arguments: &Ask, files: &[Attachment]) -> Option<Diagnostic> {
     let message = format!("These are words of the prompt, and only their names are sent: {}.", listed(&strays));
     let hint = "Give --file before each path, and put a glob in quotes.";
     (!strays.is_empty()).then(|| Diagnostic::new(Code::TextDropped, "--file", message, hint))
-}
-
-pub fn listed(names: &[String]) -> String {
-    match names.split_at(names.len().min(NAMED)) {
-        (all, []) => all.join(", "),
-        (first, rest) => format!("{} and {} more", first.join(", "), count(rest.len())),
-    }
 }
 
 /// Has the loaded model count the texts' tokens. A server counts none.

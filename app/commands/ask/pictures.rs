@@ -2,10 +2,10 @@
 
 use sconce_engine::picture;
 use sconce_protocol::{Code, Diagnostic, Message, Outcome, PictureDetail, Request, Role, Vision};
+use sconce_session::format::{blindness, listed};
 use sconce_session::{Attachment, ReplyRequest, Turn};
 use serde_json::json;
 
-use super::attachments::listed;
 use crate::attach;
 use crate::commands::CommandError;
 use crate::commands::runner::Runner;
@@ -48,15 +48,7 @@ pub async fn fit(
         let message = "The saved copy is missing or damaged, so the model is only told that a picture was there.";
         runner.console.report(Diagnostic::new(Code::PictureUnseen, listed(&lost), message, "Attach it again."));
     }
-    if unseen.is_empty() {
-        return Ok(());
-    }
-    let label = model.label();
-    let cause = match vision {
-        Vision::NeedsProjector => format!("{label} cannot see pictures without its mmproj file."),
-        Vision::Unusable { reason } => format!("{label} cannot see pictures. {reason}"),
-        _ => format!("{label} cannot see pictures."),
-    };
+    let Some(cause) = blindness(model.label(), vision).filter(|_| !unseen.is_empty()) else { return Ok(()) };
     let hint = remedy(runner, model, vision).await?;
     if has_new {
         return Err(Diagnostic::new(Code::VisionUnavailable, &model.name, cause + " Nothing was sent.", hint).into());

@@ -21,6 +21,25 @@ pub fn vision(report: &LoadReport) -> String {
     }
 }
 
+/// Says why the model `label` cannot see pictures, if it cannot.
+pub fn blindness(label: &str, vision: &Vision) -> Option<String> {
+    match vision {
+        Vision::Ready { .. } => None,
+        Vision::NeedsProjector => Some(format!("{label} cannot see pictures without its mmproj file.")),
+        Vision::Unusable { reason } => Some(format!("{label} cannot see pictures. {reason}")),
+        _ => Some(format!("{label} cannot see pictures.")),
+    }
+}
+
+/// Lists the first few names, and counts the rest.
+pub fn listed(names: &[String]) -> String {
+    const NAMED: usize = 10;
+    match names.split_at(names.len().min(NAMED)) {
+        (all, []) => all.join(", "),
+        (first, rest) => format!("{} and {} more", first.join(", "), count(rest.len())),
+    }
+}
+
 /// Spells a number with commas, as `8,192`.
 pub fn count(number: usize) -> String {
     let digits = number.to_string();

@@ -63,7 +63,10 @@ fn a_file_that_cannot_be_read_is_refused_by_name_and_holds_the_message_back() {
         .paste(heic.to_str().unwrap())
         .see("phone.HEIC cannot be attached")
         .see("HEIC format");
-    chat.paste(cut.to_str().unwrap()).press(ENTER).see("cut.png cannot be attached").see("› Why?");
+    chat.paste(cut.to_str().unwrap()).press(ENTER).see("cut.png cannot be attached").see("Nothing was attached");
+    // The refusals outlast further typing, and the paths are back in the draft.
+    chat.press(" and").see_no("Nothing was").see("HEIC format").see("cut.png cannot be attached");
+    assert!(chat.shows(&format!("› Why?{}{} and", heic.display(), cut.display())), "{}", chat.screen());
     assert!(server.requests().iter().all(|request| request.method != "POST"));
 }
 
@@ -89,8 +92,8 @@ fn a_picture_alone_is_retried_edited_copied_and_resumed() {
     assert_eq!(last_sent(&server), ["<200x100>"]);
 
     sandbox.write("wide.png", png(30, 10, [BLUE, BLUE]));
-    chat.send("/edit").see("editing").run("Now?").see("wide.png has changed").see("[wide.png · 30×10]");
-    assert_eq!(last_sent(&server), ["<30x10>Now?"]);
+    chat.send("/edit").see("editing").run("/attach wide.png").run("Now?").see("[wide.png · 30×10]");
+    assert_eq!(last_sent(&server), ["<200x100><30x10>Now?"]);
     chat.send("/compare").see("Versions").see("200×100]").see("30×10]").press(ESC).see(IDLE);
     chat.press(LEFT).see("[wide.png · 200×100]").run("/copy all").see("Sent");
     // This is the output of `printf '## User\n\nPicture wide.png (PNG, 200' | base64`, up to its last whole group.
@@ -108,7 +111,7 @@ fn a_waiting_picture_outlasts_a_kill_and_its_file() {
     let (sandbox, server) = with_pictures();
     open(&sandbox, &["script"]).run("/attach tall.png").see("[tall.png").signal(libc::SIGKILL).exit_status();
     std::fs::remove_file(sandbox.path("tall.png")).unwrap();
-    send_alone(Pty::start(&sandbox, &["script"]).see("Connected")).see("The old picture is sent").see("Fine.");
+    send_alone(Pty::start(&sandbox, &["script"]).see("Connected")).see("Fine.");
     assert_eq!(last_sent(&server), ["<60x120>"]);
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{BLUE, RED, WAITING, png, with_pictures};
 use crate::support::pty::{ENTER, ESC, IDLE, Pty};
-use crate::support::{MockHub, Sandbox, smolvlm};
+use crate::support::{MockHub, MockServer, Response, Sandbox, openai, smolvlm};
 use crate::{assemble, open};
 
 /// A sandbox whose catalogue has the tiny models `eyes`, which sees, and `blind`.
@@ -65,6 +65,35 @@ fn a_missing_mmproj_is_offered_with_the_first_picture_and_the_message_goes_on() 
     sandbox.write("alone/m.gguf", file("model.gguf"));
     let mut chat = open(&sandbox, &["./alone/m.gguf", "--threads", "1"]);
     chat.run("/attach wide.png").send("What?").see("its mmproj cannot be downloaded").see("which can?");
+}
+
+#[test]
+fn a_retry_goes_on_without_an_mmproj_that_is_declined_or_cannot_be_had() {
+    let (mut sandbox, hub) = (with_models(), MockHub::start());
+    let file = |name| std::fs::read(Path::new(&assemble::vision_case("gguf-idefics3")).join(name)).unwrap();
+    hub.add("o/m", "m-Q8_0.gguf", file("model.gguf"));
+    hub.add("o/m", "mmproj-F16.gguf", file("mmproj-model.gguf"));
+    sandbox.online(&hub).run(&["pull", "o/m:Q8_0"]).expect(0);
+    sandbox.write("alone/m.gguf", file("model.gguf"));
+    let mut chat = open(&sandbox, &["eyes", "--threads", "1"]);
+    chat.resize_and_wait(100, 60).run("/set max-tokens 2").run("/attach wide.png").run("Hi");
+    assert!(!chat.run("/retry ./alone/m.gguf").see("answers again without them").see("2/2").shows("Could not"));
+    chat.send("/retry o/m:Q8_0").see("Esc answer without the pictures").press(ESC).see("3/3");
+}
+
+#[test]
+fn a_summary_names_the_pictures_that_its_model_could_not_see() {
+    let models = r#"{"data": [{"id": "m", "architecture": {"input_modalities": ["text"]}}]}"#;
+    let server = MockServer::start(move |request| match request.path.as_str() {
+        "/v1/models" => Response::new(200, models),
+        "/v1/chat/completions" => openai::says("A summary."),
+        _ => Response::new(404, ""),
+    });
+    let sandbox = with_models();
+    let catalogue = std::fs::read_to_string(sandbox.path("sconce/models.toml")).unwrap();
+    sandbox.write("sconce/models.toml", catalogue + &openai::entry("far", &server));
+    let mut chat = open(&sandbox, &["eyes"]);
+    chat.run("/attach wide.png").run("Hi").run("/model far").run("/compact").see("without seeing wide.png.");
 }
 
 #[test]

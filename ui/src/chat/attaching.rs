@@ -44,6 +44,11 @@ pub(super) fn digest(file: &Attachment) -> Option<Digest> {
     file.picture.as_ref().map(|picture| picture.digest())
 }
 
+/// A picture is sent as its thumbnail shows it, so its file is read again only if the saved copy is lost.
+fn is_to_be_reread(file: &Attachment) -> bool {
+    !file.is_fresh && file.path.is_some() && file.picture.as_ref().is_none_or(|picture| picture.file().is_none())
+}
+
 /// Whether a line starts as the paths do that a terminal inserts for dropped files.
 pub(super) fn starts_like_path(line: &str) -> bool {
     let path = line.trim_start().trim_start_matches(['\'', '"']);
@@ -81,10 +86,12 @@ impl Chat {
         }
     }
 
-    /// Adds the files, in place of older readings of the same ones.
+    /// Adds the files, in place of older readings of the same ones. A picture that has changed is another picture.
     pub(super) fn take_files(&mut self, files: Vec<Attachment>) -> Result<(), String> {
-        let new: HashSet<_> = files.iter().filter_map(|file| Some((file.path.as_ref()?, file.range))).collect();
-        let stays = |old: &Attachment| old.path.as_ref().is_none_or(|path| !new.contains(&(path, old.range)));
+        let new: HashSet<_> =
+            files.iter().filter_map(|file| Some((file.path.as_ref()?, file.range, digest(file)))).collect();
+        let stays =
+            |old: &Attachment| old.path.as_ref().is_none_or(|path| !new.contains(&(path, old.range, digest(old))));
         require_limits(self.attachments.iter().filter(|old| stays(old)).chain(&files), 0)?;
         self.attachments.retain(stays);
         self.attachments.extend(files);
@@ -152,8 +159,7 @@ impl Chat {
 
     /// Takes back the attachments of a message, but for those that the draft has already.
     pub(super) fn attach_again(&mut self, files: Vec<Attachment>) {
-        let key =
-            |file: &Attachment| (file.label(), file.path.clone().ok_or_else(|| (file.text.clone(), digest(file))));
+        let key = |file: &Attachment| (file.label(), digest(file), file.path.clone().ok_or_else(|| file.text.clone()));
         let present: HashSet<_> = self.attachments.iter().map(key).collect();
         self.attachments.extend(files.into_iter().filter(|file| !present.contains(&key(file))));
     }
@@ -196,7 +202,7 @@ impl Chat {
     /// Starts to read again the attachments that come from an earlier message or run, and returns whether there are
     /// any. A command is never run again.
     pub(super) fn reread_attachments(&mut self) -> bool {
-        let old: Vec<_> = self.attachments.iter().filter(|it| !it.is_fresh && it.path.is_some()).cloned().collect();
+        let old: Vec<_> = self.attachments.iter().filter(|file| is_to_be_reread(file)).cloned().collect();
         if old.is_empty() {
             return false;
         }
@@ -211,7 +217,7 @@ impl Chat {
         }
         let readings: HashMap<_, _> = files.into_iter().map(|(old, new)| ((old.path, old.range), new)).collect();
         let mut notes = Vec::new();
-        for file in self.attachments.iter_mut().filter(|file| !file.is_fresh) {
+        for file in self.attachments.iter_mut().filter(|file| is_to_be_reread(file)) {
             let Some(reading) = readings.get(&(file.path.clone(), file.range)) else { continue };
             file.is_fresh = true;
             let kind = if file.picture.is_some() { "picture" } else { "text" };
@@ -226,7 +232,9 @@ impl Chat {
                     notes.push(format!("{} has changed since it was attached. The new {kind} is sent.", file.label()));
                 }
                 Err(reason) => {
-                    notes.push(format!("{} cannot be read again: {reason}. The old {kind} is sent.", file.label()))
+                    let outcome =
+                        if file.picture.is_some() { "The picture stays lost" } else { "The old text is sent" };
+                    notes.push(format!("{} cannot be read again: {reason}. {outcome}.", file.label()))
                 }
             }
         }

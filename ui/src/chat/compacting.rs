@@ -4,11 +4,10 @@ use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Limit, Outcome, Pro
 use sconce_session::{Compaction, Id, View};
 
 use super::replying::Reply;
-use super::seeing::listed;
 use super::{Chat, Job};
 use crate::Effect;
 use crate::command::CompactAction;
-use crate::format::plural;
+use crate::format::{listed, plural};
 use crate::transcript::{Content, SummaryCard};
 
 pub(super) struct Compacting {
@@ -21,6 +20,8 @@ pub(super) struct Compacting {
     was_cut: bool,
     /// Whether any round only repeated the summary before it.
     was_repeated: bool,
+    /// The names of the pictures that the model could not be shown in any round.
+    unseen: Vec<String>,
     /// The reply that waits for the room.
     reply: Option<Box<Reply>>,
 }
@@ -91,13 +92,18 @@ impl Chat {
             progress: None,
             was_cut: false,
             was_repeated: false,
+            unseen: Vec::new(),
             reply,
         }));
     }
 
     fn next_round(&mut self, mut job: Box<Compacting>) {
         let mut request = job.compaction.request(self.transcript.conversation(), &self.model_defaults());
-        self.leave_out_unseen(&mut request);
+        for picture in self.leave_out_unseen(&mut request) {
+            if !job.unseen.contains(&picture.name) {
+                job.unseen.push(picture.name);
+            }
+        }
         if !self.has_local_model() {
             // A server takes no budget for reasoning.
             (request.options.think, request.options.think_budget) = (Some(false), None);
@@ -160,10 +166,13 @@ impl Chat {
         } else if job.was_cut {
             card.warning = "The model wrote more than the summary has room for, so a part was cut.".to_owned();
         }
-        if let names @ [_, ..] = job.compaction.unseen_pictures() {
-            let warning =
-                format!("{} The model wrote this without seeing {}, for lack of room.", card.warning, listed(names));
-            card.warning = warning.trim_start().to_owned();
+        let too_large = job.compaction.unseen_pictures();
+        job.unseen.retain(|name| !too_large.contains(name));
+        for (names, cause) in [(&job.unseen[..], ""), (too_large, ", for lack of room")] {
+            if !names.is_empty() {
+                let warning = format!("{} The model wrote this without seeing {}{cause}.", card.warning, listed(names));
+                card.warning = warning.trim_start().to_owned();
+            }
         }
         self.transcript.change_summary_card(|shown| *shown = card);
         job.diagnostics.retain(|diagnostic| diagnostic.code == Code::TextDropped);

@@ -259,6 +259,9 @@ impl Chat {
             None => {}
         }
         let keys = match &self.focus {
+            Focus::Ask(Question::Download(_, load)) if load.for_projector && load.then_retry => {
+                "Enter download · Esc answer without the pictures"
+            }
             Focus::Ask(Question::Download(..)) => "Enter download · Esc cancel",
             Focus::Ask(Question::Overwrite(_) | Question::OverwriteCode(_)) => "Enter overwrite · Esc cancel",
             Focus::Ask(Question::Delete(_)) => "Enter delete · Esc cancel",

@@ -32,7 +32,7 @@ pub(super) struct Load {
     pub quantizing: Option<(String, String)>,
     restore_cache: bool,
     /// Whether the model answers the last message again once it is loaded.
-    then_retry: bool,
+    pub then_retry: bool,
     /// The picker in which the model was chosen, to go back to if the model cannot be had.
     picker: Option<Picker>,
     diagnostics: Vec<Diagnostic>,
@@ -134,6 +134,9 @@ impl Chat {
         if accepted {
             return self.load(Load { download: true, ..load });
         }
+        if load.for_projector && load.then_retry {
+            return self.retry_with_what_is_seen();
+        }
         self.return_to_composer(None);
         if let Some(picker) = load.picker {
             self.open_picker(picker);
@@ -200,6 +203,9 @@ impl Chat {
         self.cache_changed = false;
         self.save(None);
         if load.then_retry && !self.is_stopping {
+            if load.for_projector {
+                return self.retry_with_what_is_seen();
+            }
             let retried = self.retry();
             self.flash_error(retried);
         }
@@ -221,7 +227,12 @@ impl Chat {
     }
 
     fn load_failed(&mut self, load: Load) {
-        let Load { info, diagnostics, picker, first_seen, quantizing, for_projector, .. } = load;
+        let Load { info, diagnostics, picker, first_seen, quantizing, for_projector, then_retry, .. } = load;
+        if for_projector && then_retry && self.model.is_some() && !self.is_stopping {
+            // That there is no such file to download, as for a model from elsewhere, is no failure of the retry.
+            self.report(diagnostics.into_iter().filter(|it| it.code != Code::ModelNotFound).collect());
+            return self.retry_with_what_is_seen();
+        }
         let not_had = diagnostics.iter().find(|one| matches!(one.code, Code::DownloadFailed | Code::ModelNotFound));
         // The picker must not take keys that were meant for the composer.
         let is_typing = !self.composer.is_empty() || !matches!(self.focus, Focus::Composer);

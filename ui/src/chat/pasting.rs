@@ -61,8 +61,15 @@ impl Chat {
         }
         self.effects.extend(self.incoming.front().cloned().map(Effect::ReadPictures));
         if let Err(reason) = gathered.and_then(|gathered| self.add_pasted(gathered)) {
+            // The user may be typing on, and the next key clears a flash.
+            self.transcript.push_above_live(Content::Refusal(reason, Vec::new()));
+            self.transcript.follow();
+            self.flash = Some(Flash::Error("Nothing was attached.".to_owned()));
             self.return_to_composer(None);
-            self.flash = Some(Flash::Error(reason));
+            if let PictureSource::Files(paths) = source {
+                self.composer.paste(paths);
+                self.kept.touch(self.now);
+            }
         }
     }
 

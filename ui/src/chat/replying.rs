@@ -99,6 +99,15 @@ impl Chat {
         Ok(())
     }
 
+    /// Answers the last message again once its model's `mmproj` file has been asked for, whether that came or not.
+    pub(super) fn retry_with_what_is_seen(&mut self) {
+        let Some(question) = self.last_message() else { return };
+        if let Some(problem) = self.blindness() {
+            self.note(format!("{problem} It answers again without them."));
+        }
+        self.answer(question, Origin::Retry { head: self.transcript.header().head });
+    }
+
     /// The reply that `/continue` would extend, or why there is none.
     pub(super) fn unfinished_reply(&self) -> Result<&Turn, &'static str> {
         let last = self.transcript.conversation().backwards().next().filter(|turn| turn.is_reply());

@@ -4,16 +4,13 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use sconce_protocol::{Diagnostic, PictureDetail, PictureSize, Vision};
-use sconce_session::{Attachment, Digest, Id, ReplyRequest, View};
+use sconce_session::{Attachment, Digest, Id, NamedPicture, ReplyRequest, View};
 
 use super::focus::{Focus, Question};
 use super::loading::Load;
 use super::{Chat, Flash, Job};
 use crate::Effect;
-use crate::format::{count, plural, short_name};
-
-/// How many pictures a note names.
-const MOST_NAMES: usize = 8;
+use crate::format::{blindness, listed, plural, short_name};
 
 /// What the loaded model has said of the pictures on screen.
 #[derive(Default)]
@@ -29,23 +26,15 @@ pub(super) fn has_pictures(files: &[Attachment]) -> bool {
     files.iter().any(|file| file.picture.is_some())
 }
 
-/// Lists the first few names, and counts the rest.
-pub(super) fn listed(names: &[String]) -> String {
-    let (named, more) = names.split_at(names.len().min(MOST_NAMES));
-    if more.is_empty() { named.join(", ") } else { format!("{} and {} more", named.join(", "), count(more.len())) }
-}
-
 impl Chat {
     /// Whether a model is loaded that cannot be shown a picture as it is.
     pub(super) fn is_blind(&self) -> bool {
         self.model.as_ref().is_some_and(|model| !matches!(model.report.vision, Vision::Ready { .. }))
     }
 
-    /// Takes the pictures that the model cannot be shown out of a request. The transcript marks them.
-    pub(super) fn leave_out_unseen(&self, request: &mut ReplyRequest) {
-        if let Some(model) = &self.model {
-            request.leave_out_unseen(&model.report.vision);
-        }
+    /// Takes the pictures that the model cannot be shown out of a request, and returns them. The transcript marks them.
+    pub(super) fn leave_out_unseen(&self, request: &mut ReplyRequest) -> Vec<NamedPicture> {
+        self.model.as_ref().map(|model| request.leave_out_unseen(&model.report.vision)).unwrap_or_default()
     }
 
     /// Has the model measure the pictures of the draft and the transcript that it has not measured at this detail.
@@ -135,13 +124,7 @@ impl Chat {
     /// Says why the loaded model cannot see, if it cannot.
     pub(super) fn blindness(&self) -> Option<String> {
         let model = self.model.as_ref()?;
-        let label = &model.info.label;
-        match &model.report.vision {
-            Vision::Ready { .. } => None,
-            Vision::NeedsProjector => Some(format!("{label} cannot see pictures without its mmproj file.")),
-            Vision::Unusable { reason } => Some(format!("{label} cannot see pictures. {reason}")),
-            _ => Some(format!("{label} cannot see pictures.")),
-        }
+        blindness(&model.info.label, &model.report.vision)
     }
 
     /// The load that would get the model its `mmproj` file, if it lacks only that to see.

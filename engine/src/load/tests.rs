@@ -225,6 +225,9 @@ fn what_is_left_out_gives_a_note() {
     set(&folder, "model_type", json!("youtu_vl"));
     add_floats(&folder, "siglip2.vision_model.post_layernorm.weight", &[1.0]);
     add_floats(&folder, "merger.ln_q.weight", &[1.0]);
+    // A tower's tensors are not the decoder's to report. The request that loads a model says if the tower cannot run.
+    assert_eq!(codes(&load(folder.path()).1), []);
+    add_floats(&folder, "audio_tower.norm.weight", &[1.0]);
     let (model, diagnostics) = load(folder.path());
     assert_eq!((codes(&diagnostics), logits(model.unwrap())), (vec![Code::VisionIgnored], expected));
 }

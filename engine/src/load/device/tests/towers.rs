@@ -69,7 +69,7 @@ mod on_shaders {
     #[test]
     #[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
     fn the_cpu_takes_a_tower_that_the_gpu_has_no_room_for() {
-        let fill = |report: &mut LoadReport| report.division.as_mut().unwrap().gpu_memory.cache_bytes = u64::MAX / 2;
+        let fill = |report: &mut LoadReport| report.division.as_mut().unwrap().gpu_memory.cache_bytes = u64::MAX;
         let (tower, warnings) = load("qwen3_5", Kernels::Fast, u64::MAX, &open, fill);
         assert_eq!((tower.backend.device, warnings), (Device::Cpu, vec![Code::DeviceFallback]));
         assert_matches("qwen3_5", &tower, &open);

@@ -47,6 +47,7 @@ impl Change {
     pub(super) fn write(&self, database: &Connection) -> Result<(), DatabaseError> {
         match self {
             Self::RemoveTurn { conversation, turn } => {
+                pictures::check_removable(database, *conversation, Some(*turn))?;
                 database.execute("DELETE FROM turns WHERE conversation = ?1 AND id = ?2", [conversation, turn])?;
             }
             Self::Save { before, header, turn } => {

@@ -1,4 +1,5 @@
-//! The connection to the history's file. Nothing is written to a file that is not sconce's, or that is damaged.
+//! The connection to the history's file. Nothing is written to a file that is not sconce's, or that is damaged
+//! outside its pictures.
 
 use std::fs;
 use std::io::{self, Read};
@@ -9,6 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+use super::salvage::salvage_pictures;
 use super::{DatabaseError, schema, text};
 use crate::files;
 
@@ -60,11 +62,12 @@ impl Database {
         outcome
     }
 
-    /// Runs `change`, after waiting at most `timeout` for another writer's lock.
+    /// Runs `change`, after waiting at most `timeout` for another writer's lock. If it fails on a damaged picture, it
+    /// runs again once the other pictures are salvaged.
     pub fn write<T>(
         &mut self,
         timeout: Duration,
-        change: impl FnOnce(&mut Connection) -> Result<T, DatabaseError>,
+        change: impl Fn(&mut Connection) -> Result<T, DatabaseError>,
     ) -> Result<T, DatabaseError> {
         if self.open.is_none() && !self.path.try_exists()? {
             // SQLite gives its side files the same permissions.
@@ -72,7 +75,14 @@ impl Database {
         }
         let path = self.path.clone();
         let open = self.connect(timeout)?;
-        let outcome = open.prepare_to_write(&path, timeout).and_then(|()| change(&mut open.connection));
+        let outcome = open.prepare_to_write(&path, timeout).and_then(|()| {
+            let connection = &mut open.connection;
+            let outcome = change(connection);
+            if outcome.as_ref().is_err_and(is_damage) && has_sound_pages(connection)? && salvage_pictures(connection)? {
+                return change(connection);
+            }
+            outcome
+        });
         if let Err(error) = &outcome {
             open.note_damage(error);
             // SQLite opens a write-protected file for reading, and that connection could never write.
@@ -176,8 +186,7 @@ fn has_sound_pages(database: &Connection) -> Result<bool, DatabaseError> {
 pub fn empty_log(database: &Connection) -> Result<(), DatabaseError> {
     let is_busy: bool = database.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
     if is_busy {
-        let busy = rusqlite::ffi::Error::new(rusqlite::ffi::SQLITE_BUSY);
-        return Err(rusqlite::Error::SqliteFailure(busy, Some("another program is reading it".to_owned())).into());
+        return Err(failure(rusqlite::ffi::SQLITE_BUSY, "another program is reading it"));
     }
     Ok(())
 }
@@ -194,6 +203,11 @@ fn open_without_writing(path: &Path) -> Result<Connection, DatabaseError> {
     // In this mode the log's index is kept in memory.
     connection.pragma_update(None, "locking_mode", "exclusive")?;
     Ok(connection)
+}
+
+/// An error that is handled as SQLite's own with this `code` is.
+pub fn failure(code: std::ffi::c_int, reason: &str) -> DatabaseError {
+    rusqlite::Error::SqliteFailure(rusqlite::ffi::Error::new(code), Some(reason.to_owned())).into()
 }
 
 fn code(error: &DatabaseError) -> Option<ErrorCode> {

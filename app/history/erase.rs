@@ -6,7 +6,7 @@ use rusqlite::{Connection, TransactionBehavior};
 use sconce_session::Id;
 
 use super::database::empty_log;
-use super::{DatabaseError, schema};
+use super::{DatabaseError, pictures, schema};
 
 /// The first format with the table `deleted`.
 const REMEMBERS_DELETIONS: usize = 2;
@@ -53,6 +53,7 @@ impl Traces {
 
 pub fn remove_rows(database: &mut Connection, conversation: Id) -> Result<(), DatabaseError> {
     let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    pictures::check_removable(&transaction, conversation, None)?;
     transaction.execute("DELETE FROM turns WHERE conversation = ?1", [conversation])?;
     transaction.execute("INSERT OR REPLACE INTO deleted (id) VALUES (?1)", [conversation])?;
     Ok(transaction.commit()?)

@@ -15,6 +15,7 @@ pub mod export;
 mod journal;
 mod pictures;
 mod rescue;
+mod salvage;
 mod schema;
 mod search;
 mod storage;

@@ -3,7 +3,7 @@
 use sconce_engine::picture;
 use sconce_protocol::{Code, Diagnostic, Message, Outcome, PictureDetail, Request, Role, Vision};
 use sconce_session::format::{blindness, listed};
-use sconce_session::{Attachment, ReplyRequest, Turn};
+use sconce_session::{Attachment, NamedPicture, ReplyRequest, Turn};
 use serde_json::json;
 
 use crate::attach;
@@ -19,7 +19,7 @@ pub fn of_messages(messages: &[Message]) -> Result<Vec<Attachment>, Diagnostic> 
             let header = picture::probe(placed.picture.bytes())?;
             let picture = Some(attach::attached_picture((placed.picture.clone(), header)));
             pictures.push(Attachment {
-                name: format!("picture {index} of message {number}"),
+                name: NamedPicture::name_by_place(index, number),
                 picture,
                 ..Attachment::default()
             });

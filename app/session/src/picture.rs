@@ -104,6 +104,13 @@ pub struct NamedPicture {
     pub is_lost: bool,
 }
 
+impl NamedPicture {
+    /// The name of a picture that has only its place in a list of messages. Both numbers count from 1.
+    pub fn name_by_place(index: usize, message: usize) -> String {
+        format!("picture {index} of message {message}")
+    }
+}
+
 /// Replaces each picture of a message with words that tell the model of it.
 pub(crate) fn replace_with_words(message: &mut Message) {
     for placed in std::mem::take(&mut message.pictures).into_iter().rev() {

@@ -23,7 +23,7 @@ impl ReplyRequest {
     pub fn new(mut messages: Vec<Message>, settings: &Settings) -> Self {
         let mut pictures = Vec::new();
         for (number, message) in (1..).zip(&messages) {
-            let name = |index| format!("picture {index} of message {number}");
+            let name = |index| NamedPicture::name_by_place(index, number);
             let named = |index| NamedPicture { name: name(index), turn: None, is_lost: false };
             pictures.extend((1..=message.pictures.len()).map(named));
         }

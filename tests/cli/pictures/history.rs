@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{file_in, photograph, png, run, sent};
 use crate::assemble::files;
 use crate::support::pty::{IDLE, Pty};
-use crate::support::{Sandbox, etag};
+use crate::support::{MockServer, Sandbox, etag};
 use crate::{answering, assert_has};
 
 const SECRET: &str = "qzxjw";
@@ -97,6 +97,67 @@ fn a_damaged_copy_costs_only_its_picture_until_that_is_attached_again() {
     run(&sandbox, "ask -c -f a.png").expect(0);
     run(&sandbox, "ask -c Now?").expect(0);
     assert_eq!(sent(&server)[0], "<4×3>What?");
+}
+
+/// Saves a conversation with `a.jpg`, which fills several pages, and one with `b.png`. Then it zeroes the first of the
+/// pages that the query `page` finds in `dbstat`, or makes it link to the page that `link` finds.
+fn with_damaged_page(page: &str, link: Option<&str>) -> (Sandbox, MockServer, [String; 2]) {
+    let (sandbox, server) = answering(&["Seen."]);
+    sandbox.write("a.jpg", photograph(&SECRET.repeat(2000)));
+    sandbox.write("b.png", png(4, 3));
+    let ids = ["a.jpg", "b.png"].map(|name| conversation(&sandbox, &format!("ask -m far -f {name} What?")));
+    let path = sandbox.path("sconce/history.sqlite");
+    let database = rusqlite::Connection::open(&path).unwrap();
+    let find = |condition: &str| -> u32 {
+        let query = format!("SELECT pageno FROM dbstat WHERE {condition} ORDER BY path");
+        database.query_row(&query, [], |row| row.get(0)).unwrap()
+    };
+    let (page, link) = (find(page) as usize, link.map_or(0, find));
+    drop(database);
+    let mut bytes = fs::read(&path).unwrap();
+    let page = bytes.chunks_mut(4096).nth(page - 1).unwrap();
+    page.fill(0);
+    page[..4].copy_from_slice(&link.to_be_bytes());
+    fs::write(path, bytes).unwrap();
+    (sandbox, server, ids)
+}
+
+const OVERFLOW: &str = "name = 'pictures' AND pagetype = 'overflow'";
+
+#[test]
+fn a_damaged_page_of_pictures_stops_neither_saving_nor_deleting() {
+    for (page, link, keeps_other) in [
+        (OVERFLOW, None, true),
+        (OVERFLOW, Some("name = 'turns'"), true),
+        ("name = 'sqlite_autoindex_pictures_1'", None, true),
+        ("name = 'pictures'", None, false),
+    ] {
+        for first_step in ["attach again", "delete it", "delete another"] {
+            println!("{page}, {link:?}, {first_step}");
+            let (sandbox, server, [damaged, other]) = with_damaged_page(page, link);
+            let text_only = conversation(&sandbox, "ask -m far Hi");
+            let resume = |id: &str, words: &str| {
+                let json = run(&sandbox, &format!("ask --resume {id} {words}")).expect(0).json();
+                assert_eq!(json["not_saved"], Value::Null);
+                sent(&server)
+            };
+            match first_step {
+                "attach again" => {
+                    assert_has(&resume(&damaged, "-f a.jpg This.")[0], &["you cannot see it"]);
+                    assert_eq!(resume(&damaged, "So?"), ["<32×48>What?", "Seen.", "<32×48>This.", "Seen.", "So?"]);
+                }
+                "delete another" => drop(run(&sandbox, &format!("history delete {text_only}")).expect(0)),
+                _ => {}
+            }
+            run(&sandbox, &format!("history delete {damaged}")).expect(0);
+            assert_eq!(sandbox.files_holding(SECRET), [""; 0]);
+            let messages = resume(&other, "And?");
+            assert!(messages[0].ends_with("What?") && messages[1..] == ["Seen.", "And?"], "{messages:?}");
+            assert_eq!(messages[0].starts_with("<4×3>"), keeps_other);
+            let database = rusqlite::Connection::open(sandbox.path("sconce/history.sqlite")).unwrap();
+            assert_eq!(database.query_row("PRAGMA integrity_check", [], |row| row.get(0)), Ok("ok".to_owned()));
+        }
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{file_in, png, run};
+use super::{file_in, image_part, png, run};
 use crate::assemble::{assemble, expected, vision_case};
 use crate::support::Sandbox;
 use crate::{assert_has, with_tiny};
@@ -68,6 +68,11 @@ fn a_model_that_cannot_see_refuses_a_new_picture_and_is_told_of_an_earlier_one()
         let refusal = run(&sandbox, &format!("ask -m tiny {line}")).expect(1).diagnostic("vision-unavailable");
         assert_has(&refusal, &["tiny cannot see", "`-m eye`"]);
     }
+    let earlier =
+        json!([{"role": "user", "content": [image_part(&png(20, 20))]}, {"role": "assistant", "content": "Red."}]);
+    sandbox.write("earlier.json", earlier.to_string());
+    let asked = run(&sandbox, "ask -m tiny --messages earlier.json And? --max-tokens 1").expect(0);
+    assert_has(&asked.diagnostic("picture-unseen"), &["picture 1 of message 1"]);
     run(&sandbox, "ask -m eye -f a.png What?").expect(0);
     let asked = run(&sandbox, "ask -c -m tiny And? --dry-run").expect(0);
     assert_has(asked.json()["prompt"].as_str().unwrap(), &["you cannot see it.]\n\nWhat?"]);

@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{png, run};
 use crate::assemble::{assemble, files, vision_case};
 use crate::support::Sandbox;
+use crate::support::pty::Pty;
 use crate::{assert_has, column, downloaded, offer, online};
 
 const ASK: &str = "-f a.png --max-tokens 1 --threads 1";
@@ -17,6 +18,20 @@ fn model_and_projector(sandbox: &Sandbox) -> [Vec<u8>; 2] {
     let model = assemble(&vision_case("gguf-idefics3"), folder.path());
     sandbox.write("a.png", png(20, 20));
     [model, files(folder.path(), "*mmproj*").remove(0)].map(|path| fs::read(path).unwrap())
+}
+
+/// Puts one model into Ollama's store twice: as `eye` with a projector layer, and as `bare` without.
+fn add_ollama_models(sandbox: &Sandbox) {
+    let [model, projector] = model_and_projector(sandbox);
+    sandbox.write("ollama/blobs/sha256-ab", model);
+    sandbox.write("ollama/blobs/sha256-cd", projector);
+    let layer = |kind: &str, blob: &str| json!({"mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": format!("sha256:{blob}")});
+    let library = "ollama/manifests/registry.ollama.ai/library";
+    sandbox.write(&format!("{library}/bare/latest"), json!({"layers": [layer("model", "ab")]}).to_string());
+    sandbox.write(
+        &format!("{library}/eye/latest"),
+        json!({"layers": [layer("model", "ab"), layer("projector", "cd")]}).to_string(),
+    );
 }
 
 #[test]
@@ -57,30 +72,41 @@ fn a_repository_without_an_mmproj_says_so_and_a_folder_needs_none() {
 }
 
 #[test]
-fn ollamas_layer_and_an_entrys_key_name_the_mmproj() {
+fn ollamas_layer_and_an_entrys_key_name_the_mmproj_which_a_quantized_copy_leaves_behind() {
     let sandbox = Sandbox::new();
-    let [model, projector] = model_and_projector(&sandbox);
-    sandbox.write("ollama/blobs/sha256-ab", model);
-    sandbox.write("ollama/blobs/sha256-cd", projector);
-    let layer = |kind: &str, blob: &str| json!({"mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": format!("sha256:{blob}")});
-    let library = "ollama/manifests/registry.ollama.ai/library";
-    sandbox.write(&format!("{library}/bare/latest"), json!({"layers": [layer("model", "ab")]}).to_string());
+    add_ollama_models(&sandbox);
     let refusal = run(&sandbox, &format!("ask -m bare {ASK}")).expect(1).diagnostic("vision-unavailable");
     assert_has(&refusal, &["mmproj", "projector in models.toml"]);
 
-    sandbox.write(
-        &format!("{library}/eye/latest"),
-        json!({"layers": [layer("model", "ab"), layer("projector", "cd")]}).to_string(),
-    );
     sandbox.write("sconce/models.toml", "[models.mine]\nsource = 'bare'\nprojector = '../ollama/blobs/sha256-cd'");
     for name in ["eye", "mine"] {
         run(&sandbox, &format!("ask -m {name} {ASK}")).expect(0);
         run(&sandbox, &format!("ask -m {name} {ASK} --dry-run")).expect(0);
     }
 
+    for name in ["eye", "mine"] {
+        let quantized = run(&sandbox, &format!("quantize {name} --to q8_0 --threads 1 -o {name}.gguf")).expect(0);
+        assert_has(&quantized.diagnostic("tower-not-copied"), &["cannot see pictures", "sha256-cd"]);
+    }
+    let quantized = run(&sandbox, "quantize bare --to q8_0 --threads 1 -o bare.gguf").expect(0);
+    assert!(!quantized.stdout.contains("tower-not-copied"));
+
     // A faulty file that the user did not name costs only the pictures.
     sandbox.write("ollama/blobs/sha256-cd", "damaged");
     run(&sandbox, "ask -m eye Hi --max-tokens 1").expect(0);
     run(&sandbox, &format!("ask -m eye {ASK}")).expect(1).diagnostic("vision-unavailable");
     assert_has(&run(&sandbox, "ask -m mine Hi").expect(1).diagnostic("file-corrupt"), &["sha256-cd"]);
+}
+
+#[test]
+fn the_picker_says_that_a_quantized_copy_cannot_see() {
+    let sandbox = Sandbox::new();
+    // A copy is offered only for a slow model, so the measured bandwidth is lowered.
+    Pty::start(&sandbox, &[]).see("estimated from the memory's bandwidth").ctrl('d').exits_with(0);
+    let mut speeds: Value = serde_json::from_slice(&fs::read(sandbox.path("sconce/speeds.json")).unwrap()).unwrap();
+    speeds["bandwidths"][0]["bytes_per_second"] = json!(1e4);
+    sandbox.write("sconce/speeds.json", speeds.to_string());
+    add_ollama_models(&sandbox);
+    let mut chat = Pty::start(&sandbox, &[]);
+    chat.see("eye").press("eye").see("› eye").see("Ctrl+Q quantize").ctrl('q').see("It cannot see pictures.");
 }

@@ -165,6 +165,7 @@ fn update_index(index: &Path, shards: &[Shard]) {
     fs::write(index, json!({"metadata": {"total_size": size}, "weight_map": homes}).to_string()).unwrap();
 }
 
+#[derive(Clone)]
 pub struct Tensor {
     pub dtype: Value,
     pub shape: Value,

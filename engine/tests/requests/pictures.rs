@@ -9,7 +9,7 @@ use sconce_engine::protocol::{
 };
 use serde_json::json;
 
-use crate::assemble::vision_case;
+use crate::assemble::{Shard, vision_case};
 use crate::picture_files::{file, patterned, png_header};
 use crate::support::{Files, Run, Session, assistant, at_most, payloads, user, with};
 
@@ -346,6 +346,41 @@ fn drafts_change_no_reply_and_no_placeholder_is_sampled() {
         replies.filter(|(text, _)| text == "<|image_pad|>").count()
     };
     assert!(sampled(user("Hi")) > 0 && sampled(about(0, "Hi")) == 0);
+}
+
+#[test]
+fn an_mtp_head_drafts_after_pictures_and_changes_no_reply() {
+    // The head is a copy of the model's last layer, with its other tensors borrowed from those of the same shapes.
+    let files = seeing("qwen3_5");
+    let mut shard = Shard::read(files.path.join("model.safetensors"));
+    let layer = "model.language_model.layers.1.";
+    let parts = shard.tensors.keys().filter_map(|name| name.strip_prefix(layer).map(str::to_owned));
+    let mut copies: Vec<_> = parts.map(|part| (format!("layers.0.{part}"), part)).collect();
+    copies.push(("fc.weight".into(), "self_attn.o_proj.weight".into()));
+    for norm in ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"] {
+        copies.push((format!("{norm}.weight"), "input_layernorm.weight".into()));
+    }
+    for (name, part) in copies {
+        shard.tensors.insert(format!("mtp.{name}"), shard.tensors[&format!("{layer}{part}")].clone());
+    }
+    shard.write();
+    let mut config: serde_json::Value =
+        serde_json::from_slice(&fs::read(files.path.join("config.json")).unwrap()).unwrap();
+    config["text_config"]["mtp_num_hidden_layers"] = 1.into();
+    files.write("config.json", config.to_string());
+    assert_eq!(files.check().report().drafter.as_deref(), Some("MTP head"));
+
+    let first = [about(0, "What?")];
+    let second = [about(0, "What?"), assistant("", "A."), about(1, "And?")];
+    let mut session = files.load();
+    for messages in [&first[..], &second, &[about(1, "What?")]] {
+        let mut options = options(PictureDetail::Normal);
+        (options.max_tokens, options.loop_guard) = (Some(40), Some(false));
+        let drafted = session.reply(messages, options.clone());
+        options.speculate = Some(false);
+        assert_eq!(choices(&drafted), choices(&seeing("qwen3_5").load().reply(messages, options)));
+        assert!(drafted.usage().drafted_tokens > 0 || messages != first, "{drafted:?}");
+    }
 }
 
 #[test]

@@ -169,7 +169,7 @@ pub fn tower_rows(tower: &crate::model::vision::Tower) -> Vec<f32> {
     let [width, height] = [5, 6].map(|cells| tower.spec.side.unwrap_or(cells * tower.spec.cell()));
     let mut rng = fastrand::Rng::with_seed(1);
     let pixels: Vec<f32> = (0..3 * width * height).map(|_| rng.f32()).collect();
-    let encoded = tower.encode(&pixels, (width, height), &mut |_, _| {}, &|| false).unwrap();
+    let encoded = tower.encode(&pixels, (width, height), &Default::default(), &mut |_, _| {}, &|| false).unwrap();
     assert_eq!(encoded.warnings, []);
     [encoded.rows, encoded.deepstack.concat()].concat()
 }

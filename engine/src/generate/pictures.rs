@@ -1,6 +1,7 @@
 //! Gets the embeddings of a prompt's views: from the recent ones that are kept, or else from the vision tower, which is
 //! loaded for the first picture.
 
+use std::cell::RefCell;
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use sconce_protocol::{Code, Diagnostic, LoadReport, Stage, format_bytes};
 use super::prefill;
 use crate::job::{Abort, Job};
 use crate::load::Sight;
-use crate::model::vision::{Encoded, Tower};
+use crate::model::vision::{Encoded, Reached, Tower};
 use crate::model::{Embeddings, MemoryGauge, Network, Segment, Sequence};
 use crate::picture::{self, Canvas};
 use crate::text::PromptView;
@@ -28,11 +29,15 @@ pub struct PictureEncoder {
     resident_bytes: u64,
     tower: Option<Tower>,
     kept: KeptEmbeddings,
+    /// The source of the view that the tower began last, and how far it came. Enter cancels reading ahead, and the reply
+    /// then goes on from there.
+    unfinished: ([u8; 32], RefCell<Reached>),
 }
 
 impl PictureEncoder {
     pub fn new(sight: Sight, report: LoadReport, gauge: Option<MemoryGauge>, resident_bytes: u64) -> Self {
-        Self { sight, report, gauge, resident_bytes, tower: None, kept: KeptEmbeddings::new(KEPT_BYTES) }
+        let kept = KeptEmbeddings::new(KEPT_BYTES);
+        Self { sight, report, gauge, resident_bytes, tower: None, kept, unfinished: Default::default() }
     }
 
     /// Makes sure that the first of `views` is kept, and as many of the next ones as there is room for.
@@ -71,8 +76,15 @@ impl PictureEncoder {
                 let control = job.control;
                 let mut progress =
                     |block, blocks| job.progress(Stage::ReadingPictures, done * blocks + block, missing.len() * blocks);
-                let Encoded { rows, deepstack, warnings } =
-                    tower.encode(&pixels, (width, height), &mut progress, &|| control.is_cancelled())?;
+                if self.unfinished.0 != view.blank.source {
+                    self.unfinished = (view.blank.source, RefCell::default());
+                }
+                let encoded = tower
+                    .encode(&pixels, (width, height), &self.unfinished.1, &mut progress, &|| control.is_cancelled());
+                if !matches!(encoded, Err(Abort::Cancelled)) {
+                    self.unfinished = Default::default();
+                }
+                let Encoded { rows, deepstack, warnings } = encoded?;
                 job.report_all(warnings);
                 self.kept.insert(Embeddings { rows, deepstack, ..view.blank.clone() });
                 done += 1;
@@ -105,7 +117,7 @@ impl PictureEncoder {
             format_bytes(work),
             format_bytes(available),
         );
-        let hint = "Close another program and try again, or set the picture detail to low.";
+        let hint = "Close another program and try again. With most models, a low picture detail takes less.";
         Err(Diagnostic::new(Code::MemoryShort, "memory", message, hint))
     }
 }

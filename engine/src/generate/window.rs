@@ -233,12 +233,15 @@ impl<'a> Conversation<'a> {
     fn exceeded(&self, need: Need, chat: &ChatFormat, network: &Network) -> Diagnostic {
         let (Need::Exactly(tokens) | Need::AtLeast(tokens)) = need;
         let pictures = self.kept(self.starts.len() - 1).flat_map(|index| &self.messages[index].pictures);
-        let sizes = pictures.filter_map(|placed| chat.measure(&placed.picture, self.detail).ok());
-        let in_pictures: usize = sizes.map(|size| size.tokens).sum();
+        let pictures: Vec<_> = pictures.collect();
+        let in_pictures_at = |detail| -> usize {
+            pictures.iter().filter_map(|placed| Some(chat.measure(&placed.picture, detail).ok()?.tokens)).sum()
+        };
+        let in_pictures = in_pictures_at(self.detail);
         let remedy = match in_pictures {
             _ if self.continued.is_some() => "Ask for the rest in a new message",
             0 => "Shorten the message",
-            _ if self.detail == PictureDetail::Low => "Send fewer pictures or less text",
+            _ if in_pictures_at(PictureDetail::Low) >= in_pictures => "Send fewer pictures or less text",
             _ => "Set the picture detail to low, send fewer pictures or less text",
         };
         let pictures = if in_pictures > 0 { format!(", {in_pictures} of them for pictures") } else { String::new() };

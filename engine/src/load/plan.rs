@@ -135,14 +135,17 @@ impl Plan {
     /// Chooses the context for `gpu`, or for the CPU if there is none. The draft head is used if it then fits too,
     /// and takes nothing from the model.
     fn choose_context(&mut self, gpu: Option<&OpenGpu>) {
-        let fit = |plan: &Self, context| match gpu {
-            Some(gpu) => gpu.fit(&plan.estimate(), context, plan.memory_free),
+        let fit = |plan: &Self, context| {
+            let (estimate, free, sight) = (plan.estimate(), plan.memory_free, plan.sight.as_ref());
+            let [alone, with_tower] = match gpu {
+                Some(gpu) => {
+                    [0, sight.map_or(0, |it| it.tower.gpu_bytes())].map(|room| gpu.fit(&estimate, context, free, room))
+                }
+                None => [0, sight.map_or(0, Sight::bytes)]
+                    .map(|room| estimate.fit(context, free.map(|free| free.saturating_sub(room)))),
+            };
             // The room that a long default context leaves has to hold the tower too.
-            None => {
-                let tower = plan.sight.as_ref().map_or(0, Sight::bytes);
-                let with_tower = plan.estimate().fit(context, plan.memory_free.map(|free| free.saturating_sub(tower)));
-                plan.estimate().fit(context, plan.memory_free).max(with_tower.min(Fit::Tight))
-            }
+            alone.max(with_tower.min(Fit::Tight))
         };
         let head = self.weights.draft_head.take().or(self.spare_head.take());
         // The user has named the draft model, so the default context leaves room for it if any context does.
@@ -180,7 +183,7 @@ impl Plan {
 
     /// Tells `chat` how the model takes pictures. Returns the note for a tower that cannot be used.
     pub fn prepare_pictures(&mut self, chat: Option<&mut ChatFormat>) -> Option<Diagnostic> {
-        if let (Ok(sight), Some(free), None) = (&self.sight, self.memory_free, &self.gpu) {
+        if let (Ok(sight), Some(free), None) = (&self.sight, self.memory_free, self.report().division) {
             let model = self.estimate().at(self.cpu_report.context.min(CONTEXT_FOR_PICTURES)).least_bytes();
             if model + sight.bytes() > free {
                 self.sight = Err(Blind::no_room(sight.bytes(), model, free));

@@ -120,8 +120,9 @@ impl Blind {
         let (reason, hint) = match self {
             Self::NoTower => ("It has no vision tower.", elsewhere),
             Self::NoProjector => (
-                "Its vision tower is in an mmproj file, and there is none beside it.",
-                "Put the mmproj file from the model's repository beside its GGUF, and load the model again.",
+                "Its vision tower is in an mmproj file, and there is none for this model beside it.",
+                "Put the mmproj file from the model's repository beside its GGUF, under the model's name with mmproj- \
+                 before it, and load the model again.",
             ),
             Self::Unusable(reason) => (reason.as_str(), elsewhere),
         };

@@ -31,6 +31,11 @@ impl Markup {
         Self { marker, placeholder, in_template, family, is_numbered }
     }
 
+    /// A token that tells the family's vocabulary from that of another family with the same marker and decoder.
+    pub fn own_token(&self) -> Option<&'static str> {
+        (self.family == VisionFamily::MiniCpm).then_some("<slice>")
+    }
+
     /// The text before each view of the prompt's picture at `index`, and then the text after the last view.
     pub fn around_views(&self, layout: &Layout, index: usize) -> Vec<String> {
         let Size { width: columns, height: rows } = layout.tiles.unwrap_or(Size { width: 0, height: 0 });

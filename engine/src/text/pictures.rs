@@ -70,8 +70,12 @@ impl ChatFormat {
         let id = |spelling| self.tokenizer.id(spelling).filter(|&id| (id as usize) < vocabulary);
         let format = sight.as_ref().map_err(Blind::clone).and_then(|Sight { processor, .. }| {
             let Markup { marker, placeholder, .. } = processor.markup;
-            let lacking = || Blind::Unusable(format!("Its vocabulary lacks the special token {marker}."));
-            let marker = id(marker).filter(|&id| self.tokenizer.is_control(id)).ok_or_else(lacking)?;
+            let special = |spelling| {
+                let lacking = || format!("Its vocabulary lacks the special token {spelling}, which this tower needs.");
+                id(spelling).filter(|&id| self.tokenizer.is_control(id)).ok_or_else(|| Blind::Unusable(lacking()))
+            };
+            let marker = special(marker)?;
+            processor.markup.own_token().map(special).transpose()?;
             // Some GGUFs of Gemma 3 lack the placeholder. Any token can stand in, since the view's rows replace it.
             let placeholder = id(placeholder).unwrap_or(marker);
             Ok(PictureFormat { processor: processor.clone(), placeholder, template_writes_marker: OnceLock::new() })

@@ -66,6 +66,8 @@ fn a_projector_is_found_under_the_names_that_publishers_give_it() {
         ("Qwen_Qwen3.5-4B-IQ4_XS.gguf", "mmproj-Qwen_Qwen3.5-4B-bf16.gguf"),
         ("Qwen3.5-4B.i1-Q4_K_M.gguf", "Qwen3.5-4B.mmproj-f16.gguf"),
         ("qwen3.5-4b-q4_0.gguf", "Qwen3.5-4B-MMPROJ.gguf"),
+        ("gemma-4-E2B_q4_0-it.gguf", "gemma-4-E2B-it-mmproj.gguf"),
+        ("gemma-3-4b-it-q4_0.gguf", "mmproj-model-f16-4B.gguf"),
     ] {
         assert!(matches!(vision(&named(model, name)), Vision::Ready { .. }), "{model} {name}");
     }
@@ -79,6 +81,28 @@ fn a_projector_that_is_named_for_another_model_is_taken_only_if_both_declare_one
     let files = seeing("gguf-qwen3_5");
     fs::rename(projector(&files), files.path.with_file_name("mmproj-Other-4B-f16.gguf")).unwrap();
     assert!(matches!(vision(&files), Vision::Ready { .. }));
+}
+
+#[test]
+fn a_projector_that_is_named_for_no_model_is_not_taken_in_a_folder_of_several() {
+    let files = named("Tiny-2B-Q4_K_M.gguf", "mmproj-F16.gguf");
+    for same_model in ["Tiny-2B-UD-Q4_K_XL.gguf", "Tiny-2B.i1-IQ4_XS.gguf", "Tiny-2B-BF16-00001-of-00002.gguf"] {
+        fs::write(files.path.with_file_name(same_model), "").unwrap();
+    }
+    assert!(matches!(vision(&files), Vision::Ready { .. }));
+    fs::write(files.path.with_file_name("Tiny-30B-A3B-Q4_K_M.gguf"), "").unwrap();
+    let Vision::Unusable { reason } = vision(&files) else { panic!() };
+    let advised = "mmproj-Tiny-2B-Q4_K_M.gguf";
+    assert!(reason.contains("Tiny-30B-A3B") && reason.contains(advised), "{reason}");
+    fs::rename(files.path.with_file_name("mmproj-F16.gguf"), files.path.with_file_name(advised)).unwrap();
+    assert!(matches!(vision(&files), Vision::Ready { .. }));
+}
+
+#[test]
+fn minicpms_tower_is_refused_for_a_qwen_of_its_width() {
+    let (files, other) = (seeing("gguf-qwen3_5"), seeing("gguf-minicpmv4_6"));
+    fs::copy(projector(&other), projector(&files)).unwrap();
+    assert!(matches!(vision(&files), Vision::Unusable { reason } if reason.contains("<slice>")));
 }
 
 #[test]

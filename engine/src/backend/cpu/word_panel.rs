@@ -1,8 +1,8 @@
 //! A vision tower's products, in 16-bit integers. Weights of any format are rounded as they are unpacked.
 //!
 //! Each span of a row is scaled by its Euclidean length. By the Cauchy–Schwarz inequality, the dot product of two spans
-//! then fits 32 bits, so it is exact and needs no widening on the way. The rounding error is about 1e-4 of a span's typical
-//! value, which is less than that of a cast to f16.
+//! then fits 32 bits, so it is exact and needs no widening on the way. The rounding error is about 1e-4 of a span's root
+//! mean square, for its large and its small values alike.
 //!
 //! This kernel serves any number of tokens, so a token's result has the same bits in any step.
 

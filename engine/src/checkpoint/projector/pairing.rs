@@ -1,7 +1,7 @@
 //! Finds the `mmproj` file of a model among the files beside it.
 //!
 //! A folder may hold many models, and another model's tower can have the right sizes and give nonsense. So a file counts
-//! only if it is named for this model or for none, and also fits it.
+//! only if it fits the model, and if its name, its metadata or its being alone with the model ties it to that.
 
 use std::cmp::Reverse;
 use std::path::Path;
@@ -22,8 +22,13 @@ pub fn beside(path: &Path, model: &Metadata) -> Option<Result<File, Diagnostic>>
     let own_name = path.file_name()?.to_str()?;
     let (own, own_type) = (words(own_name), model_and_type(own_name).1);
     let names = files::list(&Path::new(".").join(path).with_file_name("")).ok()?;
-    let mut names: Vec<_> = names.into_iter().filter(|name| is_projector(name)).collect();
-    let is_named_for_it = |name: &str| own.starts_with(&model_and_type(name).0);
+    let ggufs = names.into_iter().filter(|name| name.ends_with(".gguf") && !name.starts_with('.'));
+    let (mut names, models): (Vec<_>, Vec<_>) = ggufs.partition(|name| name.to_lowercase().contains("mmproj"));
+    let neighbour = models.iter().find(|name| before_type(name) != before_type(own_name));
+    let is_named_for_it = |name: &str| {
+        let mut own = own.iter();
+        model_and_type(name).0.iter().all(|word| own.any(|it| it == word))
+    };
     names.sort_by_cached_key(|name| {
         let (model, rank) = model_and_type(name);
         (!is_named_for_it(name), Reverse(model.len()), rank != own_type || rank == TYPES.len(), rank)
@@ -38,7 +43,11 @@ pub fn beside(path: &Path, model: &Metadata) -> Option<Result<File, Diagnostic>>
         let fitting =
             File::open(&path.with_file_name(name)).and_then(|file| file.check_fit(path, model).map(|()| file));
         match fitting {
-            Ok(file) if is_named_for_it(name) || is_from_same_source(&file) => return Some(Ok(file)),
+            Ok(file) if is_from_same_source(&file) => return Some(Ok(file)),
+            Ok(file) if is_named_for_it(name) => match neighbour.filter(|_| model_and_type(name).0.is_empty()) {
+                None => return Some(Ok(file)),
+                Some(neighbour) => fault = fault.or(expects_tower.then(|| ambiguous(name, own_name, neighbour))),
+            },
             Err(found) if is_named_for_it(name) && (expects_tower || found.code != Code::ProjectorMismatch) => {
                 fault.get_or_insert(found);
             }
@@ -48,8 +57,24 @@ pub fn beside(path: &Path, model: &Metadata) -> Option<Result<File, Diagnostic>>
     fault.map(Err)
 }
 
-fn is_projector(name: &str) -> bool {
-    name.ends_with(".gguf") && !name.starts_with('.') && name.to_lowercase().contains("mmproj")
+fn ambiguous(projector: &str, model: &str, neighbour: &str) -> Diagnostic {
+    let message = format!(
+        "{projector} does not say which model it belongs to, and the folder also holds {neighbour}. If it came with this \
+         model, rename it to mmproj-{model}."
+    );
+    Diagnostic::new(Code::ProjectorMismatch, projector, message, "Or give each model a folder of its own.")
+}
+
+/// The words of a model's name before its quantization, which all its quantizations and shards share.
+fn before_type(name: &str) -> Vec<String> {
+    let is_type = |word: &str| {
+        let (letters, number) = word.split_at(word.find(|c: char| c.is_ascii_digit()).unwrap_or(word.len()));
+        let is_shard = letters.is_empty() && number.len() == 5;
+        word == "ud"
+            || is_shard
+            || !number.is_empty() && ["q", "iq", "tq", "i", "f", "bf", "fp", "mxfp"].contains(&letters)
+    };
+    words(name).into_iter().take_while(|word| !is_type(word)).collect()
 }
 
 fn words(name: &str) -> Vec<String> {
@@ -60,9 +85,12 @@ fn words(name: &str) -> Vec<String> {
 /// The words of a projector's name that name its model, and its place in [`TYPES`]. `mmproj-model-f16.gguf` names none.
 fn model_and_type(name: &str) -> (Vec<String>, usize) {
     let mut words = words(name);
-    words.retain(|word| word != "mmproj");
-    let ends_with = |ending: &[&str]| words.iter().rev().take(ending.len()).eq(ending.iter().rev());
-    let rank = TYPES.iter().position(|ending| ends_with(ending));
-    words.truncate(words.len() - rank.map_or(0, |rank| TYPES[rank].len()));
-    (if words == ["model"] { Vec::new() } else { words }, rank.unwrap_or(TYPES.len()))
+    words.retain(|word| word != "mmproj" && word != "model");
+    for (rank, spelling) in TYPES.iter().enumerate() {
+        if let Some(start) = words.windows(spelling.len()).position(|it| it == *spelling) {
+            words.drain(start..start + spelling.len());
+            return (words, rank);
+        }
+    }
+    (words, TYPES.len())
 }

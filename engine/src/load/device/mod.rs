@@ -45,9 +45,10 @@ pub struct GpuPlan {
 
 impl OpenGpu {
     /// How well the model would fit on this GPU. `estimate` is for the CPU alone, and `host_free` is the host's free
-    /// memory.
-    pub fn fit(&self, estimate: &MemoryEstimate, context: usize, host_free: Option<u64>) -> Fit {
-        let free = self.working_set;
+    /// memory. `room` bytes of the GPU's memory are to stay free.
+    pub fn fit(&self, estimate: &MemoryEstimate, context: usize, host_free: Option<u64>, room: u64) -> Fit {
+        let free = self.working_set.saturating_sub(room);
+        let host_free = host_free.map(|free| free.saturating_sub(if self.unified_memory { room } else { 0 }));
         if self.unified_memory {
             let (needed, free) =
                 (self.shared_memory(estimate, context).total_bytes(), free.min(host_free.unwrap_or(free)));

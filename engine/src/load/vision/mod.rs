@@ -75,6 +75,11 @@ impl TowerPlan {
         })
     }
 
+    /// What the tower takes of a GPU for a usual picture.
+    pub fn gpu_bytes(&self) -> u64 {
+        self.weights_bytes + WORKING_MEMORY_FACTOR * self.usual_working_bytes()
+    }
+
     /// Reads the weights, and puts them on the `backend` of the model that `report` describes. If that is a GPU that cannot
     /// take them, the CPU runs the tower, with a warning.
     pub fn load(&self, backend: &SharedBackend, report: &LoadReport, job: &mut Job<'_>) -> Result<Tower, Abort> {
@@ -123,7 +128,7 @@ impl TowerPlan {
         // The model has not yet taken all the working memory that was planned for it, so what is free now would mislead.
         let room =
             gpu.gpu_bytes.saturating_sub(report.division.map_or(report.memory, |it| it.gpu_memory).total_bytes());
-        let needed = self.weights_bytes + WORKING_MEMORY_FACTOR * self.usual_working_bytes();
+        let needed = self.gpu_bytes();
         if needed > room {
             let (needed, room) = (format_bytes(needed), format_bytes(room));
             let message = format!("The vision tower needs {needed}, and the model leaves {room} of the GPU.");

@@ -63,16 +63,31 @@ fn neither_chunks_nor_threads_change_a_bit() {
 }
 
 #[test]
-fn progress_counts_blocks_and_a_cancel_stops_within_one() {
+fn progress_counts_blocks() {
     let (tower, pixels) = (tower("qwen3_vl", Kernels::Fast, 1), [0.5; 3 * 8 * 8]);
     let mut told = Vec::new();
-    let whole = tower.encode(&pixels, (8, 8), &mut |done, total| told.push((done, total)), &|| false).unwrap();
+    tower.encode(&pixels, (8, 8), &Default::default(), &mut |done, total| told.push((done, total)), &|| false).unwrap();
     assert_eq!(told, [0, 1, 2, 3, 5].map(|done| (done, 5)));
+}
 
-    let last = Cell::new(0);
-    let stopped = tower.encode(&pixels, (8, 8), &mut |done, _| last.set(done), &|| last.get() == 1);
-    assert!(matches!(stopped, Err(Abort::Cancelled)) && last.get() == 1);
-    assert_eq!(tower.encode(&pixels, (8, 8), &mut |_, _| {}, &|| false).unwrap().rows, whole.rows);
+#[test]
+fn a_cancelled_view_goes_on_from_its_last_whole_block() {
+    for case in ["qwen3_vl", "minicpmv4_6", "youtu_vl"] {
+        let tower = tower(case, Kernels::Fast, 1);
+        let side = 2 * tower.spec.cell();
+        let pixels: Vec<f32> = (0..3 * side * side).map(|index| (index as f32).sin()).collect();
+        let whole = tower.encode(&pixels, (side, side), &Default::default(), &mut |_, _| {}, &|| false).unwrap();
+        for block in 0..tower.weights.blocks.len() {
+            let (reached, last, mut told) = (Default::default(), Cell::new(None), Vec::new());
+            let cancelled = || last.get() == Some(block);
+            let stopped =
+                tower.encode(&pixels, (side, side), &reached, &mut |done, _| last.set(Some(done)), &cancelled);
+            assert!(matches!(stopped, Err(Abort::Cancelled)) && last.get() == Some(block));
+            let rest =
+                tower.encode(&pixels, (side, side), &reached, &mut |done, _| told.push(done), &|| false).unwrap();
+            assert!(told[0] == block && rest.rows == whole.rows && rest.deepstack == whole.deepstack, "{case}");
+        }
+    }
 }
 
 #[test]
@@ -85,7 +100,13 @@ fn a_view_that_the_tower_cannot_take_is_refused() {
         ("qwen3_5", (8, 8), f32::NAN, Code::NonFiniteLogits),
     ] {
         let pixels = vec![value; 3 * width * height];
-        let refusal = tower(case, Kernels::Fast, 1).encode(&pixels, (width, height), &mut |_, _| {}, &|| false);
+        let refusal = tower(case, Kernels::Fast, 1).encode(
+            &pixels,
+            (width, height),
+            &Default::default(),
+            &mut |_, _| {},
+            &|| false,
+        );
         assert!(matches!(refusal, Err(Abort::Failed(errors)) if codes(&errors) == [code]), "{case}, {width}");
     }
 }
@@ -179,7 +200,11 @@ fn no_value_of_any_key_causes_a_panic() {
                     let load = |job: &mut Job<'_>| plan.load(&network.backend, &Default::default(), job);
                     let tower = testing::with_job(&mut Vec::new(), load).unwrap();
                     let side = tower.spec.side.unwrap_or(tower.spec.cell());
-                    tower.encode(&vec![0.3; 3 * side * side], (side, side), &mut |_, _| {}, &|| false).ok()
+                    tower
+                        .encode(&vec![0.3; 3 * side * side], (side, side), &Default::default(), &mut |_, _| {}, &|| {
+                            false
+                        })
+                        .ok()
                 }));
                 assert!(outcome.is_ok(), "{case} with {key} = {value}");
             }

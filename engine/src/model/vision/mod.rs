@@ -7,6 +7,9 @@ pub(super) mod pass;
 mod positions;
 pub mod weights;
 
+use std::cell::RefCell;
+
+pub use pass::Reached;
 use pass::Work;
 use sconce_protocol::{Code, Device, Diagnostic, HintPhrase};
 use weights::TowerWeights;
@@ -58,18 +61,22 @@ pub struct Encoded {
 
 impl Tower {
     /// Encodes a view, whose normalized `pixels` are three planes of colour. `progress` is told how many blocks are done,
-    /// and of how many. `cancelled` is asked several times in each block.
+    /// and of how many. `cancelled` is asked several times in each block. After a cancellation, a call with the same view
+    /// and the same `reached` goes on from the last whole block.
     pub fn encode(
         &self,
         pixels: &[f32],
         (width, height): (usize, usize),
+        reached: &RefCell<Reached>,
         progress: &mut dyn FnMut(usize, usize),
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Encoded, Abort> {
         self.check_size(pixels.len(), width, height)?;
         self.files.check()?;
-        let work =
-            Work { spec: &self.spec, weights: &self.weights, pixels, width, height, chunk: self.chunk, cancelled };
+        // A GPU is soon done with a view, and would have to wait for the copy after each block.
+        let reached = Some(reached).filter(|_| self.backend.device == Device::Cpu);
+        let Self { spec, weights, chunk, .. } = self;
+        let work = Work { spec, weights, pixels, width, height, chunk: *chunk, cancelled, reached };
         // The projector counts as one more block.
         let total = self.weights.blocks.len() + 1;
         let mut run = |backend: &SharedBackend| backend.run_tower(&work, &mut |done| progress(done, total));

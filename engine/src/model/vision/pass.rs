@@ -1,5 +1,7 @@
 //! One view's pass through a tower, in the operations of a [`Backend`].
 
+use std::cell::RefCell;
+
 use super::order::{self, Chunk, Place};
 use super::positions;
 use super::weights::{Attention, FeedForward, Mlp, Projection, Reach, Step, TowerWeights};
@@ -17,6 +19,18 @@ pub struct Work<'a> {
     /// The most patches in a chunk.
     pub chunk: usize,
     pub cancelled: &'a dyn Fn() -> bool,
+    /// If this is given, the pass starts where it says, and brings it up to date after each block.
+    pub reached: Option<&'a RefCell<Reached>>,
+}
+
+/// How far a view has come, so that a cancelled pass can go on later.
+#[derive(Clone, Default)]
+pub struct Reached {
+    blocks: usize,
+    /// Each chunk's residual after those blocks, with its number of rows.
+    residuals: Vec<(Vec<f32>, usize)>,
+    /// The deepstack rows that they gave.
+    outputs: Vec<Vec<f32>>,
 }
 
 /// Returns the deepstack rows, and last the rows for the decoder's input. `progress` is told how many blocks are done.
@@ -29,30 +43,39 @@ pub fn run<B: Backend>(backend: &B, work: &Work, progress: &mut dyn FnMut(usize)
     backend.begin_step(chunks[0].patches.len())?;
     let mut states = chunks.iter().map(|chunk| pass.embed(chunk)).collect::<Result<Vec<_>>>()?;
 
-    let mut outputs = Vec::new();
-    let mut project = |states: &[State<B>], steps: &[Step]| -> Result<()> {
+    let Reached { blocks: first, residuals, mut outputs } =
+        work.reached.map(|it| it.borrow().clone()).unwrap_or_default();
+    for (state, (values, count)) in states.iter_mut().zip(residuals) {
+        state.x = pass.upload(&values, count)?;
+    }
+
+    let project = |states: &[State<B>], steps: &[Step]| -> Result<Vec<f32>> {
         let mut rows = Vec::new();
         for State { x, chunk, .. } in states {
             pass.unless_cancelled()?;
             rows.extend(backend.download(&pass.steps(pass.copy(x)?, steps, chunk)?.rows)?);
         }
-        outputs.push(order::in_reading_order(spec, &chunks, cells.1, &rows));
-        Ok(())
+        Ok(order::in_reading_order(spec, &chunks, cells.1, &rows))
     };
     if !weights.blocks.is_empty() {
         let mut cache = backend.cache(spec.cache_shape(), chunks.iter().map(|chunk| chunk.patches.len()).sum())?;
-        for (done, block) in weights.blocks.iter().enumerate() {
+        for (done, block) in weights.blocks.iter().enumerate().skip(first) {
             progress(done);
             pass.attention(&mut states, &block.attention, &mut cache)?;
             for state in &mut states {
                 pass.feed_forward(state, &block.feed_forward)?;
             }
             if let Some(steps) = &block.deepstack {
-                project(&states, steps)?;
+                outputs.push(project(&states, steps)?);
+            }
+            if let Some(reached) = work.reached {
+                let residuals = states.iter().map(|State { x, .. }| Ok((backend.download(&x.rows)?, x.count)));
+                let residuals = residuals.collect::<Result<_>>()?;
+                reached.replace(Reached { blocks: done + 1, residuals, outputs: outputs.clone() });
             }
         }
     }
-    project(&states, &weights.projector)?;
+    outputs.push(project(&states, &weights.projector)?);
     Ok(outputs)
 }
 

@@ -81,7 +81,7 @@ mod on_shaders {
         let watch = Watch::default();
         let (tower, _) = load("qwen3_5", Kernels::Fast, u64::MAX, &|| Ok(Box::new(Gpu::new(watch.driver())?)), |_| {});
         let pixels: Vec<f32> = (0..3 * 24 * 40).map(|index| (index as f32).sin()).collect();
-        let encode = || tower.encode(&pixels, (24, 40), &mut |_, _| {}, &|| false).unwrap();
+        let encode = || tower.encode(&pixels, (24, 40), &Default::default(), &mut |_, _| {}, &|| false).unwrap();
         watch.log().refused = Some(size_of_val(&pixels[..]));
         let on_cpu = encode();
         watch.log().refused = None;

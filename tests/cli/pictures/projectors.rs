@@ -101,12 +101,12 @@ fn ollamas_layer_and_an_entrys_key_name_the_mmproj_which_a_quantized_copy_leaves
 #[test]
 fn the_picker_says_that_a_quantized_copy_cannot_see() {
     let sandbox = Sandbox::new();
-    // A copy is offered only for a slow model, so the measured bandwidth is lowered.
-    Pty::start(&sandbox, &[]).see("estimated from the memory's bandwidth").ctrl('d').exits_with(0);
-    let mut speeds: Value = serde_json::from_slice(&fs::read(sandbox.path("sconce/speeds.json")).unwrap()).unwrap();
-    speeds["bandwidths"][0]["bytes_per_second"] = json!(1e4);
-    sandbox.write("sconce/speeds.json", speeds.to_string());
     add_ollama_models(&sandbox);
+    // A copy is offered only for a slow model, so the measured speed is lowered.
+    run(&sandbox, "bench eye -p 0 -n 16 -r 1").expect(0);
+    let mut speeds: Value = serde_json::from_slice(&fs::read(sandbox.path("sconce/speeds.json")).unwrap()).unwrap();
+    speeds["models"][0]["rates"] = json!([0.5]);
+    sandbox.write("sconce/speeds.json", speeds.to_string());
     let mut chat = Pty::start(&sandbox, &[]);
     chat.see("eye").press("eye").see("› eye").see("Ctrl+Q quantize").ctrl('q').see("It cannot see pictures.");
 }

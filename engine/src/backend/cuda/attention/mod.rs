@@ -212,7 +212,7 @@ impl Cuda {
 
         let (row_blocks, depth) = (rows.div_ceil(layout.block_rows()), how.position + queries.tokens);
         let ahead = how.two_way_end.saturating_sub(how.position);
-        let positions = planned_depth(depth).min(how.window.map_or(usize::MAX, |window| window + ahead));
+        let positions = planned_depth(depth).min(how.window.map_or(usize::MAX, |window| window.saturating_add(ahead)));
         let blocks = row_blocks * shape.heads;
         let best = || layout::parts(positions, blocks, device.multiprocessors);
         let parts = self.attention.forced_parts.get().unwrap_or_else(best);

@@ -17,6 +17,7 @@ mod safetensors;
 mod store;
 mod tensor;
 mod unsupported;
+mod vision_family;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -33,6 +34,7 @@ use serde_json::{Map, Value};
 pub use store::{Shape, Store};
 pub use tensor::{Kind, Tensor, Tensors};
 pub use unsupported::refusal as unsupported_family;
+pub use vision_family::VisionFamily;
 
 /// A model's headers, and its weights mapped but not yet read.
 pub struct Checkpoint {

@@ -5,7 +5,7 @@
 use sconce_protocol::{Code, Diagnostic};
 use serde_json::{Map, Value, json};
 
-use super::{Family, File, architecture};
+use super::{File, VisionFamily, architecture};
 use crate::checkpoint::excerpt;
 
 /// The limit on a count, with which a product of three cannot overflow. The tower's own checks are stricter.
@@ -15,11 +15,11 @@ type Object = Map<String, Value>;
 
 pub struct Tower<'a> {
     file: &'a File,
-    family: Family,
+    family: VisionFamily,
 }
 
 impl<'a> Tower<'a> {
-    pub fn new(file: &'a File, family: Family) -> Self {
+    pub fn new(file: &'a File, family: VisionFamily) -> Self {
         Self { file, family }
     }
 
@@ -27,7 +27,7 @@ impl<'a> Tower<'a> {
     pub fn restate(&self) -> Result<(Object, Object), Diagnostic> {
         let (patch, hidden) = (self.required("patch_size")?, self.required("embedding_length")?);
         let mut vision = object(json!({ "patch_size": patch, "hidden_size": hidden }));
-        if self.family != Family::Gemma4Unified {
+        if self.family != VisionFamily::Gemma4Unified {
             vision.extend(self.blocks(hidden)?);
         }
         let mut processor = object(json!({ "image_mean": self.get("image_mean"), "image_std": self.get("image_std") }));
@@ -44,7 +44,7 @@ impl<'a> Tower<'a> {
         // Early converters swapped the MLP's two matrices, and wrote its width as 0 or as the tower's.
         let mlp_width = up.and_then(|shape| shape.iter().find(|&&size| size as u64 != hidden).or(shape.first()));
         // For Qwen llama.cpp's converter writes the decoder's epsilon, and the tower's is always the same.
-        let epsilon = self.get("attention.layer_norm_epsilon").filter(|_| self.family != Family::Qwen);
+        let epsilon = self.get("attention.layer_norm_epsilon").filter(|_| self.family != VisionFamily::Qwen);
         let is_silu = self.file.metadata.get("clip.use_silu").is_some_and(|it| it == true);
         Ok(object(json!({
             "num_hidden_layers": self.required("block_count")?,
@@ -66,12 +66,12 @@ impl<'a> Tower<'a> {
         let gemma4_merge = merge.unwrap_or(3);
         let gemma4_sizing = || json!({ "max_soft_tokens": most_squares(patch * gemma4_merge) });
         Ok(match self.family {
-            Family::SmolVlm => (
+            VisionFamily::SmolVlm => (
                 json!({ "model_type": "idefics3", "scale_factor": merge }),
                 json!({ "image_size": self.required("image_size")? }),
                 json!({ "size": self.count("preproc_image_size")?.map(|side| json!({ "longest_edge": side })) }),
             ),
-            Family::Gemma3 => {
+            VisionFamily::Gemma3 => {
                 let side = self.required("image_size")?;
                 let tokens = self.file.metadata.get("gemma3.mm.tokens_per_image").cloned();
                 let tokens = tokens.unwrap_or((side / patch / merge.unwrap_or(4)).pow(2).into());
@@ -81,7 +81,7 @@ impl<'a> Tower<'a> {
                     json!({}),
                 )
             }
-            Family::Qwen => {
+            VisionFamily::Qwen => {
                 // Ollama writes 0 for a limit that it does not know.
                 let area = |keys: [&str; 2]| keys.into_iter().find_map(|key| self.get(key)).filter(|&it| it != 0);
                 let vision = json!({
@@ -95,7 +95,7 @@ impl<'a> Tower<'a> {
                     (area(["image_min_pixels", "shortest_edge"]), area(["image_max_pixels", "longest_edge"]));
                 (json!({ "model_type": "qwen3_vl" }), vision, json!({ "min_pixels": least, "max_pixels": most }))
             }
-            Family::Gemma4 => {
+            VisionFamily::Gemma4 => {
                 let rows = |name: &str| self.shape(name)?.first().copied();
                 let head = rows("v.blk.0.attn_q_norm");
                 let vision = json!({
@@ -108,7 +108,7 @@ impl<'a> Tower<'a> {
                 });
                 (json!({ "model_type": "gemma4" }), vision, gemma4_sizing())
             }
-            Family::Gemma4Unified => {
+            VisionFamily::Gemma4Unified => {
                 let vision = json!({
                     "mm_embed_dim": self.get("embedding_length"),
                     "mm_posemb_size": entries,
@@ -117,13 +117,13 @@ impl<'a> Tower<'a> {
                 });
                 (json!({ "model_type": "gemma4_unified" }), vision, gemma4_sizing())
             }
-            Family::KimiVl => (
+            VisionFamily::KimiVl => (
                 json!({ "model_type": "kimi_vl" }),
                 json!({ "init_pos_emb_height": table_side, "init_pos_emb_width": table_side, "merge_kernel_size": merge }),
                 json!({ "in_token_limit": most_squares(patch) }),
             ),
             // Here `image_size` is the size of a slice, and the list of layers has the block that the inner merger follows.
-            Family::MiniCpm => {
+            VisionFamily::MiniCpm => {
                 let mode = if merge == Some(2) { "4x" } else { "16x" };
                 let inner = self.get("wa_layer_indexes").and_then(|it| it.get(0));
                 let slices = json!({
@@ -133,7 +133,7 @@ impl<'a> Tower<'a> {
                 let config = json!({ "model_type": "minicpmv4_6", "downsample_mode": mode, "insert_layer_id": inner });
                 (config, json!({ "image_size": table_side.map(|side| side as u64 * patch) }), slices)
             }
-            Family::YoutuVl => {
+            VisionFamily::YoutuVl => {
                 let vision = json!({
                     "spatial_merge_size": self.get("spatial_merge_size"),
                     "window_size": self.get("window_size"),

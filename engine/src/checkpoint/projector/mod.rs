@@ -14,30 +14,18 @@ use sconce_protocol::{Code, Diagnostic};
 use serde_json::Value;
 
 use super::gguf::{self, Metadata};
-use super::{Checkpoint, Container, MappedFiles, Tensors, excerpt};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Family {
-    SmolVlm,
-    Qwen,
-    Gemma3,
-    Gemma4,
-    Gemma4Unified,
-    KimiVl,
-    MiniCpm,
-    YoutuVl,
-}
+use super::{Checkpoint, Container, MappedFiles, Tensors, VisionFamily, excerpt};
 
 /// Each `clip.projector_type`, and the architectures of the models that it serves.
-const FAMILIES: [(&str, Family, &[&str]); 8] = [
-    ("idefics3", Family::SmolVlm, &["llama"]),
-    ("qwen3vl_merger", Family::Qwen, &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"]),
-    ("gemma3", Family::Gemma3, &["gemma3"]),
-    ("gemma4v", Family::Gemma4, &["gemma4"]),
-    ("gemma4uv", Family::Gemma4Unified, &["gemma4"]),
-    ("kimivl", Family::KimiVl, &["deepseek2"]),
-    ("minicpmv4_6", Family::MiniCpm, &["qwen35"]),
-    ("youtuvl", Family::YoutuVl, &["deepseek2"]),
+const FAMILIES: [(&str, VisionFamily, &[&str]); 8] = [
+    ("idefics3", VisionFamily::SmolVlm, &["llama"]),
+    ("qwen3vl_merger", VisionFamily::Qwen, &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"]),
+    ("gemma3", VisionFamily::Gemma3, &["gemma3"]),
+    ("gemma4v", VisionFamily::Gemma4, &["gemma4"]),
+    ("gemma4uv", VisionFamily::Gemma4Unified, &["gemma4"]),
+    ("kimivl", VisionFamily::KimiVl, &["deepseek2"]),
+    ("minicpmv4_6", VisionFamily::MiniCpm, &["qwen35"]),
+    ("youtuvl", VisionFamily::YoutuVl, &["deepseek2"]),
 ];
 
 impl Checkpoint {
@@ -108,7 +96,7 @@ impl File {
         let has_deepstack = self.tensors.keys().any(|name| name.starts_with("v.deepstack"));
         let needs_none = model.get(&format!("{served}.n_deepstack_layers")).is_some_and(|it| it == 0);
         let needs_deepstack = served.starts_with("qwen3vl") && !needs_none;
-        (*family == Family::Qwen && has_deepstack != needs_deepstack)
+        (*family == VisionFamily::Qwen && has_deepstack != needs_deepstack)
             .then(|| format!("is the tower of a {} model", if has_deepstack { "Qwen3-VL" } else { "Qwen3.5" }))
     }
 

@@ -1,6 +1,6 @@
 //! Gives a GGUF tower's tensors the names that they had in transformers.
 
-use super::Family;
+use super::VisionFamily;
 use crate::checkpoint::{Kind, Tensor, Tensors};
 use crate::weights::{FloatType, Repacker, Vector};
 
@@ -187,16 +187,16 @@ const KIMI_VL: Names = Names {
 };
 
 /// Returns the tower's tensors alone. One that has no known name keeps its own, so that the load reports it as unused.
-pub fn restate(stored: &Tensors, family: Family, deepstack_blocks: &[u64]) -> Tensors {
+pub fn restate(stored: &Tensors, family: VisionFamily, deepstack_blocks: &[u64]) -> Tensors {
     let names = match family {
-        Family::SmolVlm => SMOLVLM,
-        Family::Qwen => QWEN,
-        Family::Gemma3 => GEMMA3,
-        Family::Gemma4 => GEMMA4,
-        Family::Gemma4Unified => GEMMA4_UNIFIED,
-        Family::KimiVl => KIMI_VL,
-        Family::MiniCpm => MINICPM,
-        Family::YoutuVl => YOUTU_VL,
+        VisionFamily::SmolVlm => SMOLVLM,
+        VisionFamily::Qwen => QWEN,
+        VisionFamily::Gemma3 => GEMMA3,
+        VisionFamily::Gemma4 => GEMMA4,
+        VisionFamily::Gemma4Unified => GEMMA4_UNIFIED,
+        VisionFamily::KimiVl => KIMI_VL,
+        VisionFamily::MiniCpm => MINICPM,
+        VisionFamily::YoutuVl => YOUTU_VL,
     };
     let is_swapped = has_swapped_mlps(stored);
     // Ollama also packs Gemma 4's clamps into one tensor, which is only a copy.

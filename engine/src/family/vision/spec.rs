@@ -1,22 +1,7 @@
 //! A vision tower, described by its features.
 
 use crate::backend::Pointwise;
-
-/// The kind of tower. It decides the tensors' names and how a picture is cut into views. The code that runs a tower
-/// never sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum VisionFamily {
-    SmolVlm,
-    /// Qwen3-VL and Qwen3.5.
-    Qwen,
-    Gemma3,
-    Gemma4,
-    /// Gemma 4's embedder, which has no blocks.
-    Gemma4Unified,
-    KimiVl,
-    MiniCpm,
-    YoutuVl,
-}
+pub use crate::checkpoint::VisionFamily;
 
 /// A tower cuts a view into patches, runs them through its blocks, and merges each square *cell* of them into one row
 /// of the decoder's input.

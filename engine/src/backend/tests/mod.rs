@@ -1,8 +1,6 @@
 //! Each operation of each back end, and of each instruction set that this processor has, against the reference. Sizes
 //! are ragged on purpose.
 
-mod same_bits;
-
 use fastrand::Rng;
 
 use super::*;
@@ -86,21 +84,18 @@ macro_rules! on_each_target {
     };
 }
 
+// These modules use the macros above.
+mod attention;
+mod products;
+mod same_bits;
+
 on_each_target!(
-    every_format_multiplies_like_the_reference,
-    a_product_of_several_panels_multiplies_like_the_reference,
-    extreme_codes_and_activations_do_not_saturate,
-    a_transposed_matrix_multiplies_like_the_reference,
-    reordered_columns_multiply_like_the_reference,
     norms_rope_and_heads_match_the_reference,
     experts_match_the_reference,
     a_single_gate_and_the_soft_cap_match_the_reference,
     the_delta_rule_matches_the_reference_across_steps,
     the_scan_and_its_norm_match_the_reference_across_steps,
-    attention_matches_the_reference,
-    attention_within_a_view_or_its_windows_matches_the_reference,
     activations_and_clamps_match_the_reference,
-    the_indexer_scores_like_the_reference,
 );
 
 pub fn random(rng: &mut Rng, count: usize) -> Vec<f32> {
@@ -125,146 +120,6 @@ pub fn exact_in_bytes(rng: &mut Rng, tokens: usize, width: usize) -> Vec<f32> {
         group[rng.usize(..group.len())] = -127.0 * step;
     }
     values
-}
-
-fn project<B: Backend>(backend: &B, x: &[f32], linear: &Linear) -> Vec<f32> {
-    let [y] = backend.project(&backend.upload(x, linear.inputs()).unwrap(), [linear]).unwrap();
-    backend.download(&y).unwrap()
-}
-
-fn every_format_multiplies_like_the_reference(target: Target) {
-    let mut rng = Rng::with_seed(1);
-    for format in all_formats() {
-        for (tokens, outputs, inputs) in [(1, 131, 1301), (3, 7, 31), (5, 37, 1301), (17, 19, 1301), (101, 19, 290)] {
-            let matrix = random_matrix(&mut rng, format, outputs, fitting(format, inputs), None);
-            let linear = Linear { bias: Some(random_vector(&mut rng, outputs)), ..Linear::new(matrix) };
-            let x = exact_in_bytes(&mut rng, tokens, linear.inputs());
-            compare!(target, 1e-4, format!("{format}, {tokens} tokens"), |backend| project(backend, &x, &linear));
-        }
-    }
-}
-
-fn reordered_columns_multiply_like_the_reference(target: Target) {
-    let mut rng = Rng::with_seed(13);
-    for (bits, tokens) in [(Bits::Four, 1), (Bits::Four, 35), (Bits::Eight, 3), (Bits::Eight, 17)] {
-        let format = Format::Affine { bits, group: GroupSize::new(64).unwrap(), scales: FloatType::F32 };
-        let mut reordered = || {
-            let mut positions: Vec<u32> = (0..352).collect();
-            rng.shuffle(&mut positions);
-            let stored = random_matrix(&mut rng, format, 37, 352, None);
-            Linear::new(stored.reordered(Bytes::copy_of(bytemuck::cast_slice(&positions))).unwrap())
-        };
-        let heads = [reordered(), reordered()];
-        let transposed = Linear { transposed: true, ..heads[0].slice(3..35) };
-        // These stay exact in bytes however they are grouped.
-        let x: Vec<f32> = (0..tokens * 2 * 352).map(|_| if rng.bool() { 0.5 } else { -0.5 }).collect();
-        let what = format!("{format}, {tokens} tokens");
-        compare!(target, 1e-4, what, |backend| project(backend, &x, &heads[0]));
-        compare!(target, 1e-4, what, |backend| project(backend, &x[..tokens * 32], &transposed));
-        compare!(target, 1e-4, what, |backend| {
-            backend.download(&backend.project_heads(&backend.upload(&x, 2 * 352).unwrap(), &heads).unwrap()).unwrap()
-        });
-    }
-}
-
-fn a_product_of_several_panels_multiplies_like_the_reference(target: Target) {
-    let mut rng = Rng::with_seed(12);
-    for format in [Format::Int8, Format::Blocks(BlockType::Q6K), F32] {
-        for (tokens, outputs, inputs) in [(1, 33, 8400), (5, 33, 8400), (17, 33, 8400), (35, 850, 1100)] {
-            let linear = Linear::new(random_matrix(&mut rng, format, outputs, fitting(format, inputs), None));
-            let x = exact_in_bytes(&mut rng, tokens, linear.inputs());
-            compare!(target, 1e-4, format!("{format}, {tokens} tokens"), |backend| project(backend, &x, &linear));
-        }
-    }
-}
-
-fn extreme_codes_and_activations_do_not_saturate(target: Target) {
-    let mut rng = Rng::with_seed(2);
-    for format in all_formats() {
-        for (fill, tokens, value) in [
-            (0xFF, 1, 1.0),
-            (0xFF, 4, -1.0),
-            (0xFF, 17, -1.0),
-            (0x77, 4, 1.0),
-            (0x77, 17, 1.0),
-            (0x80, 1, -1.0),
-            (0x80, 4, -1.0),
-            (0x80, 17, -1.0),
-        ] {
-            // In e2m1, 0x80 is two zeros, which would leave nothing to compare with.
-            let e2m1 = format.to_string().to_lowercase().ends_with("fp4");
-            let fill = if e2m1 && fill == 0x80 { 0x87 } else { fill };
-            let linear = Linear::new(random_matrix(&mut rng, format, 9, 256, Some(fill)));
-            let x = vec![value; tokens * 256];
-            compare!(target, 1e-4, format!("{format} of {fill:x}"), |backend| project(backend, &x, &linear));
-        }
-    }
-}
-
-fn a_transposed_matrix_multiplies_like_the_reference(target: Target) {
-    let mut rng = Rng::with_seed(3);
-    for format in all_formats() {
-        let matrix = random_matrix(&mut rng, format, 261, fitting(format, 300), None);
-        let linear = Linear { transposed: true, ..Linear::new(matrix) };
-        for tokens in [1, 7] {
-            let x = random(&mut rng, tokens * 261);
-            compare!(target, 1e-5, format, |backend| project(backend, &x, &linear));
-        }
-    }
-}
-
-#[test]
-fn rounding_to_bytes_passes_on_what_is_not_finite() {
-    let mut rng = Rng::with_seed(4);
-    for (format, set) in all_formats().into_iter().flat_map(|it| tested_sets().into_iter().map(move |set| (it, set))) {
-        let linear = Linear::new(random_matrix(&mut rng, format, 3, fitting(format, 288), None));
-        for (tokens, bad) in [(1, f32::NAN), (1, f32::INFINITY), (4, f32::NAN), (17, f32::NAN), (17, f32::NEG_INFINITY)]
-        {
-            let mut x = random(&mut rng, tokens * linear.inputs());
-            x[270] = bad;
-            let y = project(&Cpu::new(set, 1).unwrap(), &x, &linear);
-            assert!(y.iter().enumerate().all(|(i, value)| value.is_finite() == (i >= 3)), "{format}: {y:?}");
-        }
-    }
-}
-
-fn project_rounded(set: InstructionSet, x: &[f32], linear: &Linear) -> Vec<f32> {
-    let cpu = Cpu::new(set, 3).unwrap();
-    let [y] = cpu.project_rounded(&cpu.upload(x, linear.inputs()).unwrap(), [linear]).unwrap();
-    cpu.download(&y).unwrap()
-}
-
-#[test]
-fn rounded_products_are_close_to_the_reference() {
-    let mut rng = Rng::with_seed(15);
-    for format in all_formats() {
-        for (tokens, outputs, inputs) in [(1, 7, 31), (13, 70, 4304), (26, 131, 588)] {
-            let matrix = random_matrix(&mut rng, format, outputs, fitting(format, inputs), None);
-            let linear = Linear { bias: Some(random_vector(&mut rng, outputs)), ..Linear::new(matrix) };
-            let x = exact_in_bytes(&mut rng, tokens, linear.inputs());
-            for set in tested_sets() {
-                let what = format!("{format}, {tokens} tokens on {}", set.name());
-                assert_close(&project_rounded(set, &x, &linear), &project(&Reference, &x, &linear), 5e-4, &what);
-            }
-        }
-    }
-}
-
-/// A row's product with itself is the largest sum that words can have.
-#[test]
-fn rounded_products_neither_overflow_nor_hide_what_is_not_finite() {
-    let mut rng = Rng::with_seed(16);
-    let mut rows: Vec<Vec<f32>> = (0..40).map(|_| random(&mut rng, 256)).collect();
-    rows.extend((1..=256).map(|filled| (0..256).map(|index| if index < filled { -1.0 } else { 0.0 }).collect()));
-    for (row, set) in rows.iter().flat_map(|row| tested_sets().into_iter().map(move |set| (row, set))) {
-        let planes = [Bytes::copy_of(bytemuck::cast_slice(row)), Bytes::default(), Bytes::default()];
-        let linear = Linear::new(Matrix::new(F32, 1, 256, planes).unwrap());
-        let x: Vec<f32> =
-            [1.0, -1.0, 0.0, f32::NAN, f32::INFINITY].iter().flat_map(|it| row.iter().map(move |x| it * x)).collect();
-        let (y, square) = (project_rounded(set, &x, &linear), row.iter().map(|x| x * x).sum::<f32>());
-        assert_close(&y[..3], &[square, -square, 0.0], 5e-4, set.name());
-        assert!(!y[3].is_finite() && !y[4].is_finite());
-    }
 }
 
 #[test]
@@ -435,83 +290,6 @@ fn only_the_chosen_experts_are_read() {
     assert_close(&cpu.download(&found).unwrap(), &Reference.download(&expected).unwrap(), 1e-5, "the second expert");
 }
 
-/// A cache that held other entries, NaN among them, before it was given `keys` and `values` in two steps.
-fn refilled<B: Backend>(backend: &B, shape: CacheShape, keys: &[f32], values: &[f32]) -> B::Cache {
-    let (key_width, value_width) = (shape.heads * shape.key_width, shape.heads * shape.stored_value_width());
-    let length = keys.len() / key_width;
-    let mut cache = backend.cache(shape, length + 70).unwrap();
-    let stale = vec![f32::NAN; (length + 70) * key_width.max(value_width)];
-    for (range, keys, values) in
-        [(0..length + 70, &stale[..], &stale[..]), (0..length / 2, keys, values), (length / 2..length, keys, values)]
-    {
-        let rows =
-            |all: &[f32], width: usize| backend.upload(&all[range.start * width..range.end * width], width).unwrap();
-        let values = (value_width > 0).then(|| rows(values, value_width));
-        backend.store(&mut cache, range.start, &rows(keys, key_width), values.as_ref()).unwrap();
-    }
-    cache
-}
-
-fn attention_matches_the_reference(target: Target) {
-    let mut rng = Rng::with_seed(8);
-    for trial in 0..40 {
-        let (key_width, sharing) = (rng.usize(8..50), [1, 2, 3, 4, 5, 8, 16][trial % 7]);
-        let latent = trial % 4 == 3;
-        let values = if latent { Values::KeyPrefix(rng.usize(1..key_width)) } else { Values::Own(rng.usize(1..50)) };
-        let shape = CacheShape { heads: if latent { 1 } else { rng.usize(1..4) }, key_width, values };
-        let (position, tokens) = ([2, 63, 64, 700, 130][trial % 5], [1, 2, 37][trial % 3]);
-        let (length, heads) = (position + tokens, shape.heads * sharing);
-
-        let keys = random(&mut rng, length * shape.heads * key_width);
-        let values = random(&mut rng, length * shape.heads * shape.stored_value_width());
-        let (queries, sinks) = (random(&mut rng, tokens * heads * key_width), random_vector(&mut rng, heads));
-        let (scores, sparse) = (random(&mut rng, length), rng.u8(..4) == 0);
-        let selection = Selection::best((position..length).map(|last| &scores[..=last]), 9);
-        let how = Attend {
-            position,
-            block: 1,
-            two_way_end: if trial % 9 == 2 || trial % 9 == 5 { length } else { 0 },
-            scale: 0.9,
-            soft_cap: (trial % 6 == 1).then_some(1.5),
-            window: [None, Some(1), Some(70), None][rng.usize(..4)].filter(|_| !sparse),
-            sinks: rng.bool().then_some(&sinks),
-            selection: sparse.then_some(&selection),
-        };
-        compare!(target, 3e-3, format!("trial {trial}"), |backend| {
-            let queries = backend.upload(&queries, heads * key_width).unwrap();
-            backend
-                .download(&backend.attend(&queries, &refilled(backend, shape, &keys, &values), &how).unwrap())
-                .unwrap()
-        });
-    }
-}
-
-/// A tower's heads are 72 wide, and its queries come in chunks that all see the same positions.
-fn attention_within_a_view_or_its_windows_matches_the_reference(target: Target) {
-    let mut rng = Rng::with_seed(14);
-    let (shape, length) = (CacheShape { heads: 2, key_width: 72, values: Values::Own(72) }, 276);
-    let (keys, values) = (random(&mut rng, length * 2 * 72), random(&mut rng, length * 2 * 72));
-    for (tokens, block, window) in [(37, length, None), (1, length, None), (36, 4, Some(4)), (92, 46, Some(46))] {
-        let queries = random(&mut rng, tokens * 2 * 72);
-        let position = length - tokens;
-        let how = Attend {
-            position,
-            block,
-            two_way_end: 0,
-            scale: 0.4,
-            soft_cap: None,
-            window,
-            sinks: None,
-            selection: None,
-        };
-        compare!(target, 3e-3, format!("{tokens} queries in blocks of {block}"), |backend| {
-            let (queries, cache) =
-                (backend.upload(&queries, 2 * 72).unwrap(), refilled(backend, shape, &keys, &values));
-            backend.download(&backend.attend(&queries, &cache, &how).unwrap()).unwrap()
-        });
-    }
-}
-
 fn activations_and_clamps_match_the_reference(target: Target) {
     // The two forms of GELU differ by up to 5e-4, which is far more than is tolerated here.
     let x: Vec<f32> = (-301..302).map(|step| step as f32 / 50.0).chain([-1e4, -60.0, -0.0]).collect();
@@ -523,35 +301,4 @@ fn activations_and_clamps_match_the_reference(target: Target) {
             backend.download(&x).unwrap()
         });
     }
-}
-
-fn the_indexer_scores_like_the_reference(target: Target) {
-    let mut rng = Rng::with_seed(9);
-    let shape = CacheShape { heads: 1, key_width: 21, values: Values::Own(0) };
-    let (keys, queries, weights) = (random(&mut rng, 150 * 21), random(&mut rng, 3 * 6 * 21), random(&mut rng, 3 * 6));
-    compare!(target, 2e-3, "scores", |backend| {
-        let (queries, weights) = (backend.upload(&queries, 6 * 21).unwrap(), backend.upload(&weights, 6).unwrap());
-        backend.index(&queries, &weights, &refilled(backend, shape, &keys, &[]), 147).unwrap()
-    });
-}
-
-#[test]
-fn a_query_sees_its_window_and_nothing_later() {
-    let how = Attend {
-        position: 62,
-        block: 1,
-        two_way_end: 0,
-        scale: 1.0,
-        soft_cap: None,
-        window: Some(4),
-        sinks: None,
-        selection: None,
-    };
-    assert_eq!([0, 1, 2].map(|word| how.visible(0, word)), [0b1111 << 59, 0, 0]);
-    assert_eq!([0, 1, 2].map(|word| how.visible(3, word)), [0b11 << 62, 0b11, 0]);
-    assert_eq!([0, 1, 2].map(|word| Attend { window: None, ..how }.visible(3, word)), [u64::MAX, 0b11, 0]);
-    let in_blocks = Attend { position: 32, block: 32, window: None, ..how };
-    assert_eq!([0, 31, 32].map(|token| in_blocks.range(token)), [0..64, 0..64, 0..96]);
-    let two_way = Attend { two_way_end: 70, ..how };
-    assert_eq!([0, 7].map(|token| two_way.range(token)), [59..70, 66..70]);
 }

@@ -1,5 +1,7 @@
 //! On the CPU, a token's result has the same bits for every width of step and every number of threads.
 
+use super::attention::refilled;
+use super::products::project;
 use super::*;
 
 fn bits(values: &[f32]) -> Vec<u32> {

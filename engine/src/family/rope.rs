@@ -160,13 +160,12 @@ impl<'a> Rope<'a> {
 
     /// M-RoPE's sections for rows and columns. A config lists that of time first, and a GGUF adds a fourth.
     pub fn sections(&self) -> Option<[usize; 2]> {
-        self.config.read("mrope_section", "a list of three counts", |value| match serde_json::from_value::<Vec<usize>>(
-            value.clone(),
-        )
-        .ok()?[..]
-        {
-            [_, rows, columns] | [_, rows, columns, _] => Some([rows, columns]),
-            _ => None,
+        self.config.read("mrope_section", "a list of three counts", |value| {
+            let counts: Vec<usize> = serde_json::from_value(value.clone()).ok()?;
+            match counts[..] {
+                [_, rows, columns] | [_, rows, columns, _] => Some([rows, columns]),
+                _ => None,
+            }
         })
     }
 

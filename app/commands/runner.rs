@@ -80,7 +80,7 @@ impl<'a> Runner<'a> {
                 event = events.recv() => match event {
                     Some(Event::Progress(progress)) => self.console.progress(progress),
                     Some(Event::Diagnostic(diagnostic)) => self.console.report(diagnostic),
-                    Some(Event::Reasoning(_) | Event::Text(_) | Event::Token(_) | Event::Unread(_) | Event::Finished(_)) => {}
+                    Some(Event::Reasoning(_) | Event::Text(_) | Event::Call(_) | Event::Token(_) | Event::Unread(_) | Event::Finished(_)) => {}
                     // The work has ended and dropped its sender, and every event has been shown.
                     None => return Ok(task.await.map_err(internal)??),
                 },

@@ -164,7 +164,7 @@ impl Reply<'_> {
             }
         };
         match finish_reason {
-            FinishReason::Stop | FinishReason::Length => self.explain(finish_reason, asked),
+            FinishReason::Stop | FinishReason::ToolCalls | FinishReason::Length => self.explain(finish_reason, asked),
             FinishReason::Cancelled | FinishReason::Error => {}
         }
         Ok(Outcome::Replied { finish_reason, usage: self.usage })

@@ -57,7 +57,7 @@ pub(crate) fn generation_rate(usage: &Usage) -> Option<String> {
 /// The mark of a reply that did not finish. It is empty for one that did.
 pub(crate) fn ending(finish_reason: Option<FinishReason>) -> &'static str {
     match finish_reason {
-        Some(FinishReason::Stop) => "",
+        Some(FinishReason::Stop | FinishReason::ToolCalls) => "",
         Some(FinishReason::Length) => "length",
         Some(FinishReason::Cancelled) => "stopped",
         Some(FinishReason::Error) => "failed",

@@ -161,7 +161,7 @@ impl Answer {
                     break finish_reason;
                 }
                 Event::Finished(other) => return Err(other.into()),
-                Event::Progress(_) | Event::Diagnostic(_) | Event::Token(_) | Event::Unread(_) => {}
+                Event::Progress(_) | Event::Diagnostic(_) | Event::Call(_) | Event::Token(_) | Event::Unread(_) => {}
             }
         };
         match reason {
@@ -170,7 +170,7 @@ impl Answer {
                 "The reply was cut after token {} by max-tokens. A higher --max-tokens gives more of it.",
                 self.usage.completion_tokens
             )),
-            FinishReason::Stop | FinishReason::Length => {}
+            FinishReason::Stop | FinishReason::ToolCalls | FinishReason::Length => {}
             FinishReason::Cancelled => return Err(CommandError::Interrupted),
             FinishReason::Error => return Err(CommandError::Failed),
         }

@@ -12,10 +12,12 @@ mod history;
 mod models;
 mod picture;
 mod request;
+mod rounds;
 pub mod settings;
 mod stored;
 mod suggestion;
 pub mod toml_file;
+mod tools;
 mod view;
 
 pub use attachment::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range, context_for};
@@ -25,9 +27,11 @@ pub use history::{Export, HistoryEvent, Summary};
 pub use models::{ModelEntry, ModelInfo, Place, Speed, SpeedBasis, Verdict};
 pub use picture::{AttachedPicture, Digest, NamedPicture, PICTURES_PER_MESSAGE, TOKENS_PER_PICTURE};
 pub use request::{ReplyRequest, first_turn_seen};
+pub use rounds::{CallResult, CallStatus, Round};
 pub use settings::Settings;
 pub use stored::{Header, Id, Persona, ReplyMetadata, SavedConversation, Turn};
 pub use suggestion::did_you_mean;
+pub use tools::{CallPreview, ServerState, ServerTool, ToolServer};
 pub use view::View;
 
 /// The usual size of a token, for text that no tokenizer here has counted.

@@ -4,11 +4,11 @@
 
 use std::ops::Not;
 
-use sconce_protocol::{Diagnostic, FinishReason, Message, PlacedPicture, Role, Usage};
+use sconce_protocol::{BrokenCall, Diagnostic, FinishReason, Message, PlacedPicture, Role, Usage};
 use serde::{Deserialize, Serialize};
 
 use crate::picture::IN_PLACE_OF_PICTURE;
-use crate::{AttachedPicture, Attachment, Settings};
+use crate::{AttachedPicture, Attachment, Round, Settings};
 
 /// The id of a conversation or a turn. Each run counts up from its own random start, so two open chats never collide.
 pub type Id = i64;
@@ -47,8 +47,11 @@ pub struct Turn {
     pub id: Id,
     /// The turn before this one. Turns with the same parent are versions of each other.
     pub parent: Option<Id>,
-    /// The message, without its attachments.
+    /// The message, without its attachments. Of a reply that used tools, it is the part after the last result.
     pub message: Message,
+    /// The parts of a reply that came before `message`, each of which ended in calls.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rounds: Vec<Round>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attachments: Vec<Attachment>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -82,6 +85,9 @@ pub struct ReplyMetadata {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_seen: Option<Id>,
     pub diagnostics: Vec<Diagnostic>,
+    /// What the model began as calls, and what was not run.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub broken_calls: Vec<BrokenCall>,
 }
 
 /// A conversation as it is stored.
@@ -104,6 +110,7 @@ impl Turn {
             id,
             parent,
             message,
+            rounds: Vec::new(),
             attachments: Vec::new(),
             reply: None,
             pinned: false,
@@ -121,14 +128,14 @@ impl Turn {
     pub fn is_user(&self) -> bool {
         match self.message.role {
             Role::User => true,
-            Role::System | Role::Assistant => false,
+            Role::System | Role::Assistant | Role::Tool => false,
         }
     }
 
     pub fn is_reply(&self) -> bool {
         match self.message.role {
             Role::Assistant => true,
-            Role::System | Role::User => false,
+            Role::System | Role::User | Role::Tool => false,
         }
     }
 
@@ -145,6 +152,7 @@ impl Turn {
     pub fn heading(&self) -> String {
         match (self.message.role, self.author()) {
             (Role::System, _) => "System".to_owned(),
+            (Role::Tool, _) => "Tool".to_owned(),
             (Role::User, _) => "User".to_owned(),
             (Role::Assistant, Some(author)) => format!("Assistant ({author})"),
             (Role::Assistant, None) => "Assistant".to_owned(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Diagnostic, Kernels, PictureSize, SAMPLER_SETTINGS, Sampling, SamplingSource, Vision};
+use crate::{CallEvent, Device, Diagnostic, Kernels, PictureSize, SAMPLER_SETTINGS, Sampling, SamplingSource, Vision};
 
 /// Something that happens while a request runs.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +18,8 @@ pub enum Event {
     Reasoning(String),
     /// The next piece of the answer.
     Text(String),
+    /// The model is writing a call of a tool, or has ended one.
+    Call(CallEvent),
     /// A generated token and its probabilities, if the request asked for them. Markers and the end token are included.
     Token(TokenChoice),
     /// How much of an unsent prompt the model has yet to read. `ReadAhead` sends it first, and after each step.
@@ -169,6 +171,8 @@ pub struct LoadReport {
     pub drafter: Option<String>,
     /// Whether the model can see pictures.
     pub vision: Vision,
+    /// Whether the model can be offered tools.
+    pub tools: bool,
     /// Whether the model is known to reason before it answers.
     pub reasons: bool,
     /// Whether the model reasons when the request leaves that open.
@@ -282,6 +286,9 @@ impl Division {
 pub enum FinishReason {
     /// The model ended the reply, or a stop string did.
     Stop,
+    /// The model ended the reply with complete calls, and waits for their results.
+    #[serde(rename = "tool_calls")]
+    ToolCalls,
     /// A limit cut the reply short. [`Usage::cut_by`] names it.
     Length,
     /// The caller cancelled the reply.

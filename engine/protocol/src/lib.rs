@@ -12,6 +12,7 @@ mod message;
 mod picture;
 mod request;
 mod sampling;
+mod tool;
 
 pub use diagnostic::{Code, Diagnostic, Severity};
 pub use event::{
@@ -26,6 +27,7 @@ pub use request::{
     check_stop,
 };
 pub use sampling::{SAMPLER_SETTINGS, SamplerField, SamplerSetting, Sampling, SamplingSource};
+pub use tool::{BrokenCall, CallEvent, Tool, ToolCall, ToolChoice};
 
 /// Formats a size as `271 MB` or `1.9 GB`. Internal: it is here so that diagnostics and screens spell a size alike.
 #[doc(hidden)]

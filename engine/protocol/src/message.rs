@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::PlacedPicture;
+use crate::{PlacedPicture, ToolCall};
 
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +16,8 @@ pub enum Role {
     User,
     /// The model.
     Assistant,
+    /// A tool, with the result of a call.
+    Tool,
 }
 
 impl fmt::Display for Role {
@@ -38,11 +40,29 @@ pub struct Message {
     /// The pictures of a user's message, in the order of their offsets.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pictures: Vec<PlacedPicture>,
+    /// The calls in which a message of the model ends.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
+    /// The id of the call whose result a tool's message is.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub tool_call_id: String,
 }
 
 impl Message {
-    /// Creates a message without reasoning or pictures.
+    /// Creates a message that has only text.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning_content: String::new(), pictures: Vec::new() }
+        Self {
+            role,
+            content: content.into(),
+            reasoning_content: String::new(),
+            pictures: Vec::new(),
+            tool_calls: Vec::new(),
+            tool_call_id: String::new(),
+        }
+    }
+
+    /// Creates the message that answers `call`.
+    pub fn tool_result(call: &ToolCall, content: impl Into<String>) -> Self {
+        Self { tool_call_id: call.id.clone(), ..Self::new(Role::Tool, content) }
     }
 }

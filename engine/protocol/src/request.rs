@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Message, Picture, PictureDetail, Sampling};
+use crate::{Message, Picture, PictureDetail, Sampling, Tool, ToolChoice};
 
 /// One piece of work for the engine. Each ends in exactly one [`Outcome`](crate::Outcome).
 #[derive(Clone, Debug, PartialEq)]
@@ -169,6 +169,14 @@ pub struct ReplyOptions {
     pub speculate: Option<bool>,
     /// How finely the model looks at pictures.
     pub picture_detail: PictureDetail,
+    /// The tools that the model is offered. Its calls come as [`Event::Call`](crate::Event::Call).
+    pub tools: Vec<Tool>,
+    /// Whether the reply must call one of `tools`.
+    pub tool_choice: ToolChoice,
+    /// Whether the reply ends after its first call.
+    pub single_call: bool,
+    /// The JSON Schema that the answer must obey. Reasoning and calls are not bound by it.
+    pub schema: Option<serde_json::Value>,
     /// The indices of the messages whose exchanges stay when old ones are dropped to fit the context.
     pub pinned: Vec<usize>,
     /// Whether to end with [`Outcome::Overflowed`](crate::Outcome::Overflowed) rather than drop an exchange.

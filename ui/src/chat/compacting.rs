@@ -123,7 +123,7 @@ impl Chat {
             }
             Event::Diagnostic(diagnostic) => job.diagnostics.push(diagnostic),
             Event::Finished(outcome) => return self.round_ended(job, outcome),
-            Event::Reasoning(_) | Event::Token(_) | Event::Unread(_) => {}
+            Event::Reasoning(_) | Event::Call(_) | Event::Token(_) | Event::Unread(_) => {}
         }
         self.job = Some(Job::Compact(job));
     }

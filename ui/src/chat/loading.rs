@@ -160,7 +160,7 @@ impl Chat {
             Event::Finished(Outcome::Loaded(report)) => return self.loaded(*load, *report),
             Event::Finished(Outcome::Cancelled) => return self.load_stopped(&load),
             Event::Finished(_) => return self.load_failed(*load),
-            Event::Reasoning(_) | Event::Text(_) | Event::Token(_) | Event::Unread(_) => {}
+            Event::Reasoning(_) | Event::Text(_) | Event::Call(_) | Event::Token(_) | Event::Unread(_) => {}
         }
         self.job = Some(Job::Load(load));
     }

@@ -224,7 +224,7 @@ impl Chat {
             Event::Progress(progress) => {
                 state.pictures = Some(progress).filter(|it| it.stage == Stage::ReadingPictures && it.done < it.total);
             }
-            Event::Reasoning(_) | Event::Text(_) | Event::Token(_) => {}
+            Event::Reasoning(_) | Event::Text(_) | Event::Call(_) | Event::Token(_) => {}
         }
     }
 

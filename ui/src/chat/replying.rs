@@ -249,7 +249,7 @@ impl Chat {
                 reply.has_read_prompt |= progress.stage == Stage::ReadingPrompt && progress.done > 0;
                 reply.progress = Some(progress);
             }
-            Event::Unread(_) => {}
+            Event::Unread(_) | Event::Call(_) => {}
             Event::Token(token) => reply.record.tokens.push(token),
             Event::Reasoning(text) => self.append(&mut reply, &text, true),
             Event::Text(text) => self.append(&mut reply, &text, false),

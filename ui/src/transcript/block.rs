@@ -116,7 +116,7 @@ fn lay_out(content: &Content, layout_key: LayoutKey, context: LayoutContext) -> 
                 match turn.message.role {
                     Role::User => message(&mut sheet, turn, layout_key, &context),
                     Role::Assistant => reply(&mut sheet, turn, layout_key, context),
-                    Role::System => note(&mut sheet, theme, &turn.message.content),
+                    Role::System | Role::Tool => note(&mut sheet, theme, &turn.message.content),
                 }
             }
         }

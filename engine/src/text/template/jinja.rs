@@ -5,8 +5,8 @@ use std::error::Error as _;
 use std::sync::LazyLock;
 
 use fancy_regex::Regex;
+use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, Zoned};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
@@ -182,7 +182,7 @@ fn in_minijinja_dialect(text: &str) -> String {
 }
 
 fn strftime(time: Option<i64>, format: &str) -> Result<String, Error> {
-    let local = time.map_or(Ok(Timestamp::now()), Timestamp::from_second).map(|at| Zoned::new(at, TimeZone::system()));
+    let local = time.map_or(Ok(Timestamp::now()), Timestamp::from_second).map(|at| at.to_zoned(TimeZone::system()));
     let text = local.and_then(|local| jiff::fmt::strtime::format(format, &local));
     text.map_err(|error| Error::new(ErrorKind::InvalidOperation, format!("strftime_now: {error}")))
 }

@@ -58,7 +58,7 @@ fn table(found: &[Summary]) -> String {
     let width = found.iter().map(|summary| model(summary).chars().count()).max().unwrap_or(0).max("MODEL".len());
     let mut text = format!("{:8}  {:16}  MESSAGES  {:width$}  TITLE\n", "ID", "UPDATED", "MODEL");
     for summary in found {
-        let updated = time(summary.updated_at).to_zoned(zone.clone()).strftime("%Y-%m-%d %H:%M").to_string();
+        let updated = time(summary.updated_at).to_zoned_datetime(zone.clone()).strftime("%Y-%m-%d %H:%M").to_string();
         let title = summary.title.replace(['\n', '\r'], " ");
         text += &format!(
             "{}  {updated}  {:8}  {:width$}  {title}\n",

@@ -25,7 +25,8 @@ fn a_model_without_a_template_is_given_the_prompts_of_its_published_one() {
         for (kind, expected) in model["prompts"].as_object().unwrap() {
             let options = with(|options: &mut ReplyOptions| {
                 // This is noon on 15 June 2001, in the time zone of the test.
-                let noon = jiff::civil::date(2001, 6, 15).at(12, 0, 0, 0).to_zoned(jiff::tz::TimeZone::system());
+                let noon =
+                    jiff::civil::date(2001, 6, 15).at(12, 0, 0, 0).to_zoned_datetime(jiff::tz::TimeZone::system());
                 options.started_at = Some(noon.unwrap().timestamp().as_second());
                 options.think =
                     if kind == "off" { Some(false) } else { kind.split(", ").find(|it| *it == "on").map(|_| true) };

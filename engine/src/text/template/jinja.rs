@@ -182,7 +182,8 @@ fn in_minijinja_dialect(text: &str) -> String {
 }
 
 fn strftime(time: Option<i64>, format: &str) -> Result<String, Error> {
-    let local = time.map_or(Ok(Timestamp::now()), Timestamp::from_second).map(|at| at.to_zoned(TimeZone::system()));
+    let local =
+        time.map_or(Ok(Timestamp::now()), Timestamp::from_second).map(|at| at.to_zoned_datetime(TimeZone::system()));
     let text = local.and_then(|local| jiff::fmt::strtime::format(format, &local));
     text.map_err(|error| Error::new(ErrorKind::InvalidOperation, format!("strftime_now: {error}")))
 }

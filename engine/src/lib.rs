@@ -48,7 +48,7 @@ pub use requests::Engine;
 pub use sconce_protocol as protocol;
 pub use text::isolate_templates;
 #[cfg(fuzzing)]
-pub use text::{check_reasoning, check_tokenizer};
+pub use text::{check_call_parser, check_reasoning, check_tokenizer};
 // The `sconce` program reads the replies of servers as the engine reads its own, and judges downloads by the engine's
 // rules for memory.
 #[doc(hidden)]

@@ -16,7 +16,7 @@ pub const OLDER_TOKENIZERS: [&str; 5] =
     ["tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"];
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-const COMPANIONS: [&str; 14] = [
+const COMPANIONS: [&str; 15] = [
     "generation_config.json",
     QUANT_CONFIG,
     GPTQ_CONFIG,
@@ -31,6 +31,7 @@ const COMPANIONS: [&str; 14] = [
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     // These two say how pictures are resized for a vision tower.
     "preprocessor_config.json",
     "processor_config.json",

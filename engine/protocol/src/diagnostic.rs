@@ -65,6 +65,7 @@ pub enum Code {
     AnswerEmpty,
     CacheNotSaved,
     CacheStale,
+    CallBroken,
     ContextExceeded,
     ContextTrimmed,
     DeviceFailed,
@@ -86,6 +87,7 @@ pub enum Code {
     TokenizerGuessed,
     TokenizerMissing,
     TokenizerUnusable,
+    ToolsUnsupported,
     VisionUnavailable,
 
     // Finding models, and the user's own files.
@@ -125,6 +127,7 @@ impl Code {
             Self::AdapterIgnored
             | Self::AdapterPartial
             | Self::AnswerEmpty
+            | Self::CallBroken
             | Self::ContextLimited
             | Self::ContextTrimmed
             | Self::DeviceFallback

@@ -126,6 +126,9 @@ pub enum Outcome {
     CountedEach { tokens: Vec<usize> },
     /// The result of `MeasurePictures`.
     MeasuredPictures { sizes: Vec<PictureSize> },
+    /// The result of `MeasureTools`: the `tokens` of each tool, and the `overhead` of the template's instructions, which
+    /// a prompt with any tools has once.
+    MeasuredTools { tokens: Vec<usize>, overhead: usize },
     /// The result of `SaveCache`. Both numbers are zero if nothing was written.
     CacheSaved { tokens: usize, bytes: u64 },
     /// The result of `RestoreCache`. The number is zero if nothing was restored.

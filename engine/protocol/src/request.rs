@@ -37,6 +37,8 @@ pub enum Request {
     CountEach { texts: Vec<String> },
     /// Says what the loaded model would be given of each picture. It reads only their headers, and loads no tower.
     MeasurePictures { pictures: Vec<Picture>, detail: PictureDetail },
+    /// Counts the tokens that each tool takes in the loaded model's prompt.
+    MeasureTools { tools: Vec<Tool> },
     /// Writes the KV cache to `path`. The file is written whole or not at all, and not if it would take more than
     /// `limit_bytes`. What `ReadAhead` has read of an unsent message is dropped first.
     SaveCache { path: PathBuf, limit_bytes: Option<u64> },

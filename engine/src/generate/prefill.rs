@@ -11,9 +11,13 @@ use crate::model::{Contents, Network, Segment, Sequence};
 pub const SNAPSHOT_MARGIN: usize = 8;
 
 /// Brings `sequence` to hold exactly `prompt`, with logits for the last row if the model predicts a next token.
+///
+/// The rounds of a tool loop replace each other's snapshots. That keeps the one at the user's message, to which the next
+/// turn must go back if the template then drops the rounds' reasoning.
 pub fn prefill(
     sequence: &mut Sequence,
     prompt: &[Segment<'_>],
+    is_later_round: bool,
     mut pictures: PromptPictures<'_>,
     usage: &mut Usage,
     job: &mut Job<'_>,
@@ -35,7 +39,9 @@ pub fn prefill(
     for segment in steps(prompt, usage.cached_tokens, snapshot_at, network.chunk) {
         let start = sequence.tokens().len();
         job.progress(Stage::ReadingPrompt, start, length);
-        if start == snapshot_at {
+        if start == snapshot_at && is_later_round {
+            sequence.provisional_snapshot()?;
+        } else if start == snapshot_at {
             sequence.snapshot()?;
         }
         let is_last = start + segment.tokens().len() == length;

@@ -1,10 +1,10 @@
 //! Fits a conversation into the context by leaving out its oldest exchanges.
 
-use sconce_protocol::{Code, Diagnostic, HintPhrase, Message, PictureDetail, ReplyOptions, Role};
+use sconce_protocol::{Code, Diagnostic, HintPhrase, Message, PictureDetail, ReplyOptions, Role, Tool};
 
 use crate::job::{Abort, Job, invalid};
 use crate::model::Network;
-use crate::text::{ChatFormat, Omission, Prompt, Rendered, TemplateOptions, check_pictures};
+use crate::text::{ChatFormat, Omission, Prompt, Rendered, TemplateOptions, check_calls, check_pictures, check_tools};
 
 /// A text longer than this is refused by its length where that suffices, without being tokenized for an exact count.
 pub const MAX_COUNTED_BYTES: usize = 4 << 20;
@@ -20,10 +20,11 @@ pub struct Conversation<'a> {
     messages: &'a [Message],
     /// The unfinished reply that is to be continued, if there is one.
     continued: Option<&'a Message>,
+    tools: &'a [Tool],
     template_options: TemplateOptions,
     detail: PictureDetail,
     /// The index of the first message of each exchange that may be dropped, and then of the last exchange. An exchange
-    /// is what the user said, and what was answered.
+    /// is what the user said, and what was answered, with all its calls and results.
     starts: Vec<usize>,
     /// Whether each message is never dropped, as a system prompt or a part of a pinned exchange.
     stays: Vec<bool>,
@@ -36,8 +37,10 @@ enum Need {
 }
 
 impl<'a> Conversation<'a> {
-    pub fn new(messages: &'a [Message], options: &ReplyOptions) -> Result<Self, Abort> {
+    pub fn new(messages: &'a [Message], options: &'a ReplyOptions) -> Result<Self, Abort> {
         check_pictures(messages)?;
+        check_tools(&options.tools, &options.tool_choice)?;
+        check_calls(messages)?;
         let (messages, continued) = match messages.split_last() {
             Some((last, earlier)) if options.continue_last && last.role == Role::Assistant => (earlier, Some(last)),
             _ if options.continue_last => {
@@ -67,12 +70,26 @@ impl<'a> Conversation<'a> {
         let effort = options.reasoning_effort.filter(|_| options.think != Some(false));
         let template_options =
             TemplateOptions { think: options.think.or(effort.map(|_| true)), effort, time: options.started_at };
-        Ok(Self { messages, continued, template_options, detail: options.picture_detail, starts, stays })
+        Ok(Self {
+            messages,
+            continued,
+            tools: &options.tools,
+            template_options,
+            detail: options.picture_detail,
+            starts,
+            stays,
+        })
     }
 
     /// Whether the request turns reasoning on or off.
     pub fn think(&self) -> Option<bool> {
         self.template_options.think
+    }
+
+    /// How many times the model has called tools since the user's last message.
+    pub fn rounds(&self) -> usize {
+        let last_exchange = &self.messages[self.starts[self.starts.len() - 1]..];
+        last_exchange.iter().filter(|message| !message.tool_calls.is_empty()).count()
     }
 
     /// The indices of the messages that are left without the first `dropped` exchanges.
@@ -86,7 +103,7 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn render(&self, chat: &ChatFormat, dropped: usize) -> Result<Rendered, Diagnostic> {
-        chat.render(self.kept_messages(dropped), self.continued, self.template_options, self.detail)
+        chat.render(self.kept_messages(dropped), self.continued, self.tools, self.template_options, self.detail)
     }
 
     /// Renders the conversation with `content` in place of its last message's text and pictures.
@@ -96,13 +113,13 @@ impl<'a> Conversation<'a> {
             last.content = content.to_owned();
             last.pictures.clear();
         }
-        chat.render(messages, self.continued, self.template_options, self.detail)
+        chat.render(messages, self.continued, self.tools, self.template_options, self.detail)
     }
 
     /// Warns of the messages that the template leaves out, wholly or in part.
     pub fn report_omissions(&self, chat: &ChatFormat, dropped: usize, job: &mut Job<'_>) {
         const NAMED: usize = 5;
-        let omissions = chat.omissions(self.kept_messages(dropped), self.template_options);
+        let omissions = chat.omissions(self.kept_messages(dropped), self.tools, self.template_options);
         let omitted: Vec<_> = self.kept(dropped).zip(omissions).filter_map(|(index, it)| Some((index, it?))).collect();
         if omitted.is_empty() {
             return;
@@ -240,6 +257,8 @@ impl<'a> Conversation<'a> {
         let in_pictures = in_pictures_at(self.detail);
         let remedy = match in_pictures {
             _ if self.continued.is_some() => "Ask for the rest in a new message",
+            _ if self.rounds() > 0 => "Ask again for less at a time, so that the results are fewer or shorter",
+            0 if !self.tools.is_empty() => "Shorten the message, offer fewer tools",
             0 => "Shorten the message",
             _ if in_pictures_at(PictureDetail::Low) >= in_pictures => "Send fewer pictures or less text",
             _ => "Set the picture detail to low, send fewer pictures or less text",
@@ -250,14 +269,20 @@ impl<'a> Conversation<'a> {
             Need::Exactly(tokens) => tokens.to_string(),
             Need::AtLeast(tokens) => format!("at least {tokens}"),
         };
-        let what = if self.continued.is_some() { "the last message and its reply" } else { "the last message" };
+        let what = match self.rounds() {
+            _ if self.continued.is_some() => "the last message and its reply".to_owned(),
+            0 => "the last message".to_owned(),
+            1 => "the last message with its round of calls and results".to_owned(),
+            rounds => format!("the last message with its {rounds} rounds of calls and results"),
+        };
+        let tools = if self.tools.is_empty() { "" } else { ", the tools" };
         let (pins, unpin) =
             if self.has_pins(self.messages.len()) { (", the pinned turns", ", unpin a turn") } else { ("", "") };
         Diagnostic::new(
             Code::ContextExceeded,
             "context",
             format!(
-                "The system prompt{pins} and {what} need {need} tokens{pictures}. The context holds {context}, the \
+                "The system prompt{tools}{pins} and {what} need {need} tokens{pictures}. The context holds {context}, the \
                  reply included."
             ),
             format!("{remedy}{unpin}, or {}.", longer_context(network, tokens.saturating_add(1))),

@@ -46,10 +46,10 @@ fn is_in_folder(path: &Path, folder: &Path) -> bool {
     own.canonicalize().is_ok_and(|own| folder.canonicalize().is_ok_and(|folder| own == folder))
 }
 
-/// Adds the reasoning modes and the sampler defaults to a report.
+/// Adds what the chat template can do and the sampler defaults to a report.
 fn describe_chat(report: &mut LoadReport, chat: Option<&ChatFormat>, options: &LoadOptions) {
     if let Some(chat) = chat {
-        chat.describe_reasoning(report);
+        chat.describe(report);
         sampling_defaults::describe(report, &chat.generation.sampling, &options.advised_sampling);
     }
 }
@@ -104,9 +104,13 @@ pub fn prompt(path: &Path, messages: &[Message], options: &ReplyOptions, job: &m
         Checkpoint::open(path).map_err(Abort::Failed)?;
         return Err(no_tokenizer(Code::TokenizerUnusable, path).into());
     };
-    if messages.iter().any(|message| !message.pictures.is_empty()) {
-        let (mut sight, spec) = Sight::of(path, options.projector.as_deref()).map_err(Abort::Failed)?;
-        chat.take_pictures(&mut sight, spec.vocabulary);
+    let has_pictures = messages.iter().any(|message| !message.pictures.is_empty());
+    if has_pictures || chat.has_unmarked_picture_tokens() {
+        match Sight::of(path, options.projector.as_deref()) {
+            Ok((mut sight, spec)) => chat.take_pictures(&mut sight, spec.vocabulary),
+            Err(faults) if has_pictures => return Err(Abort::Failed(faults)),
+            Err(_) => {}
+        }
     }
     let prompt = whole_prompt(&chat, messages, options, job)?;
     Ok(Outcome::Prompt { text: prompt.text, tokens: prompt.tokens })

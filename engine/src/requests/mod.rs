@@ -4,6 +4,7 @@ mod bench;
 mod cache_file;
 mod limits;
 mod load;
+mod measure_tools;
 mod read_ahead;
 mod sampling_defaults;
 mod score;
@@ -123,6 +124,7 @@ impl Engine {
                 }
                 Ok(Outcome::MeasuredPictures { sizes })
             }
+            Request::MeasureTools { tools } => measure_tools::measure_tools(loaded?.chat()?, &tools, job),
             Request::SaveCache { path, limit_bytes } => {
                 let loaded = loaded?;
                 read_ahead.drop_unsent(&mut loaded.sequence);

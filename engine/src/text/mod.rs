@@ -1,7 +1,9 @@
 //! Turns a conversation into token ids and tokens into text: the tokenizer, the chat template and the reply parser.
 
+pub mod calls;
 mod fallback;
 mod generation;
+mod guard;
 mod omissions;
 mod pictures;
 mod prompt;
@@ -10,6 +12,7 @@ mod settings;
 mod template;
 mod to_gguf;
 mod tokenizer;
+mod tools;
 
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
@@ -31,8 +34,13 @@ use template::{Template, TemplateSource};
 pub use template::{TemplateOptions, isolate_templates};
 pub use to_gguf::GgufTarget;
 pub use tokenizer::{Detokenizer, Tokenizer};
+use tools::ToolSetup;
+pub use tools::{check_calls, check_tools};
 #[cfg(fuzzing)]
-pub use {reasoning::properties::check as check_reasoning, tokenizer::properties::check as check_tokenizer};
+pub use {
+    calls::properties::check as check_call_parser, reasoning::properties::check as check_reasoning,
+    tokenizer::properties::check as check_tokenizer,
+};
 
 /// All that a model's files say about chatting with it.
 pub struct ChatFormat {
@@ -48,6 +56,7 @@ pub struct ChatFormat {
     end_tokens: BTreeSet<u32>,
     pub generation: GenerationConfig,
     pictures: Result<PictureFormat, Blind>,
+    tools: ToolSetup,
 }
 
 /// What a template's output shows about reasoning.
@@ -85,8 +94,10 @@ impl ChatFormat {
                 (path, (Settings::from_gguf(metadata, &tokenizer, notices), tokenizer))
             }
         };
-        let (Settings { template, mut named_tokens, mut end_tokens, traits, generation }, tokenizer) = found;
+        let (Settings { template, mut tool_template, mut named_tokens, mut end_tokens, traits, generation }, tokenizer) =
+            found;
         let is_gguf = matches!(source, Source::Gguf { .. });
+        let mut tools = ToolSetup::default();
         let template = template.unwrap_or_else(|| {
             let traits = traits.with_renderer(renderer);
             let fallback = FallbackTemplate::of(&tokenizer, &traits);
@@ -95,8 +106,14 @@ impl ChatFormat {
             let start = tokenizer.start_tokens().first().map(|&id| tokenizer.spelling(id).to_owned());
             named_tokens.splice(..0, start.map(|spelling| ("bos_token".to_owned(), spelling)));
             notices.push(template_missing(&path.display().to_string(), fallback.name, is_gguf));
-            TemplateSource { text: fallback.text(&tokenizer, &traits), origin: fallback.name.to_owned() }
+            let source = |text| TemplateSource { text, origin: fallback.name.to_owned() };
+            if let (None, Some(prompt)) = (&tool_template, fallback.tool_prompt(&tokenizer, &traits)) {
+                tool_template = Some(source(fallback.text(&tokenizer, &traits, Some(prompt))));
+                tools.conventions = Some(prompt.conventions());
+            }
+            source(fallback.text(&tokenizer, &traits, None))
         });
+        tools.template = tool_template.map(|source| (source, named_tokens.clone()));
         let template = Template::new(template, &named_tokens)?;
 
         let shown = Format::detect(|marker| template.mentions(marker));
@@ -114,6 +131,7 @@ impl ChatFormat {
             end_tokens,
             generation,
             pictures: Err(Blind::NoTower),
+            tools,
         }))
     }
 
@@ -133,7 +151,9 @@ impl ChatFormat {
         })
     }
 
-    pub fn describe_reasoning(&self, report: &mut LoadReport) {
+    /// Adds the reasoning modes to `report`, and whether the model can use tools.
+    pub fn describe(&self, report: &mut LoadReport) {
+        report.tools = self.call_format().is_some();
         let modes = self.reasoning_modes();
         report.reasons = modes.reasons;
         report.reasons_by_default = modes.by_default;

@@ -12,7 +12,7 @@ use sconce_protocol::{Code, Diagnostic, Message, Picture, PictureDetail, Picture
 use super::{ChatFormat, unencodable};
 use crate::load::{Blind, Sight};
 use crate::model::Embeddings;
-use crate::picture::{Crop, Layout, MAX_PICTURES, Markup, Processor};
+use crate::picture::{Crop, Layout, MAX_PICTURES, Markup, Processor, is_markup};
 
 /// How a model that can see takes pictures.
 pub struct PictureFormat {
@@ -67,6 +67,10 @@ impl ChatFormat {
     /// Lets prompts have pictures if the model has `sight`, and takes that away if its vocabulary has no marker for them.
     /// `vocabulary` is the number of tokens that the model has embeddings for.
     pub fn take_pictures(&mut self, sight: &mut Result<Sight, Blind>, vocabulary: usize) {
+        // For a model that cannot see, `<image>` and the like are text unless its vocabulary says otherwise.
+        if sight.is_ok() {
+            self.tokenizer.make_control(is_markup);
+        }
         let id = |spelling| self.tokenizer.id(spelling).filter(|&id| (id as usize) < vocabulary);
         let format = sight.as_ref().map_err(Blind::clone).and_then(|Sight { processor, .. }| {
             let Markup { marker, placeholder, .. } = processor.markup;
@@ -84,6 +88,11 @@ impl ChatFormat {
             *sight = Err(blind.clone());
         }
         self.pictures = format;
+    }
+
+    /// Whether the vocabulary has tokens that become control tokens if the model can see.
+    pub fn has_unmarked_picture_tokens(&self) -> bool {
+        self.tokenizer.added_text_tokens().any(|(_, spelling)| is_markup(spelling))
     }
 
     pub fn picture_format(&self) -> Result<&PictureFormat, Diagnostic> {

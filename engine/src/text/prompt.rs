@@ -1,18 +1,17 @@
 //! Turns a conversation into token ids, such that only the template can make control tokens.
-//!
-//! A template may trim, split or repeat a message, so its output cannot be matched against the messages afterwards.
-//! Instead, a guard character goes inside each control token that a message spells. It travels through the template
-//! with the text, and is taken out again before encoding, leaving a note of where it was.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
+use std::ops::Range;
 
-use sconce_protocol::{Code, Diagnostic, Message, Picture, PictureDetail, Role};
+use sconce_protocol::{Code, Diagnostic, Message, Picture, PictureDetail, Role, Tool};
 
 use super::ChatFormat;
+use super::guard::{Guard, Markers};
 use super::pictures::{PromptView, take_texts};
 use super::reasoning::{Part, Splitter};
 use super::template::TemplateOptions;
 use super::tokenizer::Encoding;
+use super::tools::template_input;
 use crate::model::{Contents, Segment};
 
 pub struct Prompt {
@@ -48,8 +47,8 @@ impl Prompt {
 /// A prompt before it is tokenized.
 pub struct Rendered {
     pub text: String,
-    /// The byte offsets at which a message spells a control token, which must stay plain text.
-    plain: HashSet<usize>,
+    /// The byte offset of one character in each token that a message or a tool spells, and that must stay plain text.
+    plain: BTreeSet<usize>,
     views: Vec<PromptView>,
     splitter: Splitter,
 }
@@ -60,13 +59,25 @@ impl ChatFormat {
         &self,
         mut messages: Vec<Message>,
         continued: Option<&Message>,
+        tools: &[Tool],
         options: TemplateOptions,
         detail: PictureDetail,
     ) -> Result<Rendered, Diagnostic> {
         messages.extend(continued.cloned());
+        let support = self.tools_for(&messages, tools)?;
+        let template = self.template_for(support);
+        let no_markers = Markers::default();
+        let markers = support.map_or(&no_markers, |support| &support.markers);
+        let mut guard = Guard::new(&self.tokenizer, markers, &messages, tools, |text| template.mentions(text));
+        let mut tools = tools.to_vec();
+        tools.iter_mut().try_for_each(|tool| guard.protect_tool(tool))?;
         let mut contents: Vec<_> = messages.iter_mut().map(take_texts).collect();
-        let reasonings = messages.iter_mut().map(|message| &mut message.reasoning_content);
-        let guard = self.guard(contents.iter_mut().flatten().chain(reasonings).collect())?;
+        for (message, texts) in messages.iter_mut().zip(&mut contents) {
+            for text in texts.iter_mut().chain([&mut message.reasoning_content]) {
+                guard.protect_text(text, message.role)?;
+            }
+            guard.protect_calls(message)?;
+        }
         let placed = messages.iter_mut().flat_map(|message| std::mem::take(&mut message.pictures));
         let pictures: Vec<_> = placed.map(|placed| placed.picture).collect();
         let (stand_in, as_parts) =
@@ -76,20 +87,23 @@ impl ChatFormat {
         }
         let continued = continued.and_then(|_| messages.pop());
 
-        let mut text = self.template.render(&messages, options, as_parts.then_some(&stand_in))?;
+        let input = template_input(support, messages, &tools);
+        let rendered = template.render(&input, options, as_parts.then_some(&stand_in));
+        let mut text = rendered.map_err(|failure| self.blame_tool(support, &tools, failure))?;
         if text.is_empty() {
-            return Err(self.template.failure("wrote nothing for this conversation."));
+            return Err(template.failure("wrote nothing for this conversation."));
         }
         // A template without a prompt for the next turn leaves off in the user's words, which open no reasoning.
-        let last = messages.last().filter(|last| last.role != Role::Assistant).map_or("", |last| last.content.trim());
+        let last = input.messages.last().filter(|last| last.role != Role::Assistant);
+        let last = last.map_or("", |last| last.content.trim());
         let ends_in_message = !last.is_empty() && text.trim_end().ends_with(last) && !self.opens_reasoning(options);
         let mut splitter = Splitter::new(self.reasoning, if ends_in_message { "" } else { &text });
         if let Some(continued) = continued {
             append_continued_reply(&mut text, &continued, &mut splitter);
         }
-        let mut rendered = Rendered { text: String::new(), plain: HashSet::new(), views: Vec::new(), splitter };
-        let rest = self.append_pictures(&mut rendered, &text, guard, &pictures, detail)?;
-        rendered.append(rest, guard);
+        let mut rendered = Rendered { text: String::new(), plain: BTreeSet::new(), views: Vec::new(), splitter };
+        let rest = self.append_pictures(&mut rendered, &text, &guard, &pictures, detail)?;
+        guard.remove(rest, &mut rendered.text, &mut rendered.plain);
         Ok(rendered)
     }
 
@@ -98,7 +112,7 @@ impl ChatFormat {
         &self,
         rendered: &mut Rendered,
         text: &'t str,
-        guard: Option<char>,
+        guard: &Guard<'_>,
         pictures: &[Picture],
         detail: PictureDetail,
     ) -> Result<&'t str, Diagnostic> {
@@ -112,7 +126,7 @@ impl ChatFormat {
             return Err(self.template.failure(&format!("has places for {written} pictures, and there are {sent}.")));
         }
         for (index, picture) in pictures.iter().enumerate() {
-            rendered.append(texts[index], guard);
+            guard.remove(texts[index], &mut rendered.text, &mut rendered.plain);
             let layout = format.processor.lay_out(picture.bytes(), detail)?;
             format.write(picture, layout, index, &mut rendered.text, &mut rendered.views);
         }
@@ -121,7 +135,7 @@ impl ChatFormat {
 
     pub fn encode(&self, rendered: Rendered) -> Result<Prompt, Diagnostic> {
         let Rendered { mut text, plain, mut views, splitter } = rendered;
-        let is_markup = |start| !plain.contains(&start);
+        let is_markup = |_, span: Range<usize>| plain.range(span).next().is_none();
         let (mut encoding, mut at) = (Encoding::default(), 0);
         for view in &mut views {
             self.tokenizer.encode_rest(&text[..view.span.start], at, is_markup, &mut encoding).map_err(unencodable)?;
@@ -147,43 +161,11 @@ impl ChatFormat {
     fn opens_reasoning(&self, options: TemplateOptions) -> bool {
         self.template.probe(options).is_some_and(|text| Splitter::new(self.reasoning, &text).part() == Part::Reasoning)
     }
-
-    /// Puts a guard character inside each control token that `texts` spell, and returns that character if it was needed.
-    fn guard(&self, texts: Vec<&mut String>) -> Result<Option<char>, Diagnostic> {
-        let starts: Vec<_> = texts.iter().map(|text| self.tokenizer.control_starts(text)).collect();
-        if starts.iter().all(Vec::is_empty) {
-            return Ok(None);
-        }
-        let private_use = '\u{F0000}'..=char::MAX;
-        let taken: HashSet<_> =
-            texts.iter().flat_map(|text| text.chars()).filter(|c| private_use.contains(c)).collect();
-        let guard = private_use.clone().find(|c| !taken.contains(c) && !self.template.mentions(&c.to_string()));
-        let guard = guard.ok_or_else(|| unencodable("it holds every private-use character".into()))?;
-        for (text, starts) in texts.into_iter().zip(starts) {
-            let mut starts = starts.into_iter().peekable();
-            let guarded = |(at, character)| [Some(character), starts.next_if_eq(&at).map(|_| guard)];
-            *text = text.char_indices().flat_map(guarded).flatten().collect();
-        }
-        Ok(Some(guard))
-    }
 }
 
 pub fn unencodable(reason: String) -> Diagnostic {
     let message = format!("The tokenizer cannot encode this text: {reason}.");
     Diagnostic::new(Code::InputInvalid, "text", message, "Send a shorter or plainer text.")
-}
-
-impl Rendered {
-    /// Appends `text` without its guards, and notes where they were.
-    fn append(&mut self, text: &str, guard: Option<char>) {
-        let Some(guard) = guard else { return self.text.push_str(text) };
-        for (index, piece) in text.split(guard).enumerate() {
-            if index > 0 {
-                self.plain.extend(self.text.char_indices().next_back().map(|(start, _)| start));
-            }
-            self.text.push_str(piece);
-        }
-    }
 }
 
 /// Writes a reply as the model did, markers included, and leaves it open.

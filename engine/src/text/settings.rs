@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::fallback::ModelTraits;
 use super::generation::GenerationConfig;
-use super::template::{GGUF_TEMPLATE_KEY, TemplateSource};
+use super::template::{GGUF_TEMPLATE_KEY, GGUF_TOOL_TEMPLATE_KEY, TemplateSource};
 use super::tokenizer::{END_SPELLINGS, Tokenizer, token_spelling};
 use crate::checkpoint::{corrupt, read_json, read_text};
 
@@ -22,8 +22,13 @@ pub const TOKEN_NAMES: [(&str, &str); 6] = [
     ("mask_token", "mask"),
 ];
 
+/// The name of the template that a conversation without tools gets.
+const DEFAULT: &str = "default";
+
 pub struct Settings {
     pub template: Option<TemplateSource>,
+    /// The template named `tool_use`, which replaces the other in a conversation with tools.
+    pub tool_template: Option<TemplateSource>,
     /// Template variables such as `bos_token`, with their spellings.
     pub named_tokens: Vec<(String, String)>,
     pub end_tokens: BTreeSet<u32>,
@@ -75,19 +80,21 @@ impl Settings {
         notices: &mut Vec<Diagnostic>,
     ) -> Result<Self, Diagnostic> {
         let (model, generation) = (object(folder, "config.json")?, object(folder, "generation_config.json")?);
-        let template = folder_template(folder, config)?;
+        let template = folder_template(folder, config, "chat_template.jinja", DEFAULT)?;
+        let tool_template = folder_template(folder, config, "additional_chat_templates/tool_use.jinja", "tool_use")?;
 
         let declared = [&generation, &model, &model["text_config"]].map(|section| &section["eos_token_id"]);
         let mut end_tokens: BTreeSet<_> = declared.into_iter().flat_map(ids).collect();
         end_tokens.extend(token_spelling(&config["eos_token"]).and_then(|spelling| tokenizer.id(spelling)));
-        let written = template.as_ref().map_or("", |template| &template.text);
-        end_tokens.extend(spelled_ends(tokenizer).filter(|&id| written.contains(tokenizer.spelling(id))));
+        let is_written = |id| template.iter().chain(&tool_template).any(|it| it.text.contains(tokenizer.spelling(id)));
+        end_tokens.extend(spelled_ends(tokenizer).filter(|&id| is_written(id)));
 
         // Older folders keep their generation settings in config.json, where a `do_sample` of false is only a default
         // written out.
         let is_older = generation.as_object().is_some_and(Map::is_empty) && model["do_sample"] == true;
         Ok(Self {
             template,
+            tool_template,
             named_tokens: named_tokens(config),
             end_tokens,
             traits: ModelTraits::from_config(&model),
@@ -103,7 +110,8 @@ impl Settings {
         let declared =
             ["eos", "eot", "eom"].into_iter().flat_map(token).chain(ids(get("tokenizer.ggml.eos_token_ids")));
         Self {
-            template: template_in(get(GGUF_TEMPLATE_KEY), GGUF_TEMPLATE_KEY),
+            template: template_in(get(GGUF_TEMPLATE_KEY), DEFAULT, GGUF_TEMPLATE_KEY),
+            tool_template: template_in(get(GGUF_TOOL_TEMPLATE_KEY), DEFAULT, GGUF_TOOL_TEMPLATE_KEY),
             named_tokens: TOKEN_NAMES.into_iter().filter_map(named).collect(),
             end_tokens: declared.chain(spelled_ends(tokenizer)).collect(),
             traits: ModelTraits::from_gguf(metadata),
@@ -121,23 +129,35 @@ fn named_tokens(config: &Value) -> Vec<(String, String)> {
     tokens.filter_map(|(name, entry)| Some((name.clone(), token_spelling(entry)?.to_owned()))).collect()
 }
 
-fn folder_template(folder: &Path, config: &Value) -> Result<Option<TemplateSource>, Diagnostic> {
-    let origin = |name: &str| folder.join(name).display().to_string();
-    let own_file = read_text(&folder.join("chat_template.jinja"))?.map(Value::from).unwrap_or_default();
-    let found = template_in(&own_file, &origin("chat_template.jinja"))
-        .or_else(|| template_in(&config["chat_template"], &origin("tokenizer_config.json")));
+/// Reads the template that is in `own_file`, or else has this `name` in a config.
+fn folder_template(
+    folder: &Path,
+    config: &Value,
+    own_file: &str,
+    name: &str,
+) -> Result<Option<TemplateSource>, Diagnostic> {
+    let origin = |file: &str| folder.join(file).display().to_string();
+    let own_text = read_text(&folder.join(own_file))?.map(Value::from).unwrap_or_default();
+    let found = template_in(&own_text, DEFAULT, &origin(own_file))
+        .or_else(|| template_in(&config["chat_template"], name, &origin("tokenizer_config.json")));
     match found {
         Some(template) => Ok(Some(template)),
-        None => Ok(template_in(&object(folder, "chat_template.json")?["chat_template"], &origin("chat_template.json"))),
+        None if name != DEFAULT => Ok(None),
+        None => Ok(template_in(
+            &object(folder, "chat_template.json")?["chat_template"],
+            name,
+            &origin("chat_template.json"),
+        )),
     }
 }
 
-/// Reads a template from `entry`, which is a string, or a list or a map that has one named `default`.
-fn template_in(entry: &Value, origin: &str) -> Option<TemplateSource> {
+/// Reads the template with this `name` from `entry`, which is a list or a map of templates, or the default one's text.
+fn template_in(entry: &Value, name: &str, origin: &str) -> Option<TemplateSource> {
     let text = match entry {
-        Value::Array(named) => &named.iter().find(|template| template["name"] == "default")?["template"],
-        Value::Object(_) => &entry["default"],
-        _ => entry,
+        Value::Array(named) => &named.iter().find(|template| template["name"] == name)?["template"],
+        Value::Object(_) => &entry[name],
+        _ if name == DEFAULT => entry,
+        _ => return None,
     };
     let text = text.as_str().filter(|text| !text.trim().is_empty())?;
     Some(TemplateSource { text: text.to_owned(), origin: origin.to_owned() })

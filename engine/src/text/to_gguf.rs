@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::generation::GGUF_KEYS;
 use super::settings::{self, Settings, TOKEN_NAMES};
-use super::template::GGUF_TEMPLATE_KEY;
+use super::template::{GGUF_TEMPLATE_KEY, GGUF_TOOL_TEMPLATE_KEY};
 use super::tokenizer::{END_SPELLINGS, Tokenizer, hard_text};
 use super::{ChatFormat, TemplateOptions};
 use crate::checkpoint::{excerpt, read_json};
@@ -49,6 +49,10 @@ impl ChatFormat {
         }
         let mut keys: Map<_, _> = keys.into_iter().map(|(key, it)| (format!("tokenizer.ggml.{key}"), it)).collect();
         keys.extend(settings.template.map(|template| (GGUF_TEMPLATE_KEY.into(), template.text.into())));
+        if let Some(template) = settings.tool_template {
+            keys.insert(GGUF_TOOL_TEMPLATE_KEY.into(), template.text.into());
+            keys.insert("tokenizer.chat_templates".into(), vec!["tool_use"].into());
+        }
 
         let sampling = self.generation.sampling.or(target.advised);
         let lost = [
@@ -112,7 +116,7 @@ impl ChatFormat {
         let prompt = |chat: &Self| {
             let messages = conversation.map(|(role, text)| Message::new(role, text)).to_vec();
             let options = TemplateOptions { time: Some(0), ..TemplateOptions::default() };
-            chat.render(messages, None, options, Default::default())
+            chat.render(messages, None, &[], options, Default::default())
                 .and_then(|it| chat.encode(it))
                 .map(|prompt| prompt.tokens)
         };

@@ -29,5 +29,6 @@ mod same_bits;
 mod scripted;
 mod speculation;
 mod support;
+mod tools;
 
 use sconce_assemble as assemble;

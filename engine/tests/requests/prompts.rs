@@ -186,3 +186,10 @@ fn a_message_that_the_template_leaves_out_is_named() {
     assert_eq!(prompt(&[system(" "), user(" é\n"), assistant("", "<think>Hm</think>Yes"), user("b")]).codes(), []);
     assert!(prompt(&[user("What is </think> for?")]).only(Code::TextDropped).message.contains("a part of message 1"));
 }
+
+#[test]
+fn a_tag_for_pictures_is_text_to_a_model_that_cannot_see() {
+    let files = saying(TEMPLATE, &[":~<image>"]);
+    assert_eq!(files.prompt(&[user("<image>")], ReplyOptions::default()).prompt().1[6], 258);
+    assert_eq!(files.load().ask("Hi").answer(), "<image>");
+}

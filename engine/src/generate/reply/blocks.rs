@@ -21,7 +21,7 @@ impl Reply<'_, '_> {
     pub(super) fn generate_blocks(&mut self, diffusion: Diffusion, mut unread: Vec<u32>) -> Result<Ending, Abort> {
         // The time for the first block counts as generation, or a short reply would seem to take none.
         self.usage.prompt_time = std::mem::replace(&mut self.last_token_at, Instant::now()).elapsed();
-        self.reasoned |= self.splitter.part() == Part::Reasoning;
+        self.reasoned |= self.parser.splitter.part() == Part::Reasoning;
         loop {
             let whole = self.sequence.network().whole_blocks(unread.len());
             if self.is_long_enough() {

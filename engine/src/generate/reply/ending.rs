@@ -10,6 +10,8 @@ use crate::text::Part;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     EndToken,
+    /// The request allows one call, and that is complete.
+    SingleCall,
     StopString,
     Cut(Limit),
 }
@@ -35,7 +37,9 @@ impl Reply<'_, '_> {
         } else if ending == Ending::Cut(Limit::Context) {
             self.job.report(self.context_full());
         }
-        let Ending::Cut(limit) = ending else { return FinishReason::Stop };
+        let Ending::Cut(limit) = ending else {
+            return if self.called { FinishReason::ToolCalls } else { FinishReason::Stop };
+        };
         self.usage.cut_by = Some(limit);
         FinishReason::Length
     }
@@ -58,12 +62,12 @@ impl Reply<'_, '_> {
                 let remedy = if is_requested { "Leave that stop string out".to_owned() } else { another_reply };
                 ("stop", format!("met the stop string {found:?}"), remedy)
             }
-            Ending::EndToken => {
+            Ending::EndToken | Ending::SingleCall => {
                 let subject = if self.reasoned { "reasoning" } else { "reply" };
                 (subject, "was ended by the model".into(), another_reply)
             }
         };
-        let place = match self.splitter.part() {
+        let place = match self.parser.splitter.part() {
             _ if !self.reasoned => "before any text",
             Part::Reasoning => "inside its reasoning",
             _ => "right after its reasoning",
@@ -80,7 +84,7 @@ impl Reply<'_, '_> {
     }
 
     /// A continued reply needs room, which it gets only by leaving out earlier exchanges.
-    fn more_room(&self) -> String {
+    pub(super) fn more_room(&self) -> String {
         let longer = longer_context(self.sequence.network(), self.sequence.network().context + 1);
         let go_on = if self.earlier_exchanges > 0 {
             format!(". {} goes on without the oldest turns", HintPhrase::Continue)

@@ -1,6 +1,7 @@
 //! Generates one reply: reads what is new in the prompt, then samples, detokenizes and feeds one token at a time.
 
 mod blocks;
+mod calls;
 mod ending;
 mod loops;
 mod stop_strings;
@@ -24,7 +25,8 @@ use crate::backend::sampling::{Choice, Logprobs, TOP_LOGPROBS};
 use crate::job::{Abort, Job, invalid};
 use crate::model::Sequence;
 use crate::picture;
-use crate::text::{ChatFormat, Detokenizer, Part, Splitter, unencodable};
+use crate::text::calls::{Output, Parsed, ReplyParser, TokenKind};
+use crate::text::{ChatFormat, Detokenizer, Part, unencodable};
 
 const ALTERNATIVES: usize = TOP_LOGPROBS - 1;
 
@@ -65,7 +67,7 @@ pub fn reply(
     usage.prompt_tokens = prompt.tokens.len();
     usage.first_seen = conversation.first_seen(dropped);
     let pictures = PromptPictures::new(picture_encoder, &prompt.views);
-    prefill(sequence, &prompt.segments(whole_blocks.len()), pictures, &mut usage, job)?;
+    prefill(sequence, &prompt.segments(whole_blocks.len()), conversation.rounds() > 0, pictures, &mut usage, job)?;
     let continues = messages.last().filter(|_| options.continue_last);
     let sampling = options.sampling.or(defaults);
     let mut sampler = Sampler::new(&sampling);
@@ -92,7 +94,7 @@ pub fn reply(
     let mut reply = Reply {
         opening: chat.tokenizer.encode_following(&opening).map_err(unencodable)?.into_iter(),
         detokenizer: Detokenizer::new(&chat.tokenizer, continues.is_none()),
-        splitter: prompt.splitter,
+        parser: chat.reply_parser(&prompt, messages, options),
         budget: if cannot_switch_off { Some(0) } else { options.think_budget },
         stop_strings: StopStrings::new(options.stop.iter().chain(&chat.generation.stop), answer_so_far),
         loop_guard: options.loop_guard.unwrap_or(true).then(|| LoopGuard::new(continues)),
@@ -100,6 +102,7 @@ pub fn reply(
         earlier_exchanges: conversation.droppable_after(dropped),
         reasoned: false,
         answered: !answer_so_far.trim().is_empty(),
+        called: false,
         last_token_at: start,
         sequence,
         chat,
@@ -146,7 +149,7 @@ struct Reply<'a, 'job> {
     sampling: Sampling,
     sampler: Sampler,
     detokenizer: Detokenizer<'a>,
-    splitter: Splitter,
+    parser: ReplyParser<'a>,
     /// The forced first tokens of the reply, which open its reasoning.
     opening: std::vec::IntoIter<u32>,
     /// The most tokens that reasoning may take.
@@ -156,12 +159,15 @@ struct Reply<'a, 'job> {
     /// How many exchanges the prompt has before this one. Dropping them could make room for more of the reply.
     earlier_exchanges: usize,
     reasoned: bool,
+    /// Whether the reply has text or has begun a call.
     answered: bool,
+    /// Whether the reply has a complete call.
+    called: bool,
     usage: Usage,
     last_token_at: Instant,
 }
 
-impl Reply<'_, '_> {
+impl<'a> Reply<'a, '_> {
     fn generate(&mut self, drafters: &mut Drafters) -> Result<Ending, Abort> {
         let speculation = if self.options.speculate == Some(false) {
             Speculation::Off
@@ -181,7 +187,7 @@ impl Reply<'_, '_> {
         // Tokens of the reply that the model has yet to read.
         let mut unread = Vec::new();
         loop {
-            self.reasoned |= self.splitter.part() == Part::Reasoning;
+            self.reasoned |= self.parser.splitter.part() == Part::Reasoning;
             if self.is_long_enough() {
                 return Ok(Ending::Cut(Limit::MaxTokens));
             }
@@ -213,14 +219,16 @@ impl Reply<'_, '_> {
 
     /// Sends and counts the reply's next token, and returns the ending if the token ends the reply.
     fn take(&mut self, token: u32) -> Option<Ending> {
-        let was_reasoning = self.splitter.part() == Part::Reasoning;
+        let was_reasoning = self.parser.splitter.part() == Part::Reasoning;
         let ends = self.chat.ends_reply(token);
         if !ends {
             self.show(token);
         }
-        self.count(was_reasoning && self.splitter.part() == Part::Reasoning && !ends);
+        self.count(was_reasoning && self.parser.splitter.part() == Part::Reasoning && !ends);
         if ends {
             Some(Ending::EndToken)
+        } else if self.called && self.options.single_call {
+            Some(Ending::SingleCall)
         } else if self.stop_strings.found().is_some() {
             Some(Ending::StopString)
         } else {
@@ -237,17 +245,17 @@ impl Reply<'_, '_> {
     }
 
     fn cut_reasoning(&mut self) {
-        self.split(|splitter, emit| splitter.interrupt(emit));
+        self.parse(None, ReplyParser::interrupt);
         self.usage.reasoning_cut_short = true;
     }
 
     fn reasoning_must_end(&self) -> bool {
         let spent = self.budget.is_some_and(|budget| self.usage.reasoning_tokens >= budget);
-        self.splitter.part() == Part::Reasoning && (spent || self.job.control.wants_answer())
+        self.parser.splitter.part() == Part::Reasoning && (spent || self.job.control.wants_answer())
     }
 
     fn closing_tokens(&self) -> Result<Vec<u32>, Diagnostic> {
-        self.chat.tokenizer.encode_following(&self.splitter.format().closing()).map_err(unencodable)
+        self.chat.tokenizer.encode_following(&self.parser.splitter.format().closing()).map_err(unencodable)
     }
 
     fn describe(&self, token: u32, logprobs: &Logprobs) -> TokenChoice {
@@ -255,7 +263,7 @@ impl Reply<'_, '_> {
         let candidate = |id, logit| {
             let mut candidate = Candidate::new(tokenizer.label(id), logprobs.probability(logit) as f32);
             candidate.is_marker =
-                tokenizer.is_control(id) || self.chat.ends_reply(id) || self.splitter.heeds(tokenizer.spelling(id));
+                tokenizer.is_control(id) || self.chat.ends_reply(id) || self.parser.heeds(tokenizer.spelling(id));
             candidate
         };
         let others = logprobs.best.iter().filter(|other| other.id != token).take(ALTERNATIVES);
@@ -268,7 +276,7 @@ impl Reply<'_, '_> {
     fn show(&mut self, token: u32) {
         let tokenizer = &self.chat.tokenizer;
         let spelling = tokenizer.spelling(token);
-        let is_text = !tokenizer.is_control(token) || self.splitter.heeds(spelling);
+        let is_text = !tokenizer.is_control(token) || self.parser.heeds(spelling);
         let text = if is_text { self.detokenizer.push(token) } else { String::new() };
         if let Some(guard) = &mut self.loop_guard {
             // A model can also loop in what is never shown: control tokens, and ids without a token.
@@ -278,23 +286,41 @@ impl Reply<'_, '_> {
                 _ => &text,
             });
         }
-        if is_text {
-            self.split(|splitter, emit| splitter.push(&text, emit));
-        } else {
+        if !is_text {
             self.stop_strings.push_control(spelling);
         }
-    }
-
-    /// Runs one action of the splitter, and sends on the text that it releases.
-    fn split(&mut self, action: impl FnOnce(&mut Splitter, &mut dyn FnMut(Part, &str))) {
-        action(&mut self.splitter, &mut |part, text| {
-            if part == Part::Reasoning {
-                self.reasoned = true;
-                self.job.send(Event::Reasoning(text.to_owned()));
-            } else {
-                send_answer(self.job, self.stop_strings.push(text), &mut self.answered);
+        let kind = if tokenizer.is_control(token) { TokenKind::Control } else { TokenKind::Added };
+        // An added token's text may begin with the end of an unfinished character.
+        let before = if is_text { text.strip_suffix(spelling).filter(|_| tokenizer.is_added(token)) } else { Some("") };
+        self.parse(None, |parser, out| {
+            parser.push(before.unwrap_or(&text), TokenKind::Ordinary, out);
+            if before.is_some() {
+                parser.push(spelling, kind, out);
             }
         });
+    }
+
+    /// Runs one action of the parser, and sends on what it releases. `ending` is given once the reply has ended.
+    fn parse(
+        &mut self,
+        ending: Option<&Result<Ending, Abort>>,
+        action: impl FnOnce(&mut ReplyParser<'a>, &mut Output),
+    ) {
+        let mut out = Output::default();
+        action(&mut self.parser, &mut out);
+        for parsed in out.0 {
+            match parsed {
+                Parsed::Reasoning(text) => {
+                    self.reasoned = true;
+                    self.job.send(Event::Reasoning(text));
+                }
+                Parsed::Answer(text) => send_answer(self.job, self.stop_strings.push(&text), &mut self.answered),
+                Parsed::Call(event) => {
+                    send_answer(self.job, self.stop_strings.flush(), &mut self.answered);
+                    self.send_call(event, ending);
+                }
+            }
+        }
     }
 
     fn count(&mut self, reasoning: bool) {
@@ -313,12 +339,15 @@ impl Reply<'_, '_> {
 
     fn finish(mut self, ending: Result<Ending, Abort>) -> Outcome {
         let rest = self.detokenizer.flush();
-        self.split(|splitter, emit| {
-            splitter.push(&rest, emit);
-            splitter.finish(emit);
+        self.parse(Some(&ending), |parser, out| {
+            parser.push(&rest, TokenKind::Ordinary, out);
+            parser.finish(calls::unfinished_reason(&ending), out);
         });
         send_answer(self.job, self.stop_strings.flush(), &mut self.answered);
-        // The splitter may have held back the end of a stop string.
+        if matches!(ending, Ok(Ending::EndToken)) {
+            self.report_call_in_reasoning();
+        }
+        // The parser may have held back the end of a stop string.
         let ending = ending.map(|ending| if self.stop_strings.found().is_some() { Ending::StopString } else { ending });
         let finish_reason = self.conclude(ending);
         Outcome::Replied { finish_reason, usage: self.usage }

@@ -1,6 +1,6 @@
 //! The chat formats of the supported families.
 
-use super::FallbackTemplate;
+use super::{FallbackTemplate, tools};
 
 const NOTHING: &str = "''";
 
@@ -13,6 +13,7 @@ pub const CHATML: FallbackTemplate = FallbackTemplate {
     start: NOTHING,
     turns: [r"'<|im_start|>' ~ role ~ '\n' ~ text ~ '<|im_end|>\n'"; 3],
     reply: r"'<|im_start|>assistant\n'",
+    tools: &[],
 };
 
 /// The formats in the order in which they are tried. A fine-tune keeps the markers of its base model, so the ones that
@@ -66,6 +67,7 @@ const GEMMA_4: FallbackTemplate = FallbackTemplate {
     ],
     // The larger models, which have no per-layer embeddings, are trained to find an empty thought without reasoning.
     reply: r"'<|turn>model\n' ~ ('<|channel>thought\n<channel|>' if not (enable_thinking or per_layer_embeddings))",
+    tools: &[tools::GEMMA_4],
     ..CHATML
 };
 
@@ -87,17 +89,14 @@ const HARMONY: FallbackTemplate = FallbackTemplate {
     name: "gpt-oss's harmony format",
     markers: &["<|start|>", "<|channel|>", "<|message|>"],
     ends: &["<|return|>", "<|call|>"],
-    // The model is trained on this header word for word, and reads its reasoning effort there.
-    start: r"'<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n'
-        ~ 'Knowledge cutoff: 2024-06\nCurrent date: ' ~ strftime_now('%Y-%m-%d')
-        ~ '\n\nReasoning: ' ~ reasoning_effort | default('medium')
-        ~ '\n\n# Valid channels: analysis, commentary, final. Channel must be included for every message.<|end|>'",
+    start: concat!(tools::harmony_header!(), " ~ '<|end|>'"),
     turns: [
         r"'<|start|>developer<|message|># Instructions\n\n' ~ text ~ '\n\n<|end|>'",
         "'<|start|>user<|message|>' ~ text ~ '<|end|>'",
         "'<|start|>assistant<|channel|>final<|message|>' ~ text ~ '<|end|>'",
     ],
     reply: "'<|start|>assistant'",
+    tools: &[tools::HARMONY],
     ..CHATML
 };
 
@@ -110,6 +109,7 @@ const GLM_4_5: FallbackTemplate = FallbackTemplate {
         r"'<|assistant|>\n<think></think>\n' ~ text | trim",
     ],
     reply: r"'<|assistant|>' ~ ('\n<think></think>' if not thinks)",
+    tools: &[tools::GLM_4_5],
     ..GLM_4_7
 };
 
@@ -120,6 +120,7 @@ const GLM_4_7: FallbackTemplate = FallbackTemplate {
     start: "'[gMASK]<sop>'",
     turns: ["'<|system|>' ~ text", "'<|user|>' ~ text", "'<|assistant|></think>' ~ text | trim"],
     reply: "'<|assistant|>' ~ ('<think>' if thinks else '</think>')",
+    tools: &[tools::GLM_4_7],
     ..CHATML
 };
 
@@ -129,6 +130,7 @@ const KIMI: FallbackTemplate = FallbackTemplate {
     start: "'<|im_system|>system<|im_middle|>You are a helpful assistant<|im_end|>' if not has_system",
     turns: ["'<|im_' ~ role ~ '|>' ~ role ~ '<|im_middle|>' ~ text ~ '<|im_end|>'"; 3],
     reply: "'<|im_assistant|>assistant<|im_middle|>'",
+    tools: &[tools::KIMI],
     ..CHATML
 };
 
@@ -139,6 +141,7 @@ const MINIMAX: FallbackTemplate = FallbackTemplate {
     start: r"']~!b[' ~ (']~b]system\nYou are a helpful assistant.[e~[\n' if not has_system)",
     turns: [r"']~b]' ~ ('ai' if role == 'assistant' else role) ~ '\n' ~ text ~ '[e~[\n'"; 3],
     reply: r"']~b]ai\n<think>\n'",
+    tools: &[tools::MINIMAX],
     ..CHATML
 };
 
@@ -148,6 +151,7 @@ const GRANITE: FallbackTemplate = FallbackTemplate {
     ends: &["<|end_of_text|>"],
     turns: [r"'<|start_of_role|>' ~ role ~ '<|end_of_role|>' ~ text ~ '<|end_of_text|>\n'"; 3],
     reply: "'<|start_of_role|>assistant<|end_of_role|>'",
+    tools: &[tools::GRANITE_4],
     ..CHATML
 };
 
@@ -156,6 +160,7 @@ const DEEPSEEK_V3_1: FallbackTemplate = FallbackTemplate {
     markers: &["<｜User｜>", "<｜search▁begin｜>"],
     turns: ["text", "'<｜User｜>' ~ text", "'<｜Assistant｜></think>' ~ text ~ '<｜end▁of▁sentence｜>'"],
     reply: "'<｜Assistant｜>' ~ ('<think>' if enable_thinking else '</think>')",
+    tools: &[tools::DEEPSEEK_V3_1],
     ..DEEPSEEK_V3
 };
 
@@ -217,6 +222,7 @@ const OLMO_3: FallbackTemplate = FallbackTemplate {
     name: "Olmo 3's format",
     suits: |model| model.family.starts_with("olmo") && model.sliding_window,
     ends: &["<|im_end|>", "<|endoftext|>"],
+    tools: &[tools::OLMO_3],
     ..CHATML
 };
 
@@ -224,6 +230,7 @@ const OLMO_3_THINK: FallbackTemplate = FallbackTemplate {
     name: "Olmo 3 Think's format",
     suits: |model| matches!(model.renderer.as_str(), "olmo3-think" | "olmo3-32b-think"),
     reply: r"'<|im_start|>assistant\n<think>'",
+    tools: &[],
     ..OLMO_3
 };
 
@@ -243,6 +250,7 @@ const LFM2: FallbackTemplate = FallbackTemplate {
     name: "LFM2's format",
     suits: |model| model.family.starts_with("lfm2"),
     needs_bos: true,
+    tools: &[tools::LFM2],
     ..CHATML
 };
 
@@ -256,6 +264,7 @@ const NEMOTRON_3: FallbackTemplate = FallbackTemplate {
         r"'<|im_start|>assistant\n' ~ ('<think></think>' ~ text) | trim ~ '<|im_end|>\n'",
     ],
     reply: r"'<|im_start|>assistant\n<think>' ~ ('\n' if thinks else '</think>')",
+    tools: &[tools::NEMOTRON_3],
     ..CHATML
 };
 
@@ -270,6 +279,7 @@ const NEMOTRON_2: FallbackTemplate = FallbackTemplate {
         r"'<SPECIAL_11>Assistant\n' ~ text | trim ~ '\n<SPECIAL_12>\n'",
     ],
     reply: r"'<SPECIAL_11>Assistant\n<think>' ~ ('\n' if thinks else '</think>')",
+    tools: &[],
     ..NEMOTRON_3
 };
 
@@ -278,6 +288,7 @@ const QWEN_3_5: FallbackTemplate = FallbackTemplate {
     suits: |model| model.family.starts_with("qwen35"),
     turns: [r"'<|im_start|>' ~ role ~ '\n' ~ text | trim ~ '<|im_end|>\n'"; 3],
     reply: r"'<|im_start|>assistant\n<think>\n' ~ ('\n</think>\n\n' if not thinks)",
+    tools: &[tools::QWEN_3_5],
     ..CHATML
 };
 
@@ -287,6 +298,7 @@ const QWEN_3: FallbackTemplate = FallbackTemplate {
     markers: &["<|im_start|>", "<think>"],
     suits: |model| matches!(model.family.as_str(), "qwen3" | "qwen3moe") && model.context < 1 << 18,
     reply: r"'<|im_start|>assistant\n' ~ ('<think>\n\n</think>\n\n' if not thinks)",
+    tools: &[tools::QWEN],
     ..CHATML
 };
 
@@ -294,12 +306,17 @@ const QWEN_THINKING: FallbackTemplate = FallbackTemplate {
     name: "the format of Qwen's Thinking models",
     suits: |model| model.renderer == "qwen3-vl-thinking",
     reply: r"'<|im_start|>assistant\n<think>\n'",
+    tools: &[tools::QWEN],
     ..CHATML
 };
 
 /// A file does not tell an Instruct model from a Thinking one, so the model is left to open its own reasoning.
-const QWEN: FallbackTemplate =
-    FallbackTemplate { name: "Qwen's format", suits: |model| model.family.starts_with("qwen"), ..CHATML };
+const QWEN: FallbackTemplate = FallbackTemplate {
+    name: "Qwen's format",
+    suits: |model| model.family.starts_with("qwen"),
+    tools: &[tools::QWEN_CODER, tools::QWEN],
+    ..CHATML
+};
 
 const LLAMA_3: FallbackTemplate = FallbackTemplate {
     name: "Llama 3's format",
@@ -308,6 +325,7 @@ const LLAMA_3: FallbackTemplate = FallbackTemplate {
     needs_bos: true,
     turns: [r"'<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' ~ text | trim ~ '<|eot_id|>'"; 3],
     reply: r"'<|start_header_id|>assistant<|end_header_id|>\n\n'",
+    tools: &[tools::LLAMA_3],
     ..CHATML
 };
 
@@ -325,6 +343,7 @@ const OPENCHAT: FallbackTemplate = FallbackTemplate {
 const MISTRAL_V7_PIECES: FallbackTemplate = FallbackTemplate {
     markers: &["[SYSTEM_PROMPT]", "▁"],
     turns: ["'[SYSTEM_PROMPT] ' ~ text ~ '[/SYSTEM_PROMPT]'", "'[INST] ' ~ text ~ '[/INST]'", "' ' ~ text ~ '</s>'"],
+    tools: &[],
     ..MISTRAL_V7
 };
 
@@ -332,6 +351,7 @@ const MISTRAL_V7: FallbackTemplate = FallbackTemplate {
     name: "Mistral's format, version 7",
     markers: &["[SYSTEM_PROMPT]"],
     turns: ["'[SYSTEM_PROMPT]' ~ text ~ '[/SYSTEM_PROMPT]'", "'[INST]' ~ text ~ '[/INST]'", "text ~ '</s>'"],
+    tools: &[tools::MISTRAL_V13, tools::MISTRAL_V11, tools::MISTRAL_V7],
     ..LLAMA_2
 };
 

@@ -1,10 +1,14 @@
 //! Chat templates for a model that has none, such as a file of Ollama's. The vocabulary's markers tell its format.
 
+mod declarations;
 mod formats;
+mod tools;
 
 use serde_json::{Map, Value};
 
+pub use self::declarations::deepseek as declare_for_deepseek;
 use self::formats::{CHATML, FORMATS};
+use self::tools::ToolPrompt;
 use super::tokenizer::Tokenizer;
 
 /// What tells apart the models that share their markers and not their format.
@@ -67,7 +71,18 @@ pub struct FallbackTemplate {
     /// A turn of the system, of the user and of the assistant.
     turns: [&'static str; 3],
     reply: &'static str,
+    /// The format's additions for tools, of which the first that suits the model is used.
+    tools: &'static [ToolPrompt],
 }
+
+const TOOL_VARIABLES: &str = "{% set instructions = messages[0].content if has_system else '' %}\
+    {% set question = namespace(at=-1) %}\
+    {% for message in messages %}{% if message.role == 'user' %}{% set question.at = loop.index0 %}{% endif %}{% endfor %}";
+
+const TOOL_TURN_VARIABLES: &str = "{% set calls = message.calls %}{% set is_current = loop.index0 > question.at %}\
+    {% set reasoning = message.reasoning_content | default('') | trim if is_current else '' %}\
+    {% set after_result = not loop.first and loop.previtem.role == 'tool' %}{% set is_first = not after_result %}\
+    {% set is_last = loop.last or loop.nextitem.role != 'tool' %}";
 
 impl FallbackTemplate {
     /// The first format that suits the model, or else ChatML.
@@ -76,11 +91,39 @@ impl FallbackTemplate {
         FORMATS.iter().find(|format| (format.suits)(model) && has_markers(format)).unwrap_or(&CHATML)
     }
 
-    pub fn text(&self, tokenizer: &Tokenizer, model: &ModelTraits) -> String {
+    /// The format's additions for tools, if the model is one that has tools.
+    pub fn tool_prompt(&self, tokenizer: &Tokenizer, model: &ModelTraits) -> Option<&'static ToolPrompt> {
+        let has_markers = |prompt: &ToolPrompt| prompt.markers.iter().all(|marker| tokenizer.id(marker).is_some());
+        self.tools.iter().find(|prompt| (prompt.suits)(model) && has_markers(prompt))
+    }
+
+    /// The format as a Jinja template, which takes tools if it has their additions.
+    pub fn text(&self, tokenizer: &Tokenizer, model: &ModelTraits, tools: Option<&ToolPrompt>) -> String {
         let Self { start, turns: [system, user, assistant], reply, .. } = self;
         let asks_for_bos = tokenizer.start_tokens().first().is_some_and(|&id| !start.contains(tokenizer.spelling(id)));
         let bos = if self.needs_bos || asks_for_bos { "bos_token" } else { "''" };
         let print = |expression: &str| ["{{ ", expression, " }}"].concat();
+        let (mut start, mut tool_turns, mut reply) = (print(start), String::new(), print(reply));
+        if let Some(tools) = tools {
+            start =
+                [TOOL_VARIABLES, "{% if declared %}", &print(tools.head), "{% else %}", &start, "{% endif %}"].concat();
+            tool_turns = [
+                "{% elif role == 'tool' or message.calls %}",
+                TOOL_TURN_VARIABLES,
+                "{% if calls %}",
+                &print(tools.calling),
+                "{% else %}",
+                &print(tools.result),
+                "{% endif %}",
+            ]
+            .concat();
+            if let Some(answer) = tools.answer_in_turn {
+                let follows_result =
+                    "{% elif role == 'assistant' and not loop.first and loop.previtem.role == 'tool' %}";
+                tool_turns.extend([follows_result, &print(answer)]);
+                reply = ["{% if messages[-1].role != 'tool' %}", &reply, "{% endif %}"].concat();
+            }
+        }
         [
             &format!("{{% set per_layer_embeddings = {} %}}", model.per_layer_embeddings),
             "{% set thinks = enable_thinking is not defined or enable_thinking %}",
@@ -88,18 +131,20 @@ impl FallbackTemplate {
             r"{% set system = messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join('\n\n') %}",
             "{% set before = namespace(lead='') %}",
             &print(bos),
-            &print(start),
+            &start,
             "{% for message in messages %}",
             "{% set role = message.role %}{% set text = message.content %}{% set lead = before.lead %}",
             r"{% set before.lead = (lead ~ '\n\n' ~ text if lead else text) if role == 'system' else '' %}",
-            "{% if role == 'system' %}",
+            "{% if role == 'system' and loop.first and declared %}",
+            &tool_turns,
+            "{% elif role == 'system' %}",
             &print(system),
             "{% elif role == 'user' %}",
             &print(user),
             "{% else %}",
             &print(assistant),
             "{% endif %}{% endfor %}",
-            &print(reply),
+            &reply,
         ]
         .concat()
     }

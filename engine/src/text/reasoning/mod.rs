@@ -163,6 +163,18 @@ impl Splitter {
         }
     }
 
+    /// Releases the text that was held back, and takes what follows for the answer, because a call begins. A header
+    /// that is being read is left out.
+    pub fn begin_answer(&mut self, emit: &mut dyn FnMut(Part, &str)) {
+        self.finish(emit);
+        self.part = Part::Answer;
+    }
+
+    /// What has come of the header of a message in channels, while one is being read.
+    pub fn header(&self) -> Option<&str> {
+        matches!((self.part, self.format), (Part::Undecided, Format::Channels(_))).then_some(&self.held)
+    }
+
     /// Goes on in the middle of `part`.
     pub fn resume(&mut self, part: Part) {
         (self.part, self.after_marker) = (part, false);

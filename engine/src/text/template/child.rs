@@ -10,11 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::{env, thread};
 
-use sconce_protocol::Message;
 use serde::Serialize;
 
 use super::jinja::{Compiled, Definition};
-use super::{Failure, Parts, TemplateOptions};
+use super::{Failure, Parts, TemplateInput, TemplateOptions};
 use crate::checkpoint::excerpt;
 
 /// The argument that makes this program act as the child. It holds the version, since an upgrade may replace the
@@ -58,9 +57,9 @@ impl Isolated {
         Ok(Self { child: Mutex::new(Some(Child::start(&definition)?)), definition })
     }
 
-    pub fn render(&self, messages: &[Message], options: TemplateOptions, parts: &Parts) -> Answer {
+    pub fn render(&self, input: &TemplateInput, options: TemplateOptions, parts: &Parts) -> Answer {
         let mut slot = self.child.lock().unwrap_or_else(PoisonError::into_inner);
-        let request = (messages, options, parts);
+        let request = (input, options, parts);
         // A used child may have been killed while it was idle, or be full of cycles that earlier renderings leaked.
         // So only the death of a new one counts against the template.
         let used = slot.take().and_then(|mut child| Some((child.ask(&request).ok()?, child)));
@@ -165,8 +164,8 @@ fn serve(limit_memory: fn(usize)) -> io::Result<()> {
         limit_memory(MEMORY_BYTES.saturating_add(MEMORY_PER_BYTE.saturating_mul(line.len())));
         let result = match &template {
             Some(template) => {
-                let (messages, options, parts): (Vec<Message>, TemplateOptions, Parts) = serde_json::from_str(&line)?;
-                template.render(&messages, options, &parts)
+                let (input, options, parts): (TemplateInput, TemplateOptions, Parts) = serde_json::from_str(&line)?;
+                template.render(&input, options, &parts)
             }
             None => Compiled::new(serde_json::from_str(&line)?, STACK_BYTES).map(|compiled| {
                 template = Some(compiled);

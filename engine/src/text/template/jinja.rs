@@ -10,10 +10,9 @@ use jiff::tz::TimeZone;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
-use sconce_protocol::Message;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, Parts, TemplateOptions, python, watchdog};
+use super::{Failure, Parts, TemplateInput, TemplateMessage, TemplateOptions, python, watchdog};
 use crate::checkpoint::excerpt;
 
 const NAME: &str = "template";
@@ -21,6 +20,8 @@ const NAME: &str = "template";
 /// The bytes that a template may write besides [`OUTPUT_PER_BYTE`] times the conversation.
 const OUTPUT_LIMIT: usize = 1 << 20;
 const OUTPUT_PER_BYTE: usize = 16;
+/// Templates loop and branch over each key of a schema, so one byte of a tool or a call counts as this many of text.
+const DATA_WEIGHT: usize = 16;
 const LONGEST_REFUSAL: usize = 600;
 /// The seconds that a rendering may take, plus one for each million steps of its fuel. A million steps really take
 /// about a thirtieth of a second.
@@ -63,7 +64,8 @@ impl Compiled {
         Ok(Self { environment, gives_date, stack_bytes })
     }
 
-    pub fn render(&self, messages: &[Message], options: TemplateOptions, parts: &Parts) -> Result<String, Failure> {
+    pub fn render(&self, input: &TemplateInput, options: TemplateOptions, parts: &Parts) -> Result<String, Failure> {
+        let TemplateInput { messages, variables } = input;
         let strftime_now = move |state: &State, format: &str| {
             // A directive of five bytes can be padded to 255.
             state.consume_fuel(format.len() as u64).and_then(|()| strftime(options.time, format))
@@ -72,7 +74,8 @@ impl Compiled {
             ("messages", messages.iter().map(|message| message_value(message, parts)).collect()),
             ("strftime_now", Value::from_function(strftime_now)),
         ]);
-        if self.gives_date {
+        // FireFunction's template cannot do without the date, which its makers pass along with `functions`.
+        if self.gives_date || variables.contains_key("functions") {
             for (name, format) in [("date_string", "%d %b %Y"), ("datetime", "%b %d %Y")] {
                 context.extend(strftime(options.time, format).ok().map(|date| (name, date.into())));
             }
@@ -83,8 +86,12 @@ impl Compiled {
         if let Some(effort) = options.effort {
             context.insert("reasoning_effort", effort.to_string().into());
         }
-        let bytes: usize = messages.iter().map(|it| it.content.len() + it.reasoning_content.len()).sum();
-        let (mut environment, fuel) = (self.environment.clone(), fuel(messages.len(), bytes));
+        let (text_bytes, data_bytes) = (input.text_bytes(), input.data_bytes());
+        let (bytes, fuel) = (text_bytes + data_bytes, fuel(messages.len(), text_bytes + DATA_WEIGHT * data_bytes));
+        let mut environment = self.environment.clone();
+        for (name, value) in variables {
+            environment.add_global(name.clone(), Value::from(Serde(value)));
+        }
         environment.set_fuel(Some(fuel));
         let render = move || environment.get_template(NAME).and_then(|template| template.render(context));
         let rendered = watchdog::run(SECONDS + (fuel / 1_000_000) as u32, self.stack_bytes, render)?;
@@ -107,11 +114,12 @@ fn explain(error: &Error, fuel: u64) -> String {
 
 /// A message as a template sees it. As in transformers, its reasoning is offered under both of the names that templates
 /// read.
-fn message_value(message: &Message, parts: &Parts) -> Value {
-    let reasoning = &message.reasoning_content;
-    let own = [("role", Value::from(Serde(message.role))), ("content", content_value(&message.content, parts))];
+fn message_value(message: &TemplateMessage, parts: &Parts) -> Value {
+    let TemplateMessage { role, content, reasoning, fields } = message;
+    let own = [("role", Value::from(Serde(role))), ("content", content_value(content, parts))];
+    let fields = fields.iter().map(|(key, value)| (key.as_str(), Value::from(Serde(value))));
     let under = |name| (!reasoning.is_empty()).then(|| (name, Value::from(reasoning.as_str())));
-    Value::from_pairs(under("thinking").into_iter().chain(own).chain(under("reasoning_content")))
+    Value::from_pairs(under("thinking").into_iter().chain(own).chain(under("reasoning_content")).chain(fields))
 }
 
 /// A message's content: a string, or the list of texts and pictures that transformers' processors give a template.

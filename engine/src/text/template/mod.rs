@@ -1,6 +1,7 @@
 //! Chat templates. A template is a program from a model's files, so it runs in a child process where the host allows.
 
 mod child;
+mod input;
 mod jinja;
 mod python;
 mod watchdog;
@@ -13,9 +14,11 @@ use serde::{Deserialize, Serialize};
 
 use self::child::Isolated;
 pub use self::child::isolate_templates;
+pub use self::input::{TemplateInput, TemplateMessage};
 use self::jinja::{Compiled, Definition};
 
 pub const GGUF_TEMPLATE_KEY: &str = "tokenizer.chat_template";
+pub const GGUF_TOOL_TEMPLATE_KEY: &str = "tokenizer.chat_template.tool_use";
 
 /// The limit on a template's size. The longest published templates take about 20 KB.
 const SOURCE_LIMIT: usize = 256 << 10;
@@ -26,6 +29,7 @@ const IN_PROCESS_STACK_BYTES: usize = 512 << 20;
 /// The message with which a template is tried out.
 const PROBE: &str = "Hello";
 
+#[derive(Clone)]
 pub struct TemplateSource {
     pub text: String,
     /// The file or key that holds it.
@@ -80,14 +84,14 @@ impl Renderer {
         Ok(Self::InProcess { compiled, abandoned: OnceLock::new() })
     }
 
-    fn render(&self, messages: &[Message], options: TemplateOptions, parts: &Parts) -> Result<String, Failure> {
+    fn render(&self, input: &TemplateInput, options: TemplateOptions, parts: &Parts) -> Result<String, Failure> {
         match self {
-            Self::Isolated(isolated) => isolated.render(messages, options, parts),
+            Self::Isolated(isolated) => isolated.render(input, options, parts),
             Self::InProcess { compiled, abandoned } => {
                 if let Some(&seconds) = abandoned.get() {
                     return Err(Failure::TimedOut { seconds });
                 }
-                let rendered = compiled.render(messages, options, parts);
+                let rendered = compiled.render(input, options, parts);
                 if let Err(Failure::TimedOut { seconds }) = rendered {
                     abandoned.get_or_init(|| seconds);
                 }
@@ -107,7 +111,7 @@ pub struct Template {
 
 impl Template {
     pub fn new(source: TemplateSource, named_tokens: &[(String, String)]) -> Result<Self, Diagnostic> {
-        let is_from_gguf = source.origin == GGUF_TEMPLATE_KEY;
+        let is_from_gguf = source.origin.starts_with(GGUF_TEMPLATE_KEY);
         let renderer = match source.text.len() {
             ..=SOURCE_LIMIT => Renderer::new(Definition::new(&source.text, named_tokens, is_from_gguf)),
             _ => Err(Failure::Template(format!("it is over the limit of {SOURCE_LIMIT} bytes."))),
@@ -124,6 +128,11 @@ impl Template {
         Ok(Self { renderer, source, probe_timed_out: AtomicBool::new(false), needs_parts: OnceLock::new() })
     }
 
+    /// The file or key that holds the template.
+    pub fn origin(&self) -> &str {
+        &self.source.origin
+    }
+
     pub fn mentions(&self, text: &str) -> bool {
         self.source.text.contains(text)
     }
@@ -132,17 +141,22 @@ impl Template {
     /// template as a picture. The messages' own pictures must have been taken out.
     pub fn render(
         &self,
-        messages: &[Message],
+        input: &TemplateInput,
         options: TemplateOptions,
         marker: Option<&str>,
     ) -> Result<String, Diagnostic> {
-        let rendered = self.renderer.render(messages, options, &self.parts(marker));
+        let rendered = self.renderer.render(input, options, &self.parts(marker));
         rendered.map_err(|failure| failure.into_diagnostic(|what| self.failure(what)))
     }
 
     /// Renders the simplest conversation, to find out how the template treats `options`.
     pub fn probe(&self, options: TemplateOptions) -> Option<String> {
         self.probe_with(PROBE, options, &self.parts(None))
+    }
+
+    /// Renders a conversation that is made up, to find out how the template treats it.
+    pub fn probe_input(&self, input: &TemplateInput) -> Option<String> {
+        self.try_render(input, TemplateOptions::default(), &self.parts(None))
     }
 
     /// Whether the template writes `marker` for a picture among a message's parts.
@@ -162,10 +176,14 @@ impl Template {
     }
 
     fn probe_with(&self, content: &str, options: TemplateOptions, parts: &Parts) -> Option<String> {
+        self.try_render(&vec![Message::new(Role::User, content)].into(), options, parts)
+    }
+
+    fn try_render(&self, input: &TemplateInput, options: TemplateOptions, parts: &Parts) -> Option<String> {
         if self.probe_timed_out.load(Ordering::Relaxed) {
             return None;
         }
-        let rendered = self.renderer.render(&[Message::new(Role::User, content)], options, parts);
+        let rendered = self.renderer.render(input, options, parts);
         self.probe_timed_out.store(matches!(rendered, Err(Failure::TimedOut { .. })), Ordering::Relaxed);
         rendered.ok()
     }

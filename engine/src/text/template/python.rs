@@ -92,6 +92,16 @@ pub fn tojson(
     Ok(json.out)
 }
 
+/// Python writes a float that is very large or very small with an exponent, of two digits at least.
+fn number(value: &Value) -> String {
+    let float = f64::try_from(value.clone()).ok().filter(|_| !value.is_integer());
+    let scientific = float.map(|float| format!("{float:e}")).unwrap_or_default();
+    match scientific.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) if !(-4..16).contains(&exponent) => format!("{digits}e{exponent:+03}"),
+        _ => value.to_string(),
+    }
+}
+
 struct Json<'a, 'b, 'c> {
     state: &'a State<'b, 'c>,
     out: String,
@@ -114,7 +124,7 @@ impl Json<'_, '_, '_> {
         match value.kind() {
             ValueKind::None => self.out.push_str("null"),
             ValueKind::Bool => self.out.push_str(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number => self.out.push_str(&value.to_string()),
+            ValueKind::Number => self.out.push_str(&number(value)),
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if depth < Self::MAX_DEPTH => {
                 self.nested(value, depth)?

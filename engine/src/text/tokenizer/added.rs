@@ -6,6 +6,8 @@ use std::ops::Range;
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 use serde::Deserialize;
 
+use super::is_call_marker;
+
 /// The limit on the size of all added tokens together. Some speech models add 130,000 tokens.
 const BYTE_LIMIT: usize = 4 << 20;
 
@@ -31,11 +33,10 @@ impl AddedToken {
         Self { id, content: content.to_owned(), control, ..Self::default() }
     }
 
-    /// Whether the token is spelled like a marker of a turn or a picture. Some publishers do not mark `<｜User｜>` and
-    /// the like as special, and GGUF converters go by the spelling too.
+    /// Whether the token is spelled like a marker of a turn. Some publishers do not mark `<｜User｜>` and the like as
+    /// special, and GGUF converters go by the spelling too.
     fn looks_like_control(&self) -> bool {
         [("<|", "|>"), ("<｜", "｜>")].iter().any(|(a, b)| self.content.starts_with(a) && self.content.ends_with(b))
-            || crate::picture::is_markup(&self.content)
     }
 }
 
@@ -64,6 +65,18 @@ impl AddedTokens {
 
     pub fn iter(&self) -> impl Iterator<Item = &AddedToken> {
         self.tokens.iter()
+    }
+
+    /// Makes control tokens of those that pass `is_markup`, and returns whether any was none before.
+    pub fn make_control(&mut self, is_markup: impl Fn(&str) -> bool) -> bool {
+        let changed = self.tokens.iter_mut().filter(|token| !token.control && is_markup(&token.content));
+        changed.map(|token| token.control = true).count() > 0
+    }
+
+    /// Whether ordinary text may become the token `id` by merging. If markup could, it would be reached by its plain
+    /// spelling.
+    pub fn is_ordinary(&self, id: u32) -> bool {
+        !self.get(id).is_some_and(|token| token.control || is_call_marker(&token.content))
     }
 
     pub fn get(&self, id: u32) -> Option<&AddedToken> {

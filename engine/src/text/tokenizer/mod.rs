@@ -20,6 +20,8 @@ mod tests;
 mod to_gguf;
 mod vocabulary;
 
+use std::ops::Range;
+
 use tokenizers::{Model, ModelWrapper, NormalizerWrapper};
 
 use added::{AddedToken, AddedTokens};
@@ -27,7 +29,7 @@ use bpe::{Bpe, Ranking};
 pub use detokenizer::Detokenizer;
 use detokenizer::Spelling;
 use pre_tokenizer::Step;
-pub use special::{END_SPELLINGS, token_spelling};
+pub use special::{END_SPELLINGS, is_call_marker, token_spelling};
 pub use to_gguf::hard_text;
 use vocabulary::Vocabulary;
 
@@ -76,8 +78,7 @@ impl Parts {
         for token in added.iter() {
             vocabulary.insert(token.id, &token.content)?;
         }
-        // Left in the index, a control token could be reached by merging its plain spelling.
-        vocabulary.build_index(|id| !added.get(id).is_some_and(|token| token.control));
+        vocabulary.build_index(|id| added.is_ordinary(id));
         if let WordModel::Bpe(Bpe { ranking: Ranking::Listed(merges), .. }) = &mut model {
             merges.build_index();
         }
@@ -103,18 +104,20 @@ impl Tokenizer {
     /// offset at which it starts.
     pub fn encode(&self, text: &str, is_markup: impl Fn(usize) -> bool) -> Result<Encoding, String> {
         let mut out = Encoding::default();
-        self.encode_rest(text, 0, is_markup, &mut out).map(|()| out)
+        self.encode_rest(text, 0, |is_control, span| !is_control || is_markup(span.start), &mut out).map(|()| out)
     }
 
-    /// Appends the tokens of `text` from byte `at` on, where an added token has ended.
+    /// Appends the tokens of `text` from byte `at` on, where an added token has ended. An added token is made only
+    /// where `accept` takes it, by whether it is a control token and by the bytes that spell it.
     pub fn encode_rest(
         &self,
         text: &str,
         mut at: usize,
-        is_markup: impl Fn(usize) -> bool,
+        accept: impl Fn(bool, Range<usize>) -> bool,
         out: &mut Encoding,
     ) -> Result<(), String> {
-        while let Some((token, taken)) = self.added.find(text, at, |token, start| !token.control || is_markup(start)) {
+        let accept = |token: &AddedToken, start| accept(token.control, start..start + token.content.len());
+        while let Some((token, taken)) = self.added.find(text, at, accept) {
             self.encode_ordinary(&text[at..taken.start], at == 0, out)?;
             out.tokens.push(token.id);
             at = taken.end;
@@ -150,14 +153,30 @@ impl Tokenizer {
         })
     }
 
-    /// The byte offsets at which `text` spells a control token, including overlapping ones.
-    pub fn control_starts(&self, text: &str) -> Vec<usize> {
-        let mut starts = Vec::new();
+    /// The `wanted` added tokens that `text` spells, including overlapping ones, each with its bytes.
+    pub fn added_spans(&self, text: &str, wanted: impl Fn(u32) -> bool) -> Vec<(u32, Range<usize>)> {
+        let mut spans = Vec::new();
         self.added.find(text, 0, |token, start| {
-            starts.extend(token.control.then_some(start));
+            spans.extend(wanted(token.id).then_some((token.id, start..start + token.content.len())));
             false
         });
-        starts
+        spans
+    }
+
+    /// The added tokens that are not control tokens, with their spellings.
+    pub fn added_text_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
+        self.added.iter().filter(|token| !token.control).map(|token| (token.id, token.content.as_str()))
+    }
+
+    /// Makes control tokens of the added tokens whose spellings pass `is_markup`.
+    pub fn make_control(&mut self, is_markup: impl Fn(&str) -> bool) {
+        if self.added.make_control(is_markup) {
+            self.vocabulary.build_index(|id| self.added.is_ordinary(id));
+        }
+    }
+
+    pub fn is_added(&self, id: u32) -> bool {
+        self.added.get(id).is_some()
     }
 
     /// The BOS tokens that lead a plain text. In a conversation the template writes them.

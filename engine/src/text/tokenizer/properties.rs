@@ -31,7 +31,7 @@ fn check_tokenizer(tokenizer: &Tokenizer, text: &str) {
     let any_ids: Vec<_> = text.bytes().map(u32::from).collect();
     decode(tokenizer, &any_ids);
     let (Ok(marked), Ok(plain)) = (tokenizer.encode(text, |_| true), tokenizer.encode_plain(text)) else { return };
-    if tokenizer.control_starts(text).is_empty() {
+    if tokenizer.added_spans(text, |id| tokenizer.is_control(id)).is_empty() {
         assert_eq!(marked.tokens, plain.tokens, "{text:?}");
     }
 

@@ -29,3 +29,10 @@ pub const END_SPELLINGS: [&str; 19] = [
 pub fn token_spelling(entry: &Value) -> Option<&str> {
     entry.as_str().or_else(|| entry["content"].as_str()).filter(|spelling| !spelling.is_empty())
 }
+
+/// Whether a token is spelled like a tag around calls or results, as Qwen's `<tool_response>`. Few vocabularies mark
+/// these as special.
+pub fn is_call_marker(spelling: &str) -> bool {
+    let is_about_calls = |word| spelling.to_ascii_lowercase().contains(word);
+    spelling.starts_with(['<', '[']) && ["tool", "function", "arg_"].into_iter().any(is_about_calls)
+}

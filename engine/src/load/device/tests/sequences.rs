@@ -165,7 +165,7 @@ fn logits_of_each_row(network: &Arc<Network>, prompt: &[Segment<'_>]) -> Vec<f32
 /// Returns how many slots were reused, and the logits after the prompt.
 fn read(sequence: &mut Sequence, prompt: &[Segment<'_>]) -> (usize, Vec<f32>) {
     let mut usage = Usage::default();
-    with_job(&mut Vec::new(), |job| prefill(sequence, prompt, Default::default(), &mut usage, job)).unwrap();
+    with_job(&mut Vec::new(), |job| prefill(sequence, prompt, false, Default::default(), &mut usage, job)).unwrap();
     (usage.cached_tokens, sequence.logits(0..1).unwrap())
 }
 

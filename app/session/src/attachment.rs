@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::plural;
+use crate::format::{fenced, plural};
 use crate::{AttachedPicture, BYTES_PER_TOKEN, TOKENS_PER_PICTURE};
 
 /// The most bytes of text in a message with its attachments: some two million tokens.
@@ -139,14 +139,11 @@ impl Attachment {
         if let Some(picture) = &self.picture {
             return format!("Picture {} ({}, {}×{})\n\n", self.name, picture.format, picture.width, picture.height);
         }
-        let longest_run =
-            if self.text.contains("```") { self.text.split(|c| c != '`').map(str::len).max() } else { None };
-        let fence = "`".repeat(longest_run.unwrap_or(2) + 1);
         let heading = match &self.ending {
             Some(ending) => format!("Output of the command `{}` ({ending})", self.name),
             None => format!("File {}", self.label()),
         };
-        format!("{heading}:\n{fence}\n{}\n{fence}\n\n", self.text.trim_end())
+        format!("{heading}:\n{}\n\n", fenced(&self.text))
     }
 
     /// The text that the model reads. One from release 0.1.0 keeps the form in which its model first read it. A picture

@@ -3,11 +3,11 @@
 //! A request is the start of the conversation with one more message, so the KV cache already holds nearly all of it.
 //! What does not fit in one request is summarized in rounds, each of which builds on the last summary.
 
-use sconce_protocol::{Message, Role, Sampling};
+use sconce_protocol::{Message, Role, Sampling, ToolChoice};
 
 use crate::picture::replace_with_words;
 use crate::view::exchanges;
-use crate::{Attachment, BYTES_PER_TOKEN, Conversation, Id, ReplyRequest, Settings, Turn, View};
+use crate::{Attachment, BYTES_PER_TOKEN, Conversation, Id, ReplyRequest, Round, Settings, Turn, View};
 
 /// The context that is assumed of a server that does not name its own.
 const USUAL_CONTEXT: usize = 4096;
@@ -111,14 +111,16 @@ impl Compaction {
         };
         view.messages.push(Message::new(Role::User, format!("{lead}\n{instruction}")));
 
-        let mut request = ReplyRequest::within(conversation, view, model_defaults);
+        let mut request = ReplyRequest::of_view(conversation, view, &conversation.settings(model_defaults));
         let options = &mut request.options;
         // What was chosen for replies, such as a high temperature or a stop string, would spoil a summary.
         let seed = options.sampling.seed;
         options.sampling = Sampling::default();
         (options.sampling.temperature, options.sampling.seed) = (Some(0.2), seed);
-        (options.stop, options.loop_guard) = (Vec::new(), None);
+        (options.stop, options.loop_guard, options.schema) = (Vec::new(), None, None);
         options.max_tokens = Some(self.max_tokens());
+        // Tools that the caller adds keep the prompt as the KV cache has it, and are not to be called.
+        options.tool_choice = ToolChoice::None;
         // A budget ends reasoning without changing the prompt, as turning it off would.
         options.think_budget = Some(0);
         // Without pins, any lack of room ends the request, so that the round can shrink.
@@ -137,7 +139,8 @@ impl Compaction {
         let as_text = |turn: &&Turn| {
             let mut message = turn.to_message();
             replace_with_words(&mut message);
-            format!("{}: {}\n\n", message.role, message.content)
+            let rounds: String = turn.rounds.iter().map(Round::to_text).collect();
+            format!("{}: {rounds}{}\n\n", message.role, message.content)
         };
         let attachments = self.round(&path).iter().flat_map(|turn| &turn.attachments);
         let pictures: Vec<_> = attachments.filter(|it| it.picture.is_some()).map(|it| it.name.clone()).collect();
@@ -207,7 +210,11 @@ fn bytes(turns: &[&Turn]) -> usize {
         Some(_) => it.estimated_tokens() * BYTES_PER_TOKEN,
         None => it.text.len(),
     };
-    turns.iter().map(|turn| turn.message.content.len() + turn.attachments.iter().map(attached).sum::<usize>()).sum()
+    let of_turn = |turn: &&Turn| {
+        let rounds = turn.rounds.iter().map(|round| round.to_text().len());
+        turn.message.content.len() + turn.attachments.iter().map(attached).chain(rounds).sum::<usize>()
+    };
+    turns.iter().map(of_turn).sum()
 }
 
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use sconce_protocol::Usage;
+
 use crate::{Header, Id, ReplyMetadata, SavedConversation, Settings, Turn};
 
 #[derive(Debug, Default)]
@@ -24,6 +26,8 @@ impl From<SavedConversation> for Conversation {
             if turn.parent.is_some_and(|parent| conversation.get(parent).is_none()) {
                 turn.parent = conversation.header.head;
             }
+            // A kill may have come between a call and the end of its request.
+            turn.end_round(&Usage::default());
             if conversation.get(turn.id).is_none() {
                 conversation.add(turn);
             }

@@ -31,6 +31,13 @@ pub fn blindness(label: &str, vision: &Vision) -> Option<String> {
     }
 }
 
+/// Puts a text in a Markdown fence that nothing in the text can close.
+pub fn fenced(text: &str) -> String {
+    let longest_run = if text.contains("```") { text.split(|c| c != '`').map(str::len).max() } else { None };
+    let fence = "`".repeat(longest_run.unwrap_or(2) + 1);
+    format!("{fence}\n{}\n{fence}", text.trim_end())
+}
+
 /// Lists the first few names, and counts the rest.
 pub fn listed(names: &[String]) -> String {
     const NAMED: usize = 10;

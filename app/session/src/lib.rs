@@ -12,11 +12,16 @@ mod history;
 mod models;
 mod picture;
 mod request;
+mod retelling;
 mod rounds;
+mod schema;
 pub mod settings;
 mod stored;
 mod suggestion;
 pub mod toml_file;
+mod tool_loop;
+#[cfg(test)]
+mod tool_tests;
 mod tools;
 mod view;
 
@@ -26,11 +31,13 @@ pub use conversation::Conversation;
 pub use history::{Export, HistoryEvent, Summary};
 pub use models::{ModelEntry, ModelInfo, Place, Speed, SpeedBasis, Verdict};
 pub use picture::{AttachedPicture, Digest, NamedPicture, PICTURES_PER_MESSAGE, TOKENS_PER_PICTURE};
-pub use request::{ReplyRequest, first_turn_seen};
+pub use request::{ReplyRequest, first_turn_seen, message_bytes, tool_bytes};
 pub use rounds::{CallResult, CallStatus, Round};
+pub use schema::Schema;
 pub use settings::Settings;
 pub use stored::{Header, Id, Persona, ReplyMetadata, SavedConversation, Turn};
 pub use suggestion::did_you_mean;
+pub use tool_loop::{DEFAULT_MAX_ROUNDS, Step, ToolLoop};
 pub use tools::{CallPreview, ServerState, ServerTool, ToolServer};
 pub use view::View;
 

@@ -1,9 +1,14 @@
 //! Builds the request for a reply. Every front end comes through here, so that one conversation gives one prompt.
 
-use sconce_protocol::{Message, ReplyOptions, Request, Role, Usage, Vision};
+use sconce_protocol::{Code, Diagnostic, Message, ReplyOptions, Request, Role, Tool, Usage, Vision};
 
 use crate::picture::replace_with_words;
-use crate::{Conversation, Id, NamedPicture, Settings, Turn, View};
+use crate::retelling::{is_of_round, retell};
+use crate::rounds::is_blank;
+use crate::{BYTES_PER_TOKEN, Conversation, Id, NamedPicture, Round, Settings, TOKENS_PER_PICTURE, Turn, View};
+
+/// The fewest bytes that a tool's result is cut to, however full the context is.
+const SHORTEST_RESULT: usize = 512;
 
 /// The messages and options with which a model is asked for a reply.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +53,10 @@ impl ReplyRequest {
         !self.pictures.is_empty()
     }
 
+    pub fn has_rounds(&self) -> bool {
+        self.messages.iter().any(is_of_round)
+    }
+
     /// Fits the request to a model's `vision`, and returns the pictures that the model is not shown: all of them if it
     /// cannot see, and otherwise those that are lost. In the place of each, the model is told that a picture was there.
     pub fn leave_out_unseen(&mut self, vision: &Vision) -> Vec<NamedPicture> {
@@ -58,12 +67,56 @@ impl ReplyRequest {
         self.pictures.extract_if(.., |picture| !sees || picture.is_lost).collect()
     }
 
-    /// Builds the request that writes the reply in which `conversation` ends. A reply that has text is continued.
+    /// Offers `tools` to the model, which `takes_tools` if its load report says so. Any other model is offered none and
+    /// reads earlier rounds as plain text. The result is then the warning that says so, if there were such rounds.
+    pub fn offer_tools(&mut self, tools: Vec<Tool>, takes_tools: bool) -> Option<Diagnostic> {
+        if takes_tools {
+            self.options.tools = tools;
+            return None;
+        }
+        if !self.has_rounds() {
+            return None;
+        }
+        let kept: Vec<usize>;
+        (kept, self.messages) = retell(std::mem::take(&mut self.messages)).into_iter().unzip();
+        self.turns = kept.iter().map_while(|index| self.turns.get(*index).copied()).collect();
+        for pinned in &mut self.options.pinned {
+            *pinned = kept.partition_point(|index| index <= pinned).saturating_sub(1);
+        }
+        let message = "This model cannot use tools, so it reads the earlier calls and their results as plain text.";
+        Some(Diagnostic::new(
+            Code::CallsAsText,
+            "tools",
+            message,
+            "To go on with tools, choose a model that takes them.",
+        ))
+    }
+
+    /// This request with the finished rounds of `reply` at its end, for a reply that is in no conversation.
+    pub fn after_rounds(&self, reply: &Turn) -> Self {
+        let mut request = self.clone();
+        request.messages.extend(reply.rounds.iter().flat_map(Round::to_messages));
+        request
+    }
+
+    /// The most bytes that the next result of a tool should have, or `None` if `context` is zero, for unknown. It is
+    /// half of the room that the last exchange leaves, since older ones can be dropped and more results may follow.
+    pub fn room_for_result(&self, context: usize) -> Option<usize> {
+        let last = self.messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
+        let system = self.messages[..last].iter().filter(|message| message.role == Role::System);
+        let messages = system.chain(&self.messages[last..]).map(message_bytes);
+        let used: usize = messages.chain(self.options.tools.iter().map(tool_bytes)).sum();
+        // Code and JSON have shorter tokens than prose.
+        let room = context.saturating_mul(BYTES_PER_TOKEN - 1).saturating_sub(used);
+        (context > 0).then_some((room / 2).max(SHORTEST_RESULT))
+    }
+
+    /// Builds the request that writes the reply in which `conversation` ends. A reply that has text after its last round
+    /// is continued.
     pub fn for_last_turn(conversation: &Conversation, model_defaults: &Settings) -> Self {
         let mut view = View::of(&conversation.path());
-        let is_blank = |message: &mut Message| message.content.is_empty() && message.reasoning_content.is_empty();
-        let has_text = view.messages.pop_if(is_blank).is_none();
-        let mut request = Self::within(conversation, view, model_defaults);
+        let has_text = view.messages.pop_if(|message| is_blank(message)).is_none();
+        let mut request = Self::of_view(conversation, view, &conversation.settings(model_defaults));
         request.options.continue_last = has_text;
         request
     }
@@ -80,20 +133,29 @@ impl ReplyRequest {
         Self::of_view(conversation, View::of(&path), settings)
     }
 
-    pub(crate) fn within(conversation: &Conversation, view: View, model_defaults: &Settings) -> Self {
-        Self::of_view(conversation, view, &conversation.settings(model_defaults))
-    }
-
-    fn of_view(conversation: &Conversation, view: View, settings: &Settings) -> Self {
+    pub(crate) fn of_view(conversation: &Conversation, view: View, settings: &Settings) -> Self {
         let own = view.messages.len();
         let mut request = Self::new(view.messages, settings);
         let added = request.messages.len() - own;
         request.options.started_at = Some(conversation.header.started_at);
+        request.options.schema = conversation.header.schema.as_ref().map(|schema| schema.json.clone());
         request.options.pinned = view.pinned.iter().map(|index| index + added).collect();
         request.pictures = view.pictures;
         request.turns = std::iter::repeat_n(None, added).chain(view.turns).collect();
         request
     }
+}
+
+/// The size of a message, in which a picture counts as a text of as many tokens.
+pub fn message_bytes(message: &Message) -> usize {
+    let calls = message.tool_calls.iter().map(|call| call.name.len() + call.arguments.to_string().len());
+    message.content.len() + message.pictures.len() * TOKENS_PER_PICTURE * BYTES_PER_TOKEN + calls.sum::<usize>()
+}
+
+/// The size of a tool's definition, with the keys that most templates put around it.
+pub fn tool_bytes(tool: &Tool) -> usize {
+    const AROUND: &str = r#"{"type": "function", "function": {"name": "", "description": "", "parameters": }}"#;
+    AROUND.len() + tool.name.len() + tool.description.len() + tool.parameters.to_string().len()
 }
 
 /// The oldest turn that a reply saw, if older ones were dropped for it. `turns` are those of its [`ReplyRequest`].

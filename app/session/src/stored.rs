@@ -8,7 +8,7 @@ use sconce_protocol::{BrokenCall, Diagnostic, FinishReason, Message, PlacedPictu
 use serde::{Deserialize, Serialize};
 
 use crate::picture::IN_PLACE_OF_PICTURE;
-use crate::{AttachedPicture, Attachment, Round, Settings};
+use crate::{AttachedPicture, Attachment, Round, Schema, Settings};
 
 /// The id of a conversation or a turn. Each run counts up from its own random start, so two open chats never collide.
 pub type Id = i64;
@@ -29,6 +29,9 @@ pub struct Header {
     pub model_system: Option<String>,
     /// The persona as it was when the conversation took it up, whatever its file says later.
     pub persona: Option<Persona>,
+    /// The schema that the next answers must obey.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<Schema>,
     /// The last turn of the versions on screen.
     pub head: Option<Id>,
 }
@@ -80,6 +83,7 @@ pub struct ReplyMetadata {
     pub continued_by: Vec<String>,
     /// Why the reply ended. It is unset while the reply streams, and for good if the program was killed meanwhile.
     pub finish_reason: Option<FinishReason>,
+    /// The usage of the reply's last request. Each earlier round has its own.
     pub usage: Usage,
     /// If older turns were dropped to fit the context, the turn from which on the model saw them all.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -88,6 +92,9 @@ pub struct ReplyMetadata {
     /// What the model began as calls, and what was not run.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub broken_calls: Vec<BrokenCall>,
+    /// The name of the schema under which the answer was written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<String>,
 }
 
 /// A conversation as it is stored.
@@ -159,7 +166,7 @@ impl Turn {
         }
     }
 
-    /// The message as the model reads it, attachments first.
+    /// The turn's own message as the model reads it, attachments first. [`Self::to_messages`] adds the rounds.
     pub fn to_message(&self) -> Message {
         let mut message = self.message.clone();
         let mut attached = String::new();
@@ -176,10 +183,11 @@ impl Turn {
         message
     }
 
-    /// The message as text alone, for a search or a copy: attachments first, and each picture by its name.
+    /// The turn as text alone, for a search or a copy: attachments and rounds first, and each picture by its name.
     pub fn to_text(&self) -> String {
         let text = |file: &Attachment| if file.picture.is_some() { file.fenced() } else { file.for_model() };
-        self.attachments.iter().map(text).collect::<String>() + &self.message.content
+        let before = self.attachments.iter().map(text).chain(self.rounds.iter().map(Round::to_text));
+        before.collect::<String>() + &self.message.content
     }
 
     pub fn pictures(&self) -> impl Iterator<Item = &AttachedPicture> {

@@ -50,8 +50,10 @@ impl View {
         if turn.pinned {
             self.pinned.push(self.messages.len());
         }
-        self.messages.push(turn.to_message());
-        self.turns.push(Some(turn.id));
+        for message in turn.to_messages() {
+            self.messages.push(message);
+            self.turns.push(Some(turn.id));
+        }
         for attachment in &turn.attachments {
             if let Some(picture) = &attachment.picture {
                 let is_lost = picture.file().is_none();

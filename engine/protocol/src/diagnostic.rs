@@ -63,6 +63,8 @@ pub enum Code {
 
     // Answering.
     AnswerEmpty,
+    AnswerInvalid,
+    CallsAsText,
     CacheNotSaved,
     CacheStale,
     CallBroken,
@@ -138,6 +140,7 @@ impl Code {
             | Self::HistoryMoved
             | Self::KernelFallback
             | Self::PictureUnseen
+            | Self::CallsAsText
             | Self::TowerNotCopied
             | Self::QuantSubstituted
             | Self::ReplyCut

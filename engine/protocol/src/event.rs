@@ -311,6 +311,8 @@ pub enum Limit {
     Context,
     /// The reply kept repeating one passage.
     LoopGuard,
+    /// The caller's tool loop has run its most rounds. The engine itself never sets this.
+    MaxRounds,
     /// A remote server's own limit. Servers do not say which.
     Server,
 }

@@ -8,6 +8,7 @@ use super::Settings;
 
 pub const MAX_TOKENS: usize = 1 << 30;
 const MAX_THREADS: usize = 1024;
+const MAX_ROUNDS: usize = 1000;
 
 /// The value of `draft` that overrides a lower layer's draft model with none.
 pub const NO_DRAFT: &str = "off";
@@ -91,7 +92,7 @@ const SYSTEM: Setting = Setting {
     help: "The system prompt",
 };
 
-const OTHERS: [Setting; 12] = [
+const OTHERS: [Setting; 13] = [
     Setting {
         name: "max-tokens",
         kind: Kind::Count { field: field!(max_tokens), least: 1, most: MAX_TOKENS },
@@ -140,6 +141,13 @@ const OTHERS: [Setting; 12] = [
         phase: Phase::Reply,
         about: Some("low, normal or high; more detail is slower"),
         help: "How finely the model looks at pictures; more detail takes more tokens and time [default: normal]",
+    },
+    Setting {
+        name: "max-rounds",
+        kind: Kind::Count { field: field!(max_rounds), least: 1, most: MAX_ROUNDS },
+        phase: Phase::Reply,
+        about: Some("The most rounds of tool calls in a reply"),
+        help: "The most rounds of tool calls in a reply [default: 20]",
     },
     Setting {
         name: "draft",

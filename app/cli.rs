@@ -36,6 +36,8 @@ Examples:
   sconce ask --messages day.json --temperature 0 --json
   sconce ask -f src -f 'tests/*.rs' -f paper.pdf:3-7 'Does the code follow the paper?'
   sconce ask -m smolvlm-256m -f screenshot.png 'What does the error say?'
+  sconce ask --schema invoice.json -f invoice.pdf 'Extract the invoice.'
+  sconce ask --allow-tool files 'Where is the config file read?'
   sconce ask -c 'Why not?'";
 
 const QUANTIZE_EXAMPLES: &str = "\
@@ -156,6 +158,12 @@ pub struct Ask {
     /// Attach a file, a picture, a folder, a glob in quotes, FILE:10-20 or a pipe (- is standard input); can be repeated
     #[arg(short, long = "file", value_name = "PATH", value_hint = ValueHint::AnyPath)]
     pub files: Vec<String>,
+    /// Bind the answer to the JSON Schema in this file, or off for a conversation that has one
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub schema: Option<PathBuf>,
+    /// Let the model call, unasked, this server of mcp.json, this built-in group or this one tool; can be repeated
+    #[arg(long = "allow-tool", value_name = "NAME")]
+    pub allowed_tools: Vec<String>,
     /// Messages to go on from, as a JSON list of {role, content}; - reads standard input
     #[arg(long, value_name = "FILE", conflicts_with_all = ["last", "id", "save"])]
     pub messages: Option<PathBuf>,

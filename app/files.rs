@@ -74,6 +74,19 @@ pub fn read_json(path: &Path) -> Option<serde_json::Value> {
     serde_json::from_str(&read_settings_file(path).ok()?).ok()
 }
 
+/// The JSON parser's error, after its cause if that is a common one which the parser does not name.
+pub fn json_fault(text: &str, error: &serde_json::Error) -> String {
+    let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
+    match rest.chars().next().filter(|_| error.is_syntax()) {
+        _ if text.trim().is_empty() => "it is empty".to_owned(),
+        Some('`') => format!("JSON takes no Markdown fence around it ({error})"),
+        Some('/' | '#') => format!("JSON has no comments ({error})"),
+        Some('\'' | '“' | '”') => format!("JSON needs straight double quotes ({error})"),
+        _ => error.to_string(),
+    }
+}
+
 /// Replaces a file atomically. A link is followed, and permissions are kept.
 pub fn replace(path: &Path, contents: &(impl AsRef<[u8]> + ?Sized)) -> io::Result<()> {
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());

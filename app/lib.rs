@@ -6,6 +6,7 @@
 
 mod abort;
 mod attach;
+mod call_form;
 mod chat;
 mod cli;
 mod commands;
@@ -24,6 +25,7 @@ mod net;
 mod openai;
 mod paths;
 mod personas;
+mod schema;
 mod setting_flags;
 mod worker;
 

@@ -22,7 +22,7 @@ pub async fn inspect(runner: &mut Runner<'_>, arguments: &Inspect) -> Result<(),
     let text = if let Source::Server(server) = &model.source {
         let facts = json!({"architecture": report.architecture, "device": "server", "context": report.context});
         runner.console.record(facts);
-        runner.console.record(json!({"url": server.url, "model": report.format}));
+        runner.console.record(json!({"url": server.url, "model": report.format, "tools": report.tools}));
         format!("Connected to {} · {} at {}\n", model.label(), report.format, server.url)
     } else {
         runner.console.record(json!(report));
@@ -54,6 +54,7 @@ fn describe(model: &Model, report: &LoadReport) -> String {
         format!("  context    {} of {}", format::count(report.context), format::count(report.context_limit)),
         format!("  reasoning  {reasoning}{effort}"),
         format!("  pictures   {}", format::vision(report)),
+        format!("  tools      {}", if report.tools { "yes" } else { "no, its chat template takes none" }),
     ];
     let sampling = format::sampling(report).map(|sampling| format!("  sampling   {sampling}"));
     let drafter = report.drafter.as_ref().map(|drafter| format!("  drafter    {drafter}"));

@@ -19,7 +19,7 @@ use crate::models::{Catalogue, Model, Source, adapter_for, unused_on_server};
 use crate::worker::{Events, RequestHandle, Worker};
 
 /// How long an interrupted request may take to finish and report its usage.
-const GRACE: Duration = Duration::from_secs(1);
+pub const GRACE: Duration = Duration::from_secs(1);
 /// How long an interrupted command may take to print its result, before the process is ended.
 const LAST_GRACE: Duration = Duration::from_secs(5);
 /// How long an input may stay open before the user is told that the command waits for it.
@@ -213,6 +213,19 @@ impl<'a> Runner<'a> {
                 },
                 () = tokio::time::sleep(GRACE), if self.interrupted => return Err(CommandError::Interrupted),
             }
+        }
+    }
+
+    /// Waits for `work`, unless the user interrupts or has done so.
+    pub async fn until_interrupted<T>(&mut self, work: impl Future<Output = T>) -> Result<T, CommandError> {
+        self.unless_interrupted()?;
+        tokio::select! {
+            biased;
+            () = self.signals.next() => {
+                self.interrupted = true;
+                Err(CommandError::Interrupted)
+            }
+            done = work => Ok(done),
         }
     }
 

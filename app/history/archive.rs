@@ -23,6 +23,14 @@ pub struct Archive {
     journal: Journal,
 }
 
+/// Why changes are not in the database.
+pub struct NotSaved {
+    /// Whole sentences on what has become of them.
+    pub reason: String,
+    /// Whether the journal holds them, so that a later run adds them.
+    pub is_in_journal: bool,
+}
+
 impl Archive {
     /// A journal that cannot be read stays where it is, and the next chat reports it.
     pub fn open() -> Self {
@@ -62,8 +70,8 @@ impl Archive {
         self.history.open(id)
     }
 
-    /// Saves changes to one conversation. The error says in whole sentences what has become of them.
-    pub fn save(mut self, changes: Vec<Change>) -> Result<(), String> {
+    /// Saves changes to one conversation, so that they outlast a kill.
+    pub fn save(mut self, changes: Vec<Change>) -> Result<(), NotSaved> {
         let Some(id) = changes.first().map(Change::conversation) else { return Ok(()) };
         for change in changes {
             let (number, change) = self.journal.add(change);
@@ -78,13 +86,17 @@ impl Archive {
         let is_deleted = self.history.deletions().contains_key(&id);
         let is_in_journal = self.close_journal();
         match saved {
-            _ if is_deleted => Err("Its conversation has been deleted meanwhile.".to_owned()),
+            _ if is_deleted => Err(NotSaved {
+                reason: "Its conversation has been deleted meanwhile.".to_owned(),
+                is_in_journal: false,
+            }),
             Ok(()) => Ok(()),
             Err(error) => {
                 let folder = self.journal.folder.path.display();
                 let waits = format!(" It waits in {folder}, and a later run adds it to the history.");
                 let waits = if is_in_journal { waits.as_str() } else { "" };
-                Err(format!("{} could not be written: {error}.{waits}", self.history.subject()))
+                let reason = format!("{} could not be written: {error}.{waits}", self.history.subject());
+                Err(NotSaved { reason, is_in_journal })
             }
         }
     }

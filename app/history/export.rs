@@ -6,10 +6,11 @@ use std::{fs, io};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sconce_engine::picture::{self, Format};
 use sconce_protocol::{Code, Diagnostic, Message, Picture, Role};
-use sconce_session::{AttachedPicture, Attachment, Export, HistoryEvent, Turn};
+use sconce_session::format::fenced;
+use sconce_session::{AttachedPicture, Attachment, CallStatus, Export, HistoryEvent, Round, Turn};
 use serde_json::{Value, json};
 
-use crate::{content_parts, files, paths};
+use crate::{call_form, content_parts, files, paths};
 
 /// The characters that are escaped in a link's path.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -51,13 +52,16 @@ pub fn messages(export: &Export) -> Value {
         if !message.reasoning_content.is_empty() {
             entry["reasoning_content"] = json!(message.reasoning_content);
         }
-        if let Some(model) = model {
+        call_form::write_calls(&message, &mut entry);
+        if let Some(model) = model.filter(|_| message.role != Role::Tool) {
             entry["model"] = json!(model);
         }
         entry
     };
     let system = export.system.iter().map(|text| entry(Message::new(Role::System, text), None));
-    system.chain(export.turns.iter().map(|turn| entry(turn.to_message(), turn.author()))).collect()
+    let of_turn =
+        |turn: &Turn| -> Vec<_> { turn.to_messages().into_iter().map(|it| entry(it, turn.author())).collect() };
+    system.chain(export.turns.iter().flat_map(of_turn)).collect()
 }
 
 /// The conversation as Markdown. Its pictures are links into the folder of the name `pictures`, or else only named.
@@ -72,11 +76,43 @@ pub fn markdown(export: &Export, pictures: Option<&str>) -> String {
 pub(super) fn section(turn: &Turn, pictures: Option<&str>) -> String {
     let mut text = format!("\n## {}\n\n", turn.heading());
     text.extend(turn.attachments.iter().map(|file| attachment(file, pictures)));
-    let Message { reasoning_content, content, .. } = &turn.message;
-    if !reasoning_content.is_empty() {
-        text += &format!("<details>\n<summary>Reasoning</summary>\n\n{reasoning_content}\n\n</details>\n\n");
+    text.extend(turn.rounds.iter().map(round));
+    text += &(said(&turn.message) + "\n");
+    for broken in turn.reply.iter().flat_map(|reply| &reply.broken_calls) {
+        let body = format!("{}\n\n{}", fenced(&broken.text), fenced(&broken.reason));
+        text += &format!("\n{}\n", folded("A broken call, which was not run", &body).trim_end());
     }
-    text + content + "\n"
+    text
+}
+
+/// The reasoning and the text of a message.
+fn said(Message { reasoning_content, content, .. }: &Message) -> String {
+    if reasoning_content.is_empty() { content.clone() } else { folded("Reasoning", reasoning_content) + content }
+}
+
+fn round(round: &Round) -> String {
+    let mut text = said(&round.message).trim_end().to_owned();
+    if !text.is_empty() {
+        text += "\n\n";
+    }
+    for (call, result) in round.calls() {
+        let ending = match result.map(|result| result.status) {
+            Some(CallStatus::Done) => "",
+            Some(CallStatus::Failed) => " (failed)",
+            Some(CallStatus::Refused) => " (refused)",
+            Some(CallStatus::Cancelled) => " (stopped)",
+            Some(CallStatus::Started) => " (started, with no result)",
+            None => " (not run)",
+        };
+        let name = call.name.replace('&', "&amp;").replace('<', "&lt;");
+        let result = result.map(|result| format!("\n\nResult:\n\n{}", fenced(&result.text))).unwrap_or_default();
+        text += &folded(&format!("Call of {name}{ending}"), &(fenced(&format!("{:#}", call.arguments)) + &result));
+    }
+    text
+}
+
+fn folded(summary: &str, body: &str) -> String {
+    format!("<details>\n<summary>{summary}</summary>\n\n{body}\n\n</details>\n\n")
 }
 
 pub(super) fn attachment(file: &Attachment, pictures: Option<&str>) -> String {

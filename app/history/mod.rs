@@ -32,7 +32,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use sconce_protocol::{Code, Diagnostic};
 use sconce_session::{Id, SavedConversation, Summary, Turn};
 
-pub use self::archive::{Archive, LAST};
+pub use self::archive::{Archive, LAST, NotSaved};
 pub use self::caches::cache_file;
 pub use self::change::Change;
 use self::database::Database;

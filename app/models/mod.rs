@@ -26,7 +26,7 @@ pub use draft::unused_on_server;
 pub use fit::{MemoryBudget, examine};
 pub use recorder::Recorder;
 use seeing::Projector;
-pub use seeing::vision_of;
+pub use seeing::report_of;
 pub use speed::{Speeds, Stopwatch};
 use stores::Modelfile;
 pub use stores::{InstalledModel, quantized};

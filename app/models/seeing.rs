@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sconce_protocol::{Device, LoadOptions, Outcome, Vision};
+use sconce_protocol::{Device, LoadOptions, LoadReport, Outcome, Vision};
 use sconce_session::Verdict;
 
 use super::{Catalogue, InstalledModel, MemoryBudget, Modelfile, fit, hub};
@@ -47,7 +47,7 @@ impl Catalogue {
         let mut stored = self.stored();
         stored.sort_by_key(|model| (fits(model.bytes), model.bytes));
         let sees = |model: &InstalledModel| {
-            matches!(vision_of(&model.path, self.projector_of(model)), Some(Vision::Ready { .. }))
+            report_of(&model.path, self.projector_of(model)).is_some_and(|it| matches!(it.vision, Vision::Ready { .. }))
         };
         if let Some(model) = stored.into_iter().rfind(sees) {
             return Some(SeeingModel { name: model.name, is_here: true });
@@ -64,13 +64,13 @@ impl Catalogue {
     }
 }
 
-/// Whether the model at `path` can see, by its headers. It is `None` if the model cannot be loaded.
-pub fn vision_of(path: &Path, projector: Projector) -> Option<Vision> {
+/// What the headers of the model at `path` say, such as whether it can see. It is `None` if the model cannot be loaded.
+pub fn report_of(path: &Path, projector: Projector) -> Option<LoadReport> {
     let mut options = LoadOptions::default();
     options.device = Device::Cpu;
     projector.add_to(&mut options);
     match fit::check(path, options).0 {
-        Outcome::Loaded(report) => Some(report.vision),
+        Outcome::Loaded(report) => Some(*report),
         _ => None,
     }
 }

@@ -4,7 +4,8 @@ use sconce_protocol::{Message, Picture, PictureDetail, ReplyOptions, SAMPLER_SET
 use serde_json::{Value, json};
 
 use super::pictures::PictureUrls;
-use crate::content_parts;
+use super::tools;
+use crate::{call_form, content_parts};
 
 /// The kind of server, which decides how settings are spelled in a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,11 +91,25 @@ pub fn build(
         Some(detail) if dialect == Dialect::Unknown => json!({"url": picture_urls.of(picture), "detail": detail}),
         _ => json!({"url": picture_urls.of(picture)}),
     };
-    let turn = |message: &Message| json!({"role": message.role, "content": content_parts::write(message, image_url)});
+    let turn = |message: &Message| {
+        let mut turn = json!({"role": message.role, "content": content_parts::write(message, image_url)});
+        call_form::write_calls(message, &mut turn);
+        // A model goes on from its reasoning after a result, and some servers refuse a call that comes back without it.
+        if !message.tool_calls.is_empty() && !message.reasoning_content.is_empty() {
+            let keys: &[&str] = match dialect {
+                Ollama => &["reasoning"],
+                Vllm => &["reasoning", "reasoning_content"],
+                LlamaCpp | Dialect::Unknown => &["reasoning_content"],
+            };
+            keys.iter().for_each(|key| turn[key] = json!(message.reasoning_content));
+        }
+        turn
+    };
     let turns: Vec<_> = messages.iter().map(turn).collect();
     let mut body =
         json!({"model": model, "messages": turns, "stream": true, "stream_options": {"include_usage": true}});
-    let (mut sent, mut ignored) = (Vec::new(), Vec::new());
+    let mut sent = Vec::new();
+    let mut ignored = tools::add_to_body(&mut body, dialect, options);
     for (flag, field, value, known_to) in fields {
         match value {
             Some(value) if dialect == Dialect::Unknown || known_to.contains(&dialect) => {

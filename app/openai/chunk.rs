@@ -3,10 +3,15 @@
 use sconce_protocol::{FinishReason, Usage};
 use serde_json::Value;
 
+use super::calls::CallPiece;
+
 #[derive(Debug, PartialEq)]
 pub struct Chunk {
     pub reasoning: String,
     pub content: String,
+    pub calls: Vec<CallPiece>,
+    /// The next pieces of OpenRouter's `reasoning_details`.
+    pub reasoning_details: Vec<Value>,
     pub finish_reason: Result<Option<FinishReason>, String>,
     usage_json: Value,
 }
@@ -14,10 +19,11 @@ pub struct Chunk {
 /// Reads the events of one completion.
 #[derive(Default)]
 pub struct ChunkParser {
-    /// Whether reasoning, and whether content, has come in a `delta`. Some servers repeat that text under `message` or
+    /// Whether reasoning, content and calls have each come in a `delta`. Some servers repeat them under `message` or
     /// `text`.
     streamed_reasoning: bool,
     streamed_content: bool,
+    streamed_calls: bool,
 }
 
 impl ChunkParser {
@@ -36,6 +42,7 @@ impl ChunkParser {
             None | Some("") => Ok(None),
             Some("length" | "model_length" | "max_tokens") => Ok(Some(FinishReason::Length)),
             Some("stop" | "eos" | "eos_token" | "end_turn" | "stop_sequence") => Ok(Some(FinishReason::Stop)),
+            Some("tool_calls" | "tool_use") => Ok(Some(FinishReason::ToolCalls)),
             Some(other) => Err(format!("the server ended it with `{other}`")),
         };
         let (delta, mut whole) = (MessageText::of(&choice["delta"])?, MessageText::of(&choice["message"])?);
@@ -44,7 +51,12 @@ impl ChunkParser {
         }
         self.streamed_reasoning |= !delta.reasoning.is_empty();
         self.streamed_content |= !delta.content.is_empty();
+        let items = |place: &str, key: &str| choice[place][key].as_array().map_or(&[][..], Vec::as_slice);
+        self.streamed_calls |= !items("delta", "tool_calls").is_empty();
+        let calls = items(if self.streamed_calls { "delta" } else { "message" }, "tool_calls");
         Ok(Chunk {
+            calls: calls.iter().map(CallPiece::of).collect(),
+            reasoning_details: items("delta", "reasoning_details").to_vec(),
             reasoning: if self.streamed_reasoning { delta.reasoning } else { whole.reasoning },
             content: if self.streamed_content { delta.content } else { whole.content },
             finish_reason,

@@ -2,9 +2,10 @@
 
 use std::io::BufReader;
 
-use sconce_protocol::Usage;
+use sconce_protocol::{CallEvent, Tool, Usage};
 use serde_json::json;
 
+use super::calls::Calls;
 use super::chunk::ChunkParser;
 use super::reasoning::{ChunkSplitter, Piece};
 use super::sse::{Payload, SseReader};
@@ -56,12 +57,19 @@ fn streamed<'a>(tokens: impl IntoIterator<Item = &'a str>) -> (String, String) {
 fn reasoning_and_answer(payloads: &[Payload]) -> (String, String) {
     let mut chunks = ChunkParser::default();
     let mut splitter = ChunkSplitter::default();
+    let mut calls = Calls::default();
     let mut pieces = Vec::new();
     for payload in payloads {
         let Payload::Data(data) = payload else { break };
         let Ok(chunk) = chunks.parse(data) else { break };
         chunk.update_usage(&mut Usage::default(), 1);
         pieces.extend(splitter.push(&chunk));
+        chunk.calls.iter().for_each(|piece| drop(calls.push(piece)));
+    }
+    for event in calls.finish(&[Tool::new("f", "", json!({}))], &[], false) {
+        if let CallEvent::Complete(call) = event {
+            assert!(call.name == "f" && call.arguments.is_object() && !call.id.is_empty(), "{call:?}");
+        }
     }
     let (mut reasoning, mut answer) = (String::new(), String::new());
     for piece in pieces.into_iter().chain(splitter.finish()) {

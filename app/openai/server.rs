@@ -94,12 +94,22 @@ impl Connection {
         serde_json::from_slice(&bytes).map_err(|_| self.failed("Its list of models is not JSON", hint).into())
     }
 
-    /// Asks Ollama's own API about a model. The answer is null if there is none, as behind a proxy that serves only `/v1`.
+    /// Asks Ollama's own API about a model.
     pub fn ollama_details(&self, model: &str, control: &Control) -> Value {
+        self.details("POST", "api/show", json!({"model": model}).to_string(), control)
+    }
+
+    /// Asks llama-server's own API about its model and its chat template.
+    pub fn llama_properties(&self, control: &Control) -> Value {
+        self.details("GET", "props", String::new(), control)
+    }
+
+    /// Fetches a `path` that is beside `/v1`. The answer is null if there is none, as behind a proxy that serves only `/v1`.
+    fn details(&self, method: &str, path: &str, body: String, control: &Control) -> Value {
         let fetch = || {
-            let url = format!("{}/api/show", self.server.url.strip_suffix("/v1")?);
-            let request = self.request("POST", "").uri(url).header("content-type", "application/json");
-            let (body, timeout) = (json!({"model": model}).to_string(), self.server.timeout.min(DETAILS_TIMEOUT));
+            let url = format!("{}/{path}", self.server.url.strip_suffix("/v1")?);
+            let request = self.request(method, "").uri(url).header("content-type", "application/json");
+            let timeout = self.server.timeout.min(DETAILS_TIMEOUT);
             let response = net::send(request, body, timeout, control).ok().filter(|it| it.status.is_success())?;
             serde_json::from_slice(&response.bytes(LISTING_LIMIT).ok()?).ok()
         };

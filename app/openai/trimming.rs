@@ -2,14 +2,16 @@
 //!
 //! The only evidence is the server's count of the prompt's tokens, which is held against the fewest that it could be.
 
-use sconce_protocol::{Code, Diagnostic, Message, ReasoningEffort, ReplyOptions};
+use sconce_protocol::{Code, Diagnostic, Message, ReasoningEffort, ReplyOptions, Role, Tool};
+
+use super::tools::callable;
 
 /// The last conversation that was sent, and the fewest tokens that all of it takes.
 #[derive(Default)]
 pub struct PromptSize {
     messages: Vec<Message>,
     /// The options for which a template may word the same messages differently.
-    switches: (Option<bool>, Option<ReasoningEffort>, bool),
+    switches: (Option<bool>, Option<ReasoningEffort>, bool, Vec<Tool>),
     tokens: usize,
 }
 
@@ -20,8 +22,12 @@ impl PromptSize {
         if counted == 0 {
             return None;
         }
-        let switches = (options.think, options.reasoning_effort, options.continue_last);
-        if switches != self.switches || !messages.starts_with(&self.messages) {
+        let switches = (options.think, options.reasoning_effort, options.continue_last, callable(options).to_vec());
+        // A template drops the reasoning of a reply's rounds once the user has written again.
+        let mut last_exchange = self.messages.iter().rev().take_while(|message| message.role != Role::User);
+        let may_shrink = last_exchange.any(|it| !it.tool_calls.is_empty() && !it.reasoning_content.is_empty())
+            && messages.iter().skip(self.messages.len()).any(|message| message.role == Role::User);
+        if switches != self.switches || may_shrink || !messages.starts_with(&self.messages) {
             *self = Self { switches, ..Self::default() };
         }
         let added = &messages[self.messages.len()..];

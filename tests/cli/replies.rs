@@ -44,10 +44,13 @@ fn what_a_message_holds_beside_its_text_is_named() {
     };
     let run = ask(json!([
         {"role": "user", "content": "What is this?", "images": ["a.png"]},
-        {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look"}}]},
+        {"role": "assistant", "content": "", "function_call": {"name": "look"}},
         {"role": "user", "content": "And this?", "images": ["b.png"]},
     ]));
-    assert_has(&run.diagnostic("text-dropped"), &[r#""images" of message 1 and of 1 more, "tool_calls" of message 2"#]);
+    assert_has(
+        &run.diagnostic("text-dropped"),
+        &[r#""function_call" of message 2, "images" of message 1 and of 1 more"#],
+    );
     let harmless = json!([{"role": "user", "content": "Hi", "reasoning_content": "Hm", "images": [], "refusal": null}]);
     assert_eq!(ask(harmless).json()["diagnostics"], json!([]));
 }

@@ -38,6 +38,23 @@ pub fn says(answer: &str) -> Response {
     stream([text(answer), end("stop")])
 }
 
+/// A whole reply that calls these tools, each in the three pieces that vLLM might send. The ids are `call_1` and so on.
+pub fn calls(calls: &[(&str, Value)]) -> Response {
+    let pieces = |(index, (name, arguments)): (usize, &(&str, Value))| {
+        let arguments = arguments.to_string();
+        let (start, rest) = arguments.split_at(arguments.floor_char_boundary(arguments.len() / 2));
+        let more = |text| delta(json!({"tool_calls": [{"index": index, "function": {"arguments": text}}]}));
+        [call(index, &format!("call_{}", index + 1), name, ""), more(start), more(rest)]
+    };
+    stream(calls.iter().enumerate().flat_map(pieces).chain([end("tool_calls")]))
+}
+
+/// The first piece of a call, which may hold all of its `arguments`.
+pub fn call(index: usize, id: &str, name: &str, arguments: &str) -> Step {
+    let function = json!({"name": name, "arguments": arguments});
+    delta(json!({"tool_calls": [{"index": index, "id": id, "type": "function", "function": function}]}))
+}
+
 pub fn stream(steps: impl IntoIterator<Item = Step>) -> Response {
     Response::stream(200, steps.into_iter().collect()).with("content-type", "text/event-stream")
 }

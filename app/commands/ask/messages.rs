@@ -10,7 +10,9 @@ use sconce_session::{PICTURES_PER_MESSAGE, format};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::pairing::pair_results;
 use crate::attach::{self, STANDARD_INPUT};
+use crate::call_form;
 use crate::content_parts::{self, Part};
 use crate::files::{self, TEXT_LIMIT};
 
@@ -20,14 +22,18 @@ const NAMED: usize = 10;
 const FILE_LIMIT: usize = 256_000_000;
 const FORM: &str = r#"Write a JSON list such as [{"role": "user", "content": "Hello"}]."#;
 const PART_FORM: &str = r#"A part is {"type": "text", "text": "…"} or {"type": "image_url", "image_url": {"url": "data:image/png;base64,…"}}. --file attaches a picture by its path."#;
+const CALL_FORM: &str = r#"A call is {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{\"x\": 1}"}}, and its result is {"role": "tool", "tool_call_id": "1", "content": "…"}."#;
 
 #[derive(Deserialize)]
 struct Entry {
     role: Role,
-    content: Value,
     #[serde(default)]
-    reasoning_content: String,
-    /// The keys that sconce does not read, such as `images` and `tool_calls`.
+    content: Value,
+    reasoning_content: Option<String>,
+    tool_calls: Option<Vec<Value>>,
+    #[serde(default)]
+    tool_call_id: Value,
+    /// The keys that sconce does not read, such as `images`.
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -60,7 +66,7 @@ pub fn read(path: &Path) -> Result<(Vec<Message>, Vec<Diagnostic>), Diagnostic> 
         serde_json::from_str(&text).map(|messages| Envelope { messages, others: Map::new() })
     };
     let Envelope { messages: entries, others } = parsed.map_err(|error| {
-        let message = format!("It is not a list of messages: {}.", cause(&text, &error));
+        let message = format!("It is not a list of messages: {}.", files::json_fault(&text, &error));
         Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, FORM)
     })?;
     let ignored = others.keys().filter(|key| !EXPORTED_KEYS.contains(&key.as_str())).take(NAMED);
@@ -69,13 +75,15 @@ pub fn read(path: &Path) -> Result<(Vec<Message>, Vec<Diagnostic>), Diagnostic> 
         Diagnostic::new(Code::SettingIgnored, path.display().to_string(), message, "Give settings as flags.")
     });
     let warning = unread_keys(&entries).map(|keys| {
-        let message = format!("The model does not see {keys}. Only role, content and reasoning_content are read.");
+        let message = format!("The model does not see {keys}. Only role, content, reasoning_content, tool_calls and tool_call_id are read.");
         let hint = "Put what the model must know into a message's content, as text or as image_url parts.";
         Diagnostic::new(Code::TextDropped, path.display().to_string(), message, hint)
     });
     let mut has_detail = false;
     let messages = (1..).zip(entries).map(|(number, entry)| entry.into_message(path, number, &mut has_detail));
-    let messages = messages.collect::<Result<_, _>>()?;
+    let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
+    pair_results(&mut messages)
+        .map_err(|message| Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, CALL_FORM))?;
     let detail = has_detail.then(|| {
         let (message, hint) =
             ("The \"detail\" of an image part is not read.", "--picture-detail sets it for all pictures.");
@@ -89,8 +97,23 @@ impl Entry {
     fn into_message(self, path: &Path, number: usize, has_detail: &mut bool) -> Result<Message, Diagnostic> {
         let invalid = |message, hint| Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, hint);
         let mut message = Message::new(self.role, "");
-        message.reasoning_content = self.reasoning_content;
+        message.reasoning_content = self.reasoning_content.unwrap_or_default();
+        message.tool_call_id = call_form::text_of(&self.tool_call_id);
+        if !message.tool_call_id.is_empty() && self.role != Role::Tool {
+            let problem = format!("Message {number} has a tool_call_id, and its role is {}, not tool.", self.role);
+            return Err(invalid(problem, CALL_FORM));
+        }
+        for (index, call) in (1..).zip(self.tool_calls.iter().flatten()) {
+            let call = match self.role {
+                Role::Assistant => call_form::read_call(call),
+                other => Err(format!("the role is {other}, not assistant")),
+            };
+            let refused =
+                |reason| invalid(format!("Call {index} of message {number} cannot be read: {reason}."), CALL_FORM);
+            message.tool_calls.push(call.map_err(refused)?);
+        }
         let parts = match self.content {
+            Value::Null if !message.tool_calls.is_empty() => return Ok(message),
             Value::String(text) => {
                 message.content = text;
                 return Ok(message);
@@ -135,27 +158,15 @@ fn bytes_beside_pictures(text: &str) -> usize {
     before + pieces.map(|piece| piece.find('"').map_or(0, |end| piece.len() - end)).sum::<usize>()
 }
 
-/// The parser's error, after its cause if that is a common one which the parser does not name.
-fn cause(text: &str, error: &serde_json::Error) -> String {
-    let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
-    let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
-    match rest.chars().next().filter(|_| error.is_syntax()) {
-        _ if text.trim().is_empty() => "it is empty".to_owned(),
-        Some('`') => format!("JSON takes no Markdown fence around it ({error})"),
-        Some('/' | '#') => format!("JSON has no comments ({error})"),
-        Some('\'' | '“' | '”') => format!("JSON needs straight double quotes ({error})"),
-        _ => error.to_string(),
-    }
-}
-
 /// Lists the keys that are not read, as `"images" of message 1, "name" of message 2 and of 3 more`. It leaves out empty
-/// keys, and `model`, in which an export names the author of a reply.
+/// keys, `model`, in which an export names the author of a reply, and a result's name of its tool, which its call gives.
 fn unread_keys(entries: &[Entry]) -> Option<String> {
     let is_empty = |value: &Value| value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty);
     // Each key maps to the first message that has it, and to how many messages do.
     let mut uses = BTreeMap::new();
     for (number, entry) in (1..).zip(entries) {
-        for (key, _) in entry.others.iter().filter(|(key, value)| *key != "model" && !is_empty(value)) {
+        let is_known = |key: &str| key == "model" || entry.role == Role::Tool && matches!(key, "name" | "tool_name");
+        for (key, _) in entry.others.iter().filter(|(key, value)| !is_known(key) && !is_empty(value)) {
             uses.entry(key).or_insert((number, 0)).1 += 1;
         }
     }

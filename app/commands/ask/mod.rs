@@ -1,37 +1,51 @@
 //! `sconce ask`.
 
+mod answer;
 mod attachments;
+mod calling;
 pub(super) mod messages;
+mod pairing;
 mod pictures;
 mod question;
+mod replying;
 mod thread;
 
-use sconce_protocol::{
-    Code, Diagnostic, Event, FinishReason, Limit, LoadReport, Message, Outcome, Request, Role, Usage, Vision,
-};
-use sconce_session::{Id, ReplyMetadata, ReplyRequest, Settings, Turn, first_turn_seen};
+use sconce_protocol::{Code, Diagnostic, LoadReport, Message, Outcome, Request, Role, Tool, Vision};
+use sconce_session::{ReplyMetadata, ReplyRequest, Settings, Turn};
 use serde_json::json;
 
+use self::answer::Answer;
+use self::calling::AllowedTools;
+use self::replying::Replying;
 use self::thread::Thread;
 use super::runner::Runner;
 use super::{CommandError, usage};
 use crate::cli::Ask;
 use crate::config::Config;
-use crate::history;
+use crate::history::{self, NotSaved};
 use crate::models::{self, Catalogue, Model};
-use crate::worker::RequestHandle;
 
 pub async fn run(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(), CommandError> {
+    let mut tools = AllowedTools::default();
+    let result = ask(runner, arguments, &mut tools).await;
+    tools.close().await;
+    result
+}
+
+async fn ask(runner: &mut Runner<'_>, arguments: &Ask, tools: &mut AllowedTools) -> Result<(), CommandError> {
     if !arguments.dry_run {
-        runner.console.record(Answer::default().json());
+        runner.console.record(Answer::new(runner, ReplyMetadata::default()).json(!arguments.allowed_tools.is_empty()));
     }
     let flags = arguments.settings();
     flags.check().map_err(|problem| usage(format!("--{problem}.")))?;
     let (config, mistakes) = Config::load();
     mistakes.into_iter().for_each(|mistake| runner.console.report(mistake));
+    // The schema's file may be standard input, which the question would otherwise take.
+    let schema = thread::read_schema(runner, arguments).await?;
     let (earlier, mut question) = question::gather(runner, arguments).await?;
     // In a pipeline of two `ask`s, the first has saved its exchange only once the input has ended.
     let mut thread = Thread::open(runner, arguments, &config)?;
+    thread.choose_schema(runner, schema);
     let model = match &arguments.model {
         Some(text) => runner.catalogue.resolve(text)?,
         None => thread.last_model(&runner.catalogue).unwrap_or_else(|| default_model(&runner.catalogue))?,
@@ -44,14 +58,23 @@ pub async fn run(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(), Command
     let follow_up = question.as_ref().and_then(|question| thread.follow_up(question, &settings));
     let mut request =
         follow_up.unwrap_or_else(|| first_request(earlier, question.as_ref(), thread.chosen_system(), &settings));
+    request.options.schema = thread.schema().map(|schema| schema.json.clone());
+    tools.start(runner, &arguments.allowed_tools).await?;
     let files = question.as_mut().map_or(&mut [][..], |question| &mut question.attachments);
 
     if arguments.dry_run {
         pictures::report(runner, &earlier_pictures, files);
         attachments::report(runner, files);
-        return dry_run(runner, &model, request, has_new_picture).await;
+        return dry_run(runner, &model, request, &tools.offered, has_new_picture).await;
     }
     let report = runner.load(&model, &flags.or(thread.own_settings()), arguments.load.kernels()).await?;
+    if !tools.offered.is_empty() && !report.tools {
+        return Err(takes_no_tools(&model).into());
+    }
+    if flags.max_rounds.is_some() && tools.offered.is_empty() {
+        let (message, hint) = ("No tool is allowed, so there are no rounds.", "Name a tool with --allow-tool.");
+        runner.console.report(Diagnostic::new(Code::SettingIgnored, "max-rounds", message, hint));
+    }
     ineffective_flags(&flags, &defaults, &report).into_iter().for_each(|warning| runner.console.report(warning));
     pictures::fit(runner, &model, &report.vision, &mut request, has_new_picture).await?;
     if !matches!(report.vision, Vision::Ready { .. }) {
@@ -64,27 +87,25 @@ pub async fn run(runner: &mut Runner<'_>, arguments: &Ask) -> Result<(), Command
     attachments::report(runner, files);
     attachments::require_room(files, &report)?;
 
-    let turns = std::mem::take(&mut request.turns);
-    let earlier_diagnostics = runner.console.diagnostics().len();
-    let handle = runner.worker.send(request.into());
-    let mut answer = Answer::default();
-    let result = answer.follow(runner, &handle).await;
-    runner.console.record(answer.json());
-    if let Some(limit) = answer.usage.cut_by {
-        runner.console.record(json!({"cut_by": limit}));
+    let schema = thread.schema().map(|schema| schema.name.clone());
+    let mut answer =
+        Answer::new(runner, ReplyMetadata { model: model.name.clone(), schema, ..ReplyMetadata::default() });
+    let is_saved = arguments.messages.is_none() && !arguments.no_save && (arguments.save || config.save_ask);
+    if let Some(question) = question.filter(|_| is_saved) {
+        thread.keep(question);
     }
+    let replying = Replying { answer: &mut answer, thread: &mut thread, tools, report: &report };
+    let result = replying.run(runner, &request, &settings).await;
+    runner.console.record(answer.json(!tools.offered.is_empty()));
     if arguments.timings {
         answer.report_timings(runner);
     }
-    let is_saved = arguments.messages.is_none() && !arguments.no_save && (arguments.save || config.save_ask);
-    if let Some(question) = question.filter(|_| is_saved && (result.is_ok() || !answer.content.is_empty())) {
-        let mut metadata = answer.metadata(&model, &result, &turns);
-        metadata.diagnostics = runner.console.diagnostics()[earlier_diagnostics..].to_vec();
-        match thread.save(question, answer.into_message(), metadata) {
+    if result.is_ok() || answer.has_begun() {
+        match thread.save(answer.to_turn(runner, Some(&result))) {
             // Without the flag, a run with a seed prints the same JSON each time.
-            Ok(id) if arguments.save => runner.console.record(json!({"conversation": id})),
+            Ok(Some(id)) if arguments.save => runner.console.record(json!({"conversation": id})),
             Ok(_) => {}
-            Err(reason) => {
+            Err(NotSaved { reason, .. }) => {
                 runner.console.tell(&format!("The exchange is not saved. {reason} --no-save asks without saving."));
                 runner.console.record(json!({"not_saved": reason}));
             }
@@ -113,6 +134,7 @@ async fn dry_run(
     runner: &mut Runner<'_>,
     model: &Model,
     mut request: ReplyRequest,
+    tools: &[Tool],
     has_new_picture: bool,
 ) -> Result<(), CommandError> {
     request.options.renderer = model.modelfile.renderer.clone();
@@ -120,10 +142,15 @@ async fn dry_run(
     model.modelfile.notices.iter().for_each(|notice| runner.console.report(notice.clone()));
     request.options.projector = model.projector().path;
     // If the headers cannot be read, the request for the prompt says why.
-    if request.has_pictures()
-        && let Some(vision) = models::vision_of(&path, model.projector())
-    {
-        pictures::fit(runner, model, &vision, &mut request, has_new_picture).await?;
+    let report =
+        (request.has_pictures() || request.has_rounds()).then(|| models::report_of(&path, model.projector())).flatten();
+    if let Some(report) = report.as_ref().filter(|_| request.has_pictures()) {
+        pictures::fit(runner, model, &report.vision, &mut request, has_new_picture).await?;
+    }
+    // The request for the prompt refuses tools that the template cannot take.
+    let takes_tools = !tools.is_empty() || report.is_none_or(|report| report.tools);
+    if let Some(warning) = request.offer_tools(tools.to_vec(), takes_tools) {
+        runner.console.report(warning);
     }
     let handle = runner.worker.send(Request::Prompt { path, messages: request.messages, options: request.options });
     match runner.outcome(&handle).await? {
@@ -135,90 +162,10 @@ async fn dry_run(
     }
 }
 
-#[derive(Default)]
-struct Answer {
-    content: String,
-    reasoning: String,
-    /// The finish reason. It stays unset if the reply was cancelled or has failed.
-    finish_reason: Option<FinishReason>,
-    usage: Usage,
-}
-
-impl Answer {
-    async fn follow(&mut self, runner: &mut Runner<'_>, handle: &RequestHandle) -> Result<(), CommandError> {
-        let reason = loop {
-            match runner.next(handle).await? {
-                Event::Reasoning(text) => {
-                    runner.console.aside(&text);
-                    self.reasoning += &text;
-                }
-                Event::Text(text) => {
-                    self.content += &text;
-                    runner.console.print(&text)?;
-                }
-                Event::Finished(Outcome::Replied { finish_reason, usage }) => {
-                    self.usage = usage;
-                    break finish_reason;
-                }
-                Event::Finished(other) => return Err(other.into()),
-                Event::Progress(_) | Event::Diagnostic(_) | Event::Call(_) | Event::Token(_) | Event::Unread(_) => {}
-            }
-        };
-        match reason {
-            // The user asked for max-tokens, so it gets no warning. A warning has already named any other limit.
-            FinishReason::Length if self.usage.cut_by == Some(Limit::MaxTokens) => runner.console.tell(&format!(
-                "The reply was cut after token {} by max-tokens. A higher --max-tokens gives more of it.",
-                self.usage.completion_tokens
-            )),
-            FinishReason::Stop | FinishReason::ToolCalls | FinishReason::Length => {}
-            FinishReason::Cancelled => return Err(CommandError::Interrupted),
-            FinishReason::Error => return Err(CommandError::Failed),
-        }
-        self.finish_reason = Some(reason);
-        Ok(())
-    }
-
-    /// What the history keeps about the reply. `turns` has the turn behind each message of the request.
-    fn metadata(&self, model: &Model, result: &Result<(), CommandError>, turns: &[Option<Id>]) -> ReplyMetadata {
-        let was_stopped = matches!(result, Err(CommandError::Interrupted | CommandError::PipeClosed));
-        let unfinished = if was_stopped { FinishReason::Cancelled } else { FinishReason::Error };
-        ReplyMetadata {
-            model: model.name.clone(),
-            finish_reason: Some(self.finish_reason.unwrap_or(unfinished)),
-            usage: self.usage.clone(),
-            first_seen: first_turn_seen(turns, &self.usage),
-            ..ReplyMetadata::default()
-        }
-    }
-
-    fn into_message(self) -> Message {
-        let mut message = Message::new(Role::Assistant, self.content);
-        message.reasoning_content = self.reasoning;
-        message
-    }
-
-    fn report_timings(&self, runner: &mut Runner<'_>) {
-        let Usage { prompt_tokens, completion_tokens, drafted_tokens, accepted_tokens, .. } = self.usage;
-        let [prompt_ms, generation_ms] = [self.usage.prompt_time, self.usage.generation_time].map(|it| it.as_millis());
-        runner.console.record(json!({"timings": {
-            "prompt_ms": prompt_ms, "generation_ms": generation_ms,
-            "drafted_tokens": drafted_tokens, "accepted_tokens": accepted_tokens,
-        }}));
-        runner.console.tell(&format!(
-            "Read {prompt_tokens} tokens in {prompt_ms} ms, and wrote {completion_tokens} in {generation_ms} ms. \
-             Of {drafted_tokens} guessed ahead, {accepted_tokens} were right."
-        ));
-    }
-
-    fn json(&self) -> serde_json::Value {
-        let Usage { prompt_tokens, completion_tokens, .. } = self.usage;
-        json!({
-            "content": self.content,
-            "reasoning_content": self.reasoning,
-            "finish_reason": self.finish_reason.unwrap_or(FinishReason::Error),
-            "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens},
-        })
-    }
+fn takes_no_tools(model: &Model) -> Diagnostic {
+    let message = "This model cannot use tools: its chat template has no place for them, or its server says so.";
+    let hint = "Choose a model that takes tools, as `sconce inspect MODEL` shows, or leave --allow-tool out.";
+    Diagnostic::new(Code::ToolsUnsupported, model.label(), message, hint)
 }
 
 /// Warns of flags that the model or its defaults leave without effect.

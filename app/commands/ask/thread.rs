@@ -1,20 +1,25 @@
 //! The conversation that `ask` begins or follows up, and adds its exchange to.
 
-use sconce_protocol::{Code, Diagnostic, Message};
-use sconce_session::{Conversation, Header, MESSAGE_LIMIT, ReplyMetadata, ReplyRequest, Settings, Turn, format};
+use std::path::Path;
+
+use sconce_protocol::{Code, Diagnostic};
+use sconce_session::{Conversation, Header, MESSAGE_LIMIT, ReplyRequest, Schema, Settings, Turn, format};
 use serde_json::json;
 
 use crate::cli::Ask;
+use crate::commands::CommandError;
 use crate::commands::runner::Runner;
 use crate::config::Config;
-use crate::history::{self, Archive, Change, code};
+use crate::history::{self, Archive, Change, NotSaved, code};
 use crate::models::{Catalogue, Model, adapter_for};
-use crate::personas;
+use crate::{personas, schema};
 
 pub struct Thread {
     conversation: Conversation,
     /// The header as the history has it. A new conversation has none.
     stored: Option<Header>,
+    /// The user's turn, if the exchange is to be saved.
+    question: Option<Turn>,
 }
 
 impl Thread {
@@ -26,12 +31,12 @@ impl Thread {
                 let Header { id, title, .. } = &saved.header;
                 runner.console.record(json!({"conversation": code::whole(*id)}));
                 runner.console.tell(&format!("Following up “{title}” ({})", code::short(*id)));
-                Self { stored: Some(saved.header.clone()), conversation: saved.into() }
+                Self { stored: Some(saved.header.clone()), conversation: saved.into(), question: None }
             }
             None => {
                 let started_at = jiff::Timestamp::now().as_second();
                 let header = Header { id: history::random_id(), started_at, ..Header::default() };
-                Self { conversation: Conversation::new(header), stored: None }
+                Self { conversation: Conversation::new(header), stored: None, question: None }
             }
         };
         let header = &mut thread.conversation.header;
@@ -123,26 +128,69 @@ impl Thread {
         Some(ReplyRequest::for_unsent_turn_with(&self.conversation, &question, settings))
     }
 
-    /// Adds the exchange to the history, and returns the conversation's id. The error is whole sentences.
-    pub fn save(self, mut question: Turn, reply: Message, metadata: ReplyMetadata) -> Result<String, String> {
-        if question.to_message().content.len() > MESSAGE_LIMIT {
-            return Err(format!("The history takes no message over {}.", format::bytes(MESSAGE_LIMIT as u64)));
+    /// Applies what `--schema` has given, if anything. Otherwise the conversation keeps its schema.
+    pub fn choose_schema(&mut self, runner: &mut Runner<'_>, given: Option<Option<Schema>>) {
+        match (given, &mut self.conversation.header.schema) {
+            (Some(given), own) => *own = given,
+            (None, Some(Schema { name, .. })) => {
+                runner.console.tell(&format!("The conversation's schema is {name}. `--schema off` asks without it."));
+            }
+            (None, None) => {}
         }
-        let mut header = self.conversation.header;
+    }
+
+    pub fn schema(&self) -> Option<&Schema> {
+        self.conversation.header.schema.as_ref()
+    }
+
+    /// Has [`Self::save`] keep the exchange that `question` begins. Without this, it saves nothing.
+    pub fn keep(&mut self, mut question: Turn) {
+        let header = &mut self.conversation.header;
         question.parent = header.head;
         if header.title.is_empty() {
             let first_file = question.attachments.first().map(|file| file.group.clone().unwrap_or(file.label()));
             let text = Some(&question.message.content).filter(|text| !text.is_empty()).or(first_file.as_ref());
             header.title = format::title(text.map_or("", String::as_str));
         }
-        let reply = Turn { reply: Some(metadata), ..Turn::new(question.id + 1, Some(question.id), reply) };
-        header.head = Some(reply.id);
+        header.head = Some(question.id + 1);
+        self.question = Some(question);
+    }
+
+    /// Whether the history or its journal holds an earlier state of the reply.
+    pub fn has_stored_reply(&self) -> bool {
+        self.stored
+            .as_ref()
+            .is_some_and(|stored| self.question.is_some() && stored.head == self.conversation.header.head)
+    }
+
+    /// Saves the exchange with its reply as it stands, and returns the conversation's id if the exchange is kept.
+    pub fn save(&mut self, reply: Turn) -> Result<Option<String>, NotSaved> {
+        let (Some(question), header) = (&self.question, &self.conversation.header) else { return Ok(None) };
         let change = |before, turn| Change::Save {
             before: Box::new(before),
             header: Box::new(header.clone()),
             turn: Some(Box::new(turn)),
         };
-        Archive::open().save(vec![change(self.stored.unwrap_or_default(), question), change(header.clone(), reply)])?;
-        Ok(code::whole(header.id))
+        let mut changes = Vec::new();
+        if !self.has_stored_reply() {
+            if question.to_message().content.len() > MESSAGE_LIMIT {
+                let reason = format!("The history takes no message over {}.", format::bytes(MESSAGE_LIMIT as u64));
+                return Err(NotSaved { reason, is_in_journal: false });
+            }
+            changes.push(change(self.stored.clone().unwrap_or_default(), question.clone()));
+        }
+        changes.push(change(header.clone(), Turn { id: question.id + 1, parent: Some(question.id), ..reply }));
+        let saved = Archive::open().save(changes);
+        if saved.as_ref().err().is_none_or(|failure| failure.is_in_journal) {
+            self.stored = Some(header.clone());
+        }
+        saved.map(|()| Some(code::whole(header.id)))
     }
+}
+
+/// Reads the file that `--schema` names. The inner value is `None` for `off`.
+pub async fn read_schema(runner: &mut Runner<'_>, arguments: &Ask) -> Result<Option<Option<Schema>>, CommandError> {
+    let Some(path) = arguments.schema.clone() else { return Ok(None) };
+    let read = move || (path != Path::new(schema::OFF)).then(|| schema::read(&path)).transpose();
+    runner.read("Waiting for the end of the file that --schema names.".into(), read).await.map(Some)
 }

@@ -50,19 +50,21 @@ impl Sampler {
     /// As [`Self::next_request`], with a view of the requests that will follow.
     pub fn next_requests(&mut self) -> Requests<'_> {
         let next = draw(self.rules, &mut self.random, self.window.uses());
-        Requests { next, random: self.random.clone() }
+        Requests { next, expected: &[], random: self.random.clone() }
     }
 }
 
 /// The request for the next token, and the random numbers of the tokens after it.
 pub struct Requests<'a> {
     pub next: SampleRequest<'a>,
+    /// The tokens, from the next one on, of text that a grammar leaves no choice about. They make a draft.
+    pub expected: &'a [u32],
     random: fastrand::Rng,
 }
 
 impl<'a> Requests<'a> {
     /// The request for the token that comes `distance` tokens after the next one. Its penalties do not count the tokens
-    /// in between, so it serves only to guess.
+    /// in between, and it has no mask, so it serves only to guess.
     pub fn ahead(&self, distance: usize) -> SampleRequest<'a> {
         let mut random = self.random.clone();
         let mut request = self.next;
@@ -75,7 +77,7 @@ impl<'a> Requests<'a> {
 
 fn draw<'a>(rules: SamplingParams, random: &mut fastrand::Rng, seen: &'a [TokenCounts]) -> SampleRequest<'a> {
     let exclude_top = random.f32() < rules.xtc_probability;
-    SampleRequest { rules, exclude_top, point: random.f64(), seen, forced: None, wants_logprobs: false }
+    SampleRequest { rules, exclude_top, point: random.f64(), seen, allowed: None, forced: None, wants_logprobs: false }
 }
 
 #[cfg(test)]

@@ -55,12 +55,16 @@ impl SampleRequest<'_> {
         candidates
     }
 
+    /// The logits after the penalties and the mask, or `None` if there are neither.
     pub(super) fn penalized(&self, logits: &[f32]) -> Option<Vec<f32>> {
-        let mut logits = (!self.seen.is_empty()).then(|| logits.to_vec())?;
+        let mut logits = (!self.seen.is_empty() || self.allowed.is_some()).then(|| logits.to_vec())?;
         for used in self.seen {
             if let Some(logit) = logits.get_mut(used.token as usize) {
                 *logit = self.rules.penalize(*logit, used);
             }
+        }
+        if let Some(allowed) = self.allowed {
+            allowed.apply(&mut logits);
         }
         Some(logits)
     }

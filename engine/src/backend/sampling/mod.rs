@@ -1,13 +1,16 @@
-//! Sampling the next token: penalties, temperature, top-k, top-p and min-p as in transformers, then XTC.
+//! Sampling the next token: a grammar's mask, then penalties, temperature, top-k, top-p and min-p as in transformers,
+//! then XTC.
 
 mod host;
 mod logits;
+mod mask;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
 pub use logits::{Scored, count_not_finite, log_sum_exp, top};
+pub use mask::TokenMask;
 use sconce_protocol::Sampling;
 
 /// How many of the likeliest tokens [`Logprobs`] lists.
@@ -83,6 +86,8 @@ pub struct SampleRequest<'a> {
     pub point: f64,
     /// The tokens that may be penalized, each once. Within a reply a token keeps its place, and new ones come last.
     pub seen: &'a [TokenCounts],
+    /// The only tokens that may be sampled, if a grammar limits them.
+    pub allowed: Option<&'a TokenMask>,
     /// A token that is output whatever the logits are.
     pub forced: Option<u32>,
     pub wants_logprobs: bool,
@@ -103,7 +108,7 @@ pub struct Choice {
     pub host_time: Duration,
 }
 
-/// The model's probabilities, before penalties, temperature and truncation.
+/// The model's probabilities, before any mask, penalties, temperature and truncation.
 #[derive(Clone, Debug)]
 pub struct Logprobs {
     /// The logit of the chosen token.

@@ -15,6 +15,7 @@ fn request<'a>(sampling: &Sampling, seen: &'a [TokenCounts]) -> SampleRequest<'a
         exclude_top,
         point: 0.7,
         seen,
+        allowed: None,
         forced: None,
         wants_logprobs: false,
     }
@@ -117,6 +118,28 @@ fn a_suppressed_token_is_never_a_candidate() {
         let settings = sampling(|s| (s.temperature, s.top_k) = (Some(temperature), Some(top_k)));
         let candidates = request(&settings, &seen).candidates(&[0.0, 80.0, 1.0]);
         assert!(candidates.iter().all(|it| it.id != 1), "{candidates:?}");
+    }
+}
+
+/// A mask that came after top-k or top-p would often leave nothing, and otherwise too little.
+#[test]
+fn a_mask_gives_the_distribution_of_a_vocabulary_without_the_other_tokens() {
+    let random = &mut fastrand::Rng::with_seed(6);
+    for _ in 0..300 {
+        let (logits, share) = (random_logits(random, 200), [0.02, 0.5, 0.99][random.usize(..3)]);
+        let last = random.u32(100..200);
+        let kept: Vec<u32> = (0..=last).filter(|&id| id == last || random.f32() < share).collect();
+        let settings = sampling(|s| {
+            (s.temperature, s.top_k) = (random.choice([0.0, 0.7, 100.0]), random.choice([0, 1, 5, 50]));
+            (s.top_p, s.min_p) = (random.choice([0.5, 1.0]), random.choice([0.0, 0.1]));
+            (s.xtc_probability, s.xtc_threshold) = (random.choice([0.0, 1.0]), random.choice([0.0, 0.1]));
+        });
+        let mask: TokenMask = kept.iter().copied().collect();
+        let masked = SampleRequest { allowed: Some(&mask), ..request(&settings, &[]) }.candidates(&logits);
+        assert!(masked.iter().all(|candidate| kept.contains(&candidate.id)), "{settings:?}");
+        let share_of = |&id: &u32| masked.iter().find(|it| it.id == id).map_or(0.0, |it| f64::from(it.score));
+        let alone: Vec<f32> = kept.iter().map(|&id| logits[id as usize]).collect();
+        assert_close(&normalized(kept.iter().map(share_of)), &distribution(&settings, &alone));
     }
 }
 

@@ -25,6 +25,9 @@ use crate::backend::sampling::{Choice, SampleRequest, Sampled};
 use crate::job::{Abort, Job};
 use crate::model::{Segment, Sequence, WIDEST_DRAFT_STEP};
 
+/// How often the model is assumed to split text that a grammar forces into the tokens that were expected.
+const FORCED_CONFIDENCE: f64 = 0.95;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Speculation {
     Off,
@@ -167,6 +170,12 @@ impl<'a> Speculator<'a> {
         requests: &Requests<'_>,
     ) -> Result<Vec<Guess>, Abort> {
         let mut copied = ask(&mut self.lookup, sequence, job, next, requests, |guesses| guesses.len() < room)?;
+        let expected = &requests.expected[..requests.expected.len().min(room)];
+        if !copied.iter().map(|guess| &guess.token).take(expected.len()).eq(expected) {
+            copied.clear();
+        }
+        let forced = expected.iter().map(|&token| Guess { token, confidence: FORCED_CONFIDENCE });
+        copied.splice(..expected.len().min(copied.len()), forced);
         copied.truncate(self.policy.weigh_lookup(&copied));
         let may_guess = copied.is_empty() && room > 0 && requests.next.forced.is_none();
         let budget = self.policy.reading_budget().filter(|_| may_guess);
@@ -255,6 +264,7 @@ fn ask(
     while wants_more(&guesses) {
         let request = SampleRequest { wants_logprobs: true, ..requests.ahead(guesses.len()) };
         match drafter.guess(target, &Draft { next, guesses: &guesses, request }, job)? {
+            Some(guess) if request.allowed.is_some_and(|allowed| !allowed.allows(guess.token)) => break,
             // A drafter's embedding table may be padded further than the target's.
             Some(guess) if (guess.token as usize) < target.network().spec.vocabulary => guesses.push(guess),
             _ => break,

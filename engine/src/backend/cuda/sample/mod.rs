@@ -12,7 +12,7 @@ use super::pointer::{Element, In, Out};
 use super::program::{Kernel, source};
 use super::{Cuda, Grid, Rows};
 use crate::backend::Result;
-use crate::backend::sampling::{self, Choice, Logprobs, Sampled, SamplingParams, Scored};
+use crate::backend::sampling::{self, Choice, Logprobs, Sampled, SamplingParams, Scored, TokenMask};
 use crate::backend::shaders::Driver;
 use crate::backend::shaders::abi::{Field, arguments};
 
@@ -74,6 +74,8 @@ arguments! {
         request: In<SampleRequest>,
         /// A mark for each token, or null if none is penalized.
         marks: Out<u32>,
+        /// A bit for each token that a grammar allows, or null if all are allowed.
+        allowed: In<u32>,
         slices: Out<u8>,
         /// The highest logit and the highest penalized score of each group, as sortable keys.
         best_logits: Out<u32>,
@@ -153,6 +155,8 @@ impl Cuda {
         let has_marks = request.rules.has_penalties() || !request.seen.is_empty();
         let (seen, changes) = has_marks.then(|| self.marks_for(request.seen, vocabulary)).transpose()?.unzip();
         let input = self.input(&SampleRequest::new(request, row, changes.unwrap_or_default(), vocabulary).words()?)?;
+        let words = |mask: &TokenMask| (0..vocabulary.div_ceil(32)).map(|index| mask.word(index)).collect::<Vec<_>>();
+        let allowed = request.allowed.map(|mask| self.input(&words(mask))).transpose()?;
 
         let (count, scratch) = (vocabulary.div_ceil(SLICE), |bytes| self.portable.scratch(bytes));
         let (slices, answer) = (scratch(count * SLICE_BYTES)?, scratch(4 * ANSWER_WORDS)?);
@@ -166,6 +170,7 @@ impl Cuda {
             vocabulary,
             request: (&input).into(),
             marks: seen.as_ref().map(|seen| &seen.table).into(),
+            allowed: allowed.as_ref().into(),
             slices: (&slices).into(),
             best_logits: (&best_logits).into(),
             best_scores: (&best_scores).into(),
@@ -179,9 +184,9 @@ impl Cuda {
             let blocks = [if place + 1 < kernels.len() { count } else { 2 }, 1, 1];
             self.launch(kernel.program(), Grid { blocks, threads: THREADS, shared_bytes: 0 }, &sample)?;
         }
-        // The input buffer is released before the wait, so that the next token reuses it and the launches stay one
+        // The input buffers are released before the wait, so that the next token reuses them and the launches stay one
         // graph.
-        drop(input);
+        drop((input, allowed));
         self.portable.wait()?;
         let mut words = [0; ANSWER_WORDS];
         self.stream().read(&answer.buffer, 0, bytemuck::cast_slice_mut(&mut words))?;

@@ -5,7 +5,7 @@ use sconce_protocol::Sampling;
 
 use super::SLICE;
 use crate::backend::cuda::check::Checker;
-use crate::backend::sampling::{Logprobs, SampleRequest, Sampled, SamplingParams, TokenCounts, count_not_finite};
+use crate::backend::sampling::{Logprobs, SampleRequest, Sampled, SamplingParams, TokenCounts, TokenMask, count_not_finite};
 use crate::backend::{Backend, Error, Result};
 
 const VOCABULARY: usize = SLICE + 1001;
@@ -17,6 +17,7 @@ pub fn run(checker: &Checker) -> Result<()> {
     let logits: Vec<_> = (0..VOCABULARY).map(|_| 12.0 * random.f32() - 4.0).collect();
     let used = |token| TokenCounts { token, in_window: token % 4, in_reply: token % 4 / 2, suppressed: token % 7 == 0 };
     let seen: Vec<_> = (0..VOCABULARY as u32).step_by(3).map(used).collect();
+    let allowed: TokenMask = (0..VOCABULARY as u32).filter(|token| token % 5 != 1).collect();
     let penalized = SamplingParams {
         repeat_penalty: 1.1,
         presence_penalty: 0.3,
@@ -32,7 +33,7 @@ pub fn run(checker: &Checker) -> Result<()> {
     ] {
         let exclude_top = rules.xtc_probability > 0.0;
         let request =
-            SampleRequest { rules, exclude_top, point: 0.83, seen: &seen, forced: None, wants_logprobs: true };
+            SampleRequest { rules, exclude_top, point: 0.83, seen: &seen, allowed: Some(&allowed), forced: None, wants_logprobs: true };
         // Tokens are not compared as numbers, so the probe gives its own verdict.
         checker.check_together(&format!("sampling with {what}"), 0.0, &[], &|| {
             let sampled = checker.backend.sample(&checker.backend.upload(&logits, VOCABULARY)?, 0, &request)?;

@@ -6,7 +6,7 @@ use crate::backend::check::Workload;
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::sample::probe::require_as_on_the_host;
 use crate::backend::cuda::sample::{FEW, GROUP, SLICE, THREADS};
-use crate::backend::sampling::{SampleRequest, Sampled, SamplingParams, TokenCounts};
+use crate::backend::sampling::{SampleRequest, Sampled, SamplingParams, TokenCounts, TokenMask};
 use crate::backend::{Backend, GpuBackend};
 
 fn rules(top_k: u64, top_p: f32) -> SamplingParams {
@@ -19,7 +19,7 @@ fn paths() -> [SamplingParams; 3] {
 }
 
 fn request(rules: SamplingParams, point: f64, seen: &[TokenCounts]) -> SampleRequest<'_> {
-    SampleRequest { rules, exclude_top: rules.xtc_probability == 1.0, point, seen, forced: None, wants_logprobs: false }
+    SampleRequest { rules, exclude_top: rules.xtc_probability == 1.0, point, seen, allowed: None, forced: None, wants_logprobs: false }
 }
 
 fn pick<T: Copy>(random: &mut Rng, values: &[T]) -> T {
@@ -86,6 +86,47 @@ fn random_rules_give_the_hosts_token() {
         exact += usize::from(token(&cuda, &logits, &request) == request.sample(&logits).token);
     }
     assert!(exact + 2 >= CASES, "only {exact} needed no allowance for rounding");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
+fn a_mask_comes_before_every_other_stage_and_lasts_for_one_token() {
+    let cuda = unchecked();
+    let (random, count) = (&mut Rng::with_seed(7), SLICE + 77);
+    let logits = logits(random, count, 4.0);
+    let others = [rules(1, 1.0), rules(FEW as u64 + 1, 1.0), rules(0, 1.0)];
+    for rules in paths().into_iter().chain(others) {
+        let (rules, mut seen) = (SamplingParams { repeat_penalty: 1.5, ..rules }, Vec::new());
+        // The masks allow one token, a few, half and nearly all, and may end before the vocabulary does.
+        for share in [0.0, 0.001, 0.5, 0.99] {
+            let last = pick(random, &[count as u32 - 1, 1000]);
+            let mask: TokenMask = (0..=last).filter(|&id| id == last || random.f32() < share).collect();
+            let unmasked = SampleRequest { wants_logprobs: random.bool(), ..request(rules, random.f64(), &seen) };
+            let chosen = token(&cuda, &logits, &SampleRequest { allowed: Some(&mask), ..unmasked });
+            assert!(mask.allows(chosen), "{chosen} by {rules:?}");
+            // The next mask may forbid this token in the step that enters its mark.
+            let chosen = token(&cuda, &logits, &unmasked);
+            if seen.iter().all(|used: &TokenCounts| used.token != chosen) {
+                seen.extend(TokenCounts::in_prompt([chosen]));
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
+fn masked_draws_share_one_graph_and_send_back_no_logits() {
+    let cuda = unchecked();
+    let rows = cuda.upload(&logits(&mut Rng::with_seed(8), 300, 4.0), 300).unwrap();
+    let before = cuda.counts();
+    for only in [3, 31, 32, 150, 298, 299] {
+        let mask = TokenMask::from_iter([only]);
+        let request = SampleRequest { allowed: Some(&mask), ..request(rules(0, 0.9), 0.5, &[]) };
+        let sampled = cuda.sample(&rows, 0, &request).unwrap().unwrap();
+        assert!(matches!(&sampled, Sampled::Token(choice) if choice.token == only), "{sampled:?}");
+    }
+    assert!(cuda.counts().graph_launches - before.graph_launches >= 4);
+    assert!(cuda.counts().read_bytes - before.read_bytes < 4 * 300);
 }
 
 #[test]

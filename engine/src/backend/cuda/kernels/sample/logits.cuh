@@ -1,4 +1,4 @@
-// What the sampler's kernels share. A token's score is its logit after the penalties.
+// What the sampler's kernels share. A token's score is its logit after the mask and the penalties.
 // Its exponent is (score - highest score) / temperature, and its weight is e to that, in fixed point.
 
 constexpr uint PER_THREAD = SLICE / THREADS;
@@ -108,8 +108,13 @@ struct Logits {
         return args.marks ? args.marks[id] : 0;
     }
 
+    // The flag that a token gets on top of its mark if a grammar does not allow it.
+    uint masked(uint id) const {
+        return args.allowed && !(args.allowed[id / 32] >> id % 32 & 1) ? SUPPRESSED : 0;
+    }
+
     Rank rank(uint id) const {
-        return rank_of(key_of(penalized(logit(id), mark(id))), id);
+        return rank_of(key_of(penalized(logit(id), mark(id) | masked(id))), id);
     }
 
     float exponent(float score) const {

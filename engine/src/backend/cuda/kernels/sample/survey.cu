@@ -6,12 +6,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample_survey(const Sample
     uint group = (blockIdx.x * THREADS + threadIdx.x) / TEAM, lane = threadIdx.x % TEAM;
 
     float logits[PER_THREAD];
-    uint marks[PER_THREAD];
+    uint marks[PER_THREAD], masked[PER_THREAD];
 #pragma unroll
     for (uint i = 0; i < PER_THREAD; i++) {
         uint id = group * GROUP + i * TEAM + lane;
         logits[i] = id < args.vocabulary ? row.logit(id) : -INFINITY;
         marks[i] = id < args.vocabulary ? row.mark(id) : 0;
+        masked[i] = id < args.vocabulary ? row.masked(id) : 0;
     }
     Extent extent = Extent::empty();
 #pragma unroll
@@ -25,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample_survey(const Sample
                     args.marks[id] = marks[i];
                 }
             }
-            uint score = key_of(row.penalized(logits[i], marks[i]));
+            uint score = key_of(row.penalized(logits[i], marks[i] | masked[i]));
             extent = extent.with({!(fabsf(logits[i]) <= FLT_MAX), key_of(logits[i]), score, score});
         }
     }

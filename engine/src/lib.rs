@@ -42,6 +42,7 @@ mod weights;
 
 #[doc(hidden)]
 pub use checkpoint::names;
+pub use generate::{SCHEMA_BYTES, check_schema};
 pub use job::Control;
 pub use load::gpu_memory_free;
 pub use requests::Engine;

@@ -83,12 +83,15 @@ pub enum Code {
     ProcessorMissing,
     ReplyCut,
     ReplyRepeats,
+    SchemaUnmet,
+    SchemaUnsupported,
     TemplateFailed,
     TemplateMissing,
     TextDropped,
     TokenizerGuessed,
     TokenizerMissing,
     TokenizerUnusable,
+    ToolSchemaLoose,
     ToolsUnsupported,
     VisionUnavailable,
 
@@ -145,12 +148,14 @@ impl Code {
             | Self::QuantSubstituted
             | Self::ReplyCut
             | Self::ReplyRepeats
+            | Self::SchemaUnmet
             | Self::SettingIgnored
             | Self::SettingsInvalid
             | Self::TemplateMissing
             | Self::TensorUnused
             | Self::TextDropped
             | Self::TokenizerGuessed
+            | Self::ToolSchemaLoose
             | Self::UpdateSkipped => Severity::Warning,
             _ => Severity::Error,
         }

@@ -1,5 +1,6 @@
 //! Generates replies: the context window, prefix reuse, sampling and speculation.
 
+mod constraint;
 pub mod logits;
 mod penalties;
 mod pictures;
@@ -9,6 +10,7 @@ pub mod sampler;
 mod speculation;
 pub mod window;
 
+pub use constraint::{SCHEMA_BYTES, TokenTrie, check_schema};
 pub use pictures::{PictureEncoder, PromptPictures};
 pub use reply::{LoopGuard, Model, reply};
 pub use speculation::Drafters;

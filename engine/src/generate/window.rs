@@ -2,6 +2,7 @@
 
 use sconce_protocol::{Code, Diagnostic, HintPhrase, Message, PictureDetail, ReplyOptions, Role, Tool};
 
+use super::constraint::schema_instruction;
 use crate::job::{Abort, Job, invalid};
 use crate::model::Network;
 use crate::text::{ChatFormat, Omission, Prompt, Rendered, TemplateOptions, check_calls, check_pictures, check_tools};
@@ -21,6 +22,8 @@ pub struct Conversation<'a> {
     /// The unfinished reply that is to be continued, if there is one.
     continued: Option<&'a Message>,
     tools: &'a [Tool],
+    /// What the model is told of the answer's schema, if there is one.
+    instruction: Option<String>,
     template_options: TemplateOptions,
     detail: PictureDetail,
     /// The index of the first message of each exchange that may be dropped, and then of the last exchange. An exchange
@@ -70,7 +73,9 @@ impl<'a> Conversation<'a> {
         let effort = options.reasoning_effort.filter(|_| options.think != Some(false));
         let template_options =
             TemplateOptions { think: options.think.or(effort.map(|_| true)), effort, time: options.started_at };
+        let instruction = options.schema.as_ref().map(schema_instruction).transpose()?;
         Ok(Self {
+            instruction,
             messages,
             continued,
             tools: &options.tools,
@@ -102,8 +107,22 @@ impl<'a> Conversation<'a> {
         self.kept(dropped).map(|index| self.messages[index].clone()).collect()
     }
 
+    /// Adds the instruction to the first message. Every template shows that one, and later turns find it in the KV cache.
+    fn instructed(&self, mut messages: Vec<Message>) -> Vec<Message> {
+        if let (Some(instruction), Some(first)) = (&self.instruction, messages.first_mut()) {
+            first.content = format!("{}\n\n{instruction}", first.content);
+        }
+        messages
+    }
+
     pub fn render(&self, chat: &ChatFormat, dropped: usize) -> Result<Rendered, Diagnostic> {
-        chat.render(self.kept_messages(dropped), self.continued, self.tools, self.template_options, self.detail)
+        chat.render(
+            self.instructed(self.kept_messages(dropped)),
+            self.continued,
+            self.tools,
+            self.template_options,
+            self.detail,
+        )
     }
 
     /// Renders the conversation with `content` in place of its last message's text and pictures.
@@ -113,7 +132,7 @@ impl<'a> Conversation<'a> {
             last.content = content.to_owned();
             last.pictures.clear();
         }
-        chat.render(messages, self.continued, self.tools, self.template_options, self.detail)
+        chat.render(self.instructed(messages), self.continued, self.tools, self.template_options, self.detail)
     }
 
     /// Warns of the messages that the template leaves out, wholly or in part.

@@ -81,6 +81,7 @@ pub fn load(engine: &mut Engine, path: &Path, options: &LoadOptions, job: &mut J
     engine.loaded = Some(Loaded {
         identity: Identity::new(path, &report, network.uses_long_rope).with_head(network, options.draft.as_deref()),
         drafters: Drafters::new(network, draft),
+        trie: Default::default(),
         sequence,
         picture_encoder,
         chat: chat.ok_or_else(|| no_tokenizer(Code::TokenizerUnusable, path)),

@@ -88,6 +88,7 @@ impl Engine {
                     let model = generate::Model {
                         sequence: &mut loaded.sequence,
                         drafters: &mut loaded.drafters,
+                        trie: &loaded.trie,
                         picture_encoder: loaded.picture_encoder.as_mut(),
                         chat: loaded.chat.as_ref().map_err(Diagnostic::clone)?,
                         defaults: &loaded.sampling,
@@ -146,6 +147,7 @@ impl Engine {
 struct Loaded {
     sequence: Sequence,
     drafters: generate::Drafters,
+    trie: generate::TokenTrie,
     /// It is absent if the model cannot see.
     picture_encoder: Option<generate::PictureEncoder>,
     /// An error if the model has no tokenizer. Such a model can still score token ids and run a benchmark.

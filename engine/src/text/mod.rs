@@ -28,7 +28,7 @@ use pictures::PictureFormat;
 pub use pictures::{PromptView, check_pictures};
 pub use prompt::{Prompt, Rendered, unencodable};
 use reasoning::{CHANNEL_END, Format};
-pub use reasoning::{Part, Splitter, unfinished_start};
+pub use reasoning::{Format as ReasoningFormat, Part, Splitter, unfinished_start};
 use settings::Settings;
 use template::{Template, TemplateSource};
 pub use template::{TemplateOptions, isolate_templates};
@@ -133,6 +133,10 @@ impl ChatFormat {
             pictures: Err(Blind::NoTower),
             tools,
         }))
+    }
+
+    pub fn end_tokens(&self) -> impl Iterator<Item = u32> {
+        self.end_tokens.iter().copied()
     }
 
     pub fn ends_reply(&self, token: u32) -> bool {

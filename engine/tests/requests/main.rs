@@ -26,6 +26,7 @@ mod read_ahead;
 mod reasoning;
 mod replies;
 mod same_bits;
+mod schemas;
 mod scripted;
 mod speculation;
 mod support;

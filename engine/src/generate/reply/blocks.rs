@@ -6,8 +6,9 @@ use std::time::Instant;
 use sconce_protocol::{Event, Limit, TokenChoice};
 
 use super::{Ending, Reply};
-use crate::backend::sampling::{Logprobs, log_sum_exp, top};
+use crate::backend::sampling::{Logprobs, SampleRequest, TokenMask, log_sum_exp, top};
 use crate::family::Diffusion;
+use crate::generate::constraint::Next;
 use crate::generate::{logits, prefill};
 use crate::job::Abort;
 use crate::model::Segment;
@@ -23,6 +24,10 @@ impl Reply<'_, '_> {
         self.usage.prompt_time = std::mem::replace(&mut self.last_token_at, Instant::now()).elapsed();
         self.reasoned |= self.parser.splitter.part() == Part::Reasoning;
         loop {
+            let mut next = self.next_allowed()?;
+            if next == Next::End {
+                return Ok(Ending::EndToken);
+            }
             let whole = self.sequence.network().whole_blocks(unread.len());
             if self.is_long_enough() {
                 return Ok(Ending::Cut(Limit::MaxTokens));
@@ -33,13 +38,18 @@ impl Reply<'_, '_> {
             prefill::step(self.sequence, Segment::Tokens(&unread[..whole]), 0, self.job)?;
             unread.drain(..whole);
 
-            for (token, choice) in self.denoise(diffusion, &unread)? {
-                if self.is_long_enough() {
+            for (index, (token, choice)) in self.denoise(diffusion, &unread, next.mask())?.into_iter().enumerate() {
+                if index > 0 {
+                    next = self.next_allowed()?;
+                }
+                // Only the first token was sampled under a mask. From one that breaks the grammar, the block is made again.
+                if self.is_long_enough() || (index > 0 && !next.allows(token)) {
                     break;
                 }
-                if self.reasoning_must_end() {
-                    unread.extend(self.closing_tokens()?);
-                    self.cut_reasoning();
+                if self.reasoning_must_end() || self.ends_only_reasoning(token) {
+                    let closing = self.closing_tokens()?;
+                    self.cut_reasoning(&closing);
+                    unread.extend(closing);
                     break;
                 }
                 choice.into_iter().for_each(|choice| self.job.send(Event::Token(choice)));
@@ -52,8 +62,14 @@ impl Reply<'_, '_> {
         }
     }
 
-    /// Fills in the rest of the block that starts with `known`. The KV cache is left as it was.
-    fn denoise(&mut self, diffusion: Diffusion, known: &[u32]) -> Result<Vec<(u32, Option<TokenChoice>)>, Abort> {
+    /// Fills in the rest of the block that starts with `known`, and goes on with one of the `allowed` tokens. The KV
+    /// cache is left as it was.
+    fn denoise(
+        &mut self,
+        diffusion: Diffusion,
+        known: &[u32],
+        allowed: Option<&TokenMask>,
+    ) -> Result<Vec<(u32, Option<TokenChoice>)>, Abort> {
         let (start, mut block) = (self.sequence.tokens().len(), known.to_vec());
         block.extend(self.opening.by_ref().take(diffusion.block - known.len()));
         let mut open: Vec<usize> = (block.len()..diffusion.block).collect();
@@ -68,7 +84,9 @@ impl Reply<'_, '_> {
             let width = self.sequence.network().spec.vocabulary;
             let row = |place: usize| &all[(place - first) * width..][..width];
             let mut guess = |&place: &usize| {
-                let (row, token) = (row(place), self.sampler.next_request().sample(row(place)).token);
+                let request =
+                    SampleRequest { allowed: allowed.filter(|_| place == known.len()), ..self.sampler.next_request() };
+                let (row, token) = (row(place), request.sample(row(place)).token);
                 let total = log_sum_exp(row, top(row, 1)[0].score);
                 (place, token, (f64::from(row[token as usize]) - total).exp())
             };

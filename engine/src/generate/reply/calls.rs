@@ -10,9 +10,9 @@ impl Reply<'_, '_> {
     pub(super) fn send_call(&mut self, event: CallEvent, ending: Option<&Result<Ending, Abort>>) {
         let warning = match &event {
             CallEvent::Text(_) => None,
-            CallEvent::Complete(_) => {
+            CallEvent::Complete(call) => {
                 self.called = true;
-                None
+                self.constraint.as_ref().and_then(|constraint| constraint.warning(&call.name))
             }
             CallEvent::Broken(broken) => Some(self.call_broken(broken, ending)),
         };

@@ -37,6 +37,7 @@ impl Reply<'_, '_> {
         } else if ending == Ending::Cut(Limit::Context) {
             self.job.report(self.context_full());
         }
+        self.job.report_all(self.schema_unmet(ending));
         let Ending::Cut(limit) = ending else {
             return if self.called { FinishReason::ToolCalls } else { FinishReason::Stop };
         };

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod calls;
+mod constrained;
 mod ending;
 mod loops;
 mod stop_strings;
@@ -16,6 +17,7 @@ use sconce_protocol::{
 };
 use stop_strings::StopStrings;
 
+use super::constraint::{Beginning, Constraint, Language, Next, TokenTrie};
 use super::prefill::prefill;
 use super::sampler::Sampler;
 use super::speculation::{Drafters, Speculation, Speculator};
@@ -34,6 +36,7 @@ const ALTERNATIVES: usize = TOP_LOGPROBS - 1;
 pub struct Model<'a> {
     pub sequence: &'a mut Sequence,
     pub drafters: &'a mut Drafters,
+    pub trie: &'a TokenTrie,
     /// It is absent if the model cannot see.
     pub picture_encoder: Option<&'a mut PictureEncoder>,
     pub chat: &'a ChatFormat,
@@ -48,7 +51,7 @@ pub fn reply(
     job: &mut Job<'_>,
 ) -> Result<Outcome, Abort> {
     let start = Instant::now();
-    let Model { sequence, drafters, picture_encoder, chat, defaults } = model;
+    let Model { sequence, drafters, trie, picture_encoder, chat, defaults } = model;
     options.sampling.check().map_err(|reason| invalid("sampling", format!("{reason}."), "Choose a value in range."))?;
     check_stop(&options.stop).map_err(|reason| invalid("stop", format!("{reason}."), "Change the stop strings."))?;
     let conversation = Conversation::new(messages, options)?;
@@ -62,13 +65,32 @@ pub fn reply(
     }
     job.report_all(animation_notes(messages));
 
+    let continues = messages.last().filter(|_| options.continue_last);
+    let answer_so_far = continues.map_or("", |continued| &continued.content);
+    let (part, reasoning) = (prompt.splitter.part(), prompt.splitter.format());
+    let cannot_switch_off = conversation.think() == Some(false) && !chat.reasoning_modes().switch;
+    // Templates drop the reasoning of earlier replies, and a model that sees those may follow suit and skip its own.
+    let must_reason = conversation.think().unwrap_or_else(|| chat.reasoning_modes().by_default)
+        && continues.is_none()
+        && part == Part::Undecided
+        && messages.iter().any(|message| message.role == Role::Assistant)
+        && chat.reasoning_modes().switch;
+    let mut constraint = None;
+    if options.schema.is_some() || !options.tools.is_empty() {
+        let call_format = if options.tools.is_empty() { None } else { chat.call_format() };
+        let (size, end_tokens) = (sequence.network().spec.vocabulary, chat.end_tokens().collect());
+        let language = Language { tokenizer: &chat.tokenizer, size, trie, end_tokens, reasoning, call_format };
+        let is_off = conversation.think() == Some(false) || prompt.text.trim_end().ends_with(reasoning.close());
+        let may_reason = must_reason || (chat.reasoning_modes().reasons && !is_off);
+        constraint = Constraint::new(language, options, Beginning { part, may_reason, answer: answer_so_far })?;
+    }
+
     let mut usage = Usage::default();
     let (whole_blocks, rest) = prompt.tokens.split_at(sequence.network().whole_blocks(prompt.tokens.len()));
     usage.prompt_tokens = prompt.tokens.len();
     usage.first_seen = conversation.first_seen(dropped);
     let pictures = PromptPictures::new(picture_encoder, &prompt.views);
     prefill(sequence, &prompt.segments(whole_blocks.len()), conversation.rounds() > 0, pictures, &mut usage, job)?;
-    let continues = messages.last().filter(|_| options.continue_last);
     let sampling = options.sampling.or(defaults);
     let mut sampler = Sampler::new(&sampling);
     sampler.suppress(&chat.generation.suppressed);
@@ -82,15 +104,7 @@ pub fn reply(
     sampler.observe_prompt(before_reply);
     sampler.observe_reply(reply_so_far);
 
-    let cannot_switch_off = conversation.think() == Some(false) && !chat.reasoning_modes().switch;
-    // Templates drop the reasoning of earlier replies, and a model that sees those may follow suit and skip its own.
-    let must_reason = conversation.think().unwrap_or_else(|| chat.reasoning_modes().by_default)
-        && continues.is_none()
-        && prompt.splitter.part() == Part::Undecided
-        && messages.iter().any(|message| message.role == Role::Assistant)
-        && chat.reasoning_modes().switch;
-    let opening = if must_reason { prompt.splitter.format().opening() } else { String::new() };
-    let answer_so_far = continues.map_or("", |continued| &continued.content);
+    let opening = if must_reason { reasoning.opening() } else { String::new() };
     let mut reply = Reply {
         opening: chat.tokenizer.encode_following(&opening).map_err(unencodable)?.into_iter(),
         detokenizer: Detokenizer::new(&chat.tokenizer, continues.is_none()),
@@ -101,6 +115,7 @@ pub fn reply(
         sampling,
         earlier_exchanges: conversation.droppable_after(dropped),
         reasoned: false,
+        has_ended_reasoning: false,
         answered: !answer_so_far.trim().is_empty(),
         called: false,
         last_token_at: start,
@@ -108,6 +123,7 @@ pub fn reply(
         chat,
         options,
         sampler,
+        constraint,
         usage,
         job,
     };
@@ -148,6 +164,8 @@ struct Reply<'a, 'job> {
     /// The request's sampler settings, with the model's defaults for those that it leaves unset.
     sampling: Sampling,
     sampler: Sampler,
+    /// It is absent if the request has neither a schema nor tools.
+    constraint: Option<Constraint<'a>>,
     detokenizer: Detokenizer<'a>,
     parser: ReplyParser<'a>,
     /// The forced first tokens of the reply, which open its reasoning.
@@ -159,6 +177,8 @@ struct Reply<'a, 'job> {
     /// How many exchanges the prompt has before this one. Dropping them could make room for more of the reply.
     earlier_exchanges: usize,
     reasoned: bool,
+    /// Whether the model wanted to end inside its reasoning, and has to go on to an answer.
+    has_ended_reasoning: bool,
     /// Whether the reply has text or has begun a call.
     answered: bool,
     /// Whether the reply has a complete call.
@@ -188,6 +208,10 @@ impl<'a> Reply<'a, '_> {
         let mut unread = Vec::new();
         loop {
             self.reasoned |= self.parser.splitter.part() == Part::Reasoning;
+            let mut next = self.next_allowed()?;
+            if next == Next::End {
+                return Ok(Ending::EndToken);
+            }
             if self.is_long_enough() {
                 return Ok(Ending::Cut(Limit::MaxTokens));
             }
@@ -196,17 +220,25 @@ impl<'a> Reply<'a, '_> {
             let Some(room) = self.sequence.network().context.checked_sub(speculator.length() + unread.len() + 1) else {
                 return Ok(Ending::Cut(Limit::Context));
             };
-            if closing.is_some() {
-                self.cut_reasoning();
+            if let Some(closing) = &closing {
+                self.cut_reasoning(closing);
+                next = self.next_allowed()?;
             }
             self.sampler.observe_reply(&unread);
             let (room, wants_logprobs) = (room.min(self.tokens_left() - 1), self.options.token_probabilities);
+            let expected = self.expected_tokens(&next);
             let mut requests = self.sampler.next_requests();
+            requests.expected = &expected;
+            requests.next.allowed = next.mask();
             requests.next.forced = self.opening.next();
             requests.next.wants_logprobs = wants_logprobs;
             let Choice { token, logprobs, host_time } =
                 speculator.read(self.sequence, self.job, &unread, room, &requests)?;
             self.usage.sampling_time += host_time;
+            if self.ends_only_reasoning(token) {
+                unread.clear();
+                continue;
+            }
             if let Some(logprobs) = logprobs {
                 self.job.send(Event::Token(self.describe(token, &logprobs)));
             }
@@ -244,18 +276,27 @@ impl<'a> Reply<'a, '_> {
         self.tokens_left() == 0
     }
 
-    fn cut_reasoning(&mut self) {
-        self.parse(None, ReplyParser::interrupt);
-        self.usage.reasoning_cut_short = true;
+    fn cut_reasoning(&mut self, closing: &[u32]) {
+        if self.keeps_header_open() {
+            closing.iter().for_each(|&token| self.show(token));
+        } else {
+            self.parse(None, ReplyParser::interrupt);
+            self.close_constraint(closing);
+        }
+        self.usage.reasoning_cut_short = !self.has_ended_reasoning;
     }
 
     fn reasoning_must_end(&self) -> bool {
         let spent = self.budget.is_some_and(|budget| self.usage.reasoning_tokens >= budget);
-        self.parser.splitter.part() == Part::Reasoning && (spent || self.job.control.wants_answer())
+        self.parser.splitter.part() == Part::Reasoning
+            && (spent || self.has_ended_reasoning || self.job.control.wants_answer())
     }
 
     fn closing_tokens(&self) -> Result<Vec<u32>, Diagnostic> {
-        self.chat.tokenizer.encode_following(&self.parser.splitter.format().closing()).map_err(unencodable)
+        let format = self.parser.splitter.format();
+        let closing =
+            if self.keeps_header_open() { [format.close(), format.next_turn()].concat() } else { format.closing() };
+        self.chat.tokenizer.encode_following(&closing).map_err(unencodable)
     }
 
     fn describe(&self, token: u32, logprobs: &Logprobs) -> TokenChoice {
@@ -298,6 +339,7 @@ impl<'a> Reply<'a, '_> {
                 parser.push(spelling, kind, out);
             }
         });
+        self.advance_constraint(token);
     }
 
     /// Runs one action of the parser, and sends on what it releases. `ending` is given once the reply has ended.

@@ -105,7 +105,24 @@ impl Format {
         }
     }
 
-    fn close(self) -> &'static str {
+    /// The marker that opens a reply's reasoning.
+    pub fn open(self) -> &'static str {
+        match self {
+            Self::Tags(tags) => tags.open,
+            Self::Channels(channels) => channels.reasoning_header,
+        }
+    }
+
+    /// The text between [`Self::close`] and the header of the next message, if messages have headers.
+    pub fn next_turn(self) -> &'static str {
+        match self {
+            Self::Tags(_) => "",
+            Self::Channels(channels) => channels.next_turn,
+        }
+    }
+
+    /// The marker that closes a reply's reasoning.
+    pub fn close(self) -> &'static str {
         match self {
             Self::Tags(tags) => tags.close,
             Self::Channels(_) => CHANNEL_END,
@@ -167,7 +184,7 @@ impl Splitter {
     /// that is being read is left out.
     pub fn begin_answer(&mut self, emit: &mut dyn FnMut(Part, &str)) {
         self.finish(emit);
-        self.part = Part::Answer;
+        self.resume(Part::Answer);
     }
 
     /// What has come of the header of a message in channels, while one is being read.

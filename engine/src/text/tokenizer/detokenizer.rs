@@ -18,7 +18,7 @@ pub enum Spelling {
 }
 
 impl Tokenizer {
-    pub(super) fn bytes(&self, id: u32) -> Vec<u8> {
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
         let spelling = self.vocabulary.spelling(id);
         match self.spelling {
             Spelling::ByteLevel if self.added.get(id).is_some() => spelling.into(),

@@ -5,7 +5,9 @@ use sconce_protocol::Sampling;
 
 use super::SLICE;
 use crate::backend::cuda::check::Checker;
-use crate::backend::sampling::{Logprobs, SampleRequest, Sampled, SamplingParams, TokenCounts, TokenMask, count_not_finite};
+use crate::backend::sampling::{
+    Logprobs, SampleRequest, Sampled, SamplingParams, TokenCounts, TokenMask, count_not_finite,
+};
 use crate::backend::{Backend, Error, Result};
 
 const VOCABULARY: usize = SLICE + 1001;
@@ -32,8 +34,15 @@ pub fn run(checker: &Checker) -> Result<()> {
         ("no top-k", SamplingParams { top_k: 0, ..with_xtc }),
     ] {
         let exclude_top = rules.xtc_probability > 0.0;
-        let request =
-            SampleRequest { rules, exclude_top, point: 0.83, seen: &seen, allowed: Some(&allowed), forced: None, wants_logprobs: true };
+        let request = SampleRequest {
+            rules,
+            exclude_top,
+            point: 0.83,
+            seen: &seen,
+            allowed: Some(&allowed),
+            forced: None,
+            wants_logprobs: true,
+        };
         // Tokens are not compared as numbers, so the probe gives its own verdict.
         checker.check_together(&format!("sampling with {what}"), 0.0, &[], &|| {
             let sampled = checker.backend.sample(&checker.backend.upload(&logits, VOCABULARY)?, 0, &request)?;

@@ -19,7 +19,15 @@ fn paths() -> [SamplingParams; 3] {
 }
 
 fn request(rules: SamplingParams, point: f64, seen: &[TokenCounts]) -> SampleRequest<'_> {
-    SampleRequest { rules, exclude_top: rules.xtc_probability == 1.0, point, seen, allowed: None, forced: None, wants_logprobs: false }
+    SampleRequest {
+        rules,
+        exclude_top: rules.xtc_probability == 1.0,
+        point,
+        seen,
+        allowed: None,
+        forced: None,
+        wants_logprobs: false,
+    }
 }
 
 fn pick<T: Copy>(random: &mut Rng, values: &[T]) -> T {

@@ -1,12 +1,15 @@
 //! `config.toml`, and the reading and editing that it shares with `models.toml`.
 
-use std::io::ErrorKind;
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use sconce_protocol::{Code, Diagnostic};
 use sconce_session::toml_file::{self, Table};
 use sconce_ui::Keymap;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use toml_edit::{DocumentMut, Value};
 
 use crate::{files, paths};
@@ -27,6 +30,52 @@ pub struct Config {
     /// The limit on the saved KV caches of all conversations together.
     pub cache_limit_bytes: u64,
     pub keys: Keymap,
+    pub tools: ToolSettings,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolSettings {
+    /// The servers and tools that the user has switched, by name.
+    pub switches: BTreeMap<String, bool>,
+    pub call_time: Duration,
+    pub start_time: Duration,
+    pub result_bytes: usize,
+}
+
+impl Default for ToolSettings {
+    fn default() -> Self {
+        Self {
+            switches: BTreeMap::new(),
+            call_time: Duration::from_secs(120),
+            start_time: Duration::from_secs(60),
+            result_bytes: 20_000,
+        }
+    }
+}
+
+impl ToolSettings {
+    pub const MOST_SECONDS: u64 = 3600;
+    const MOST_KILOBYTES: u64 = 4000;
+
+    fn read(&mut self, root: &mut Table) {
+        let up_to = |most: u64| {
+            move |value: f64| match value > 0.0 && value <= most as f64 {
+                true => Ok(value),
+                false => Err(format!("it must be above 0 and at most {most}, not {value}")),
+            }
+        };
+        let mut time = |key| root.checked(key, up_to(Self::MOST_SECONDS)).map(Duration::from_secs_f64);
+        self.call_time = time("tool_seconds").unwrap_or(self.call_time);
+        self.start_time = time("tool_start_seconds").unwrap_or(self.start_time);
+        let kilobytes = root.checked("tool_result_kb", up_to(Self::MOST_KILOBYTES));
+        self.result_bytes = kilobytes.map_or(self.result_bytes, |size| (size * 1000.0) as usize);
+        // Each switch is read alone, so that a mistake in one cannot switch the others back on.
+        if let Some(names) = root.get::<BTreeMap<String, IgnoredAny>>("tools") {
+            root.table("tools", |table| {
+                self.switches = names.into_keys().filter_map(|name| table.get(&name).map(|on| (name, on))).collect();
+            });
+        }
+    }
 }
 
 impl Config {
@@ -34,7 +83,7 @@ impl Config {
         Self::load_from(&paths::config_file())
     }
 
-    fn load_from(path: &Path) -> (Self, Vec<Diagnostic>) {
+    pub fn load_from(path: &Path) -> (Self, Vec<Diagnostic>) {
         let mut config = Self {
             theme: None,
             mouse: true,
@@ -45,6 +94,7 @@ impl Config {
             model_folders: Vec::new(),
             cache_limit_bytes: 4_000_000_000,
             keys: Keymap::default(),
+            tools: ToolSettings::default(),
         };
         let warnings = read(path, |table| {
             config.theme = table.get("theme");
@@ -56,6 +106,7 @@ impl Config {
             config.model_folders = table.checked("model_folders", folders).unwrap_or_default();
             config.cache_limit_bytes = table.checked("cache_limit_gb", gigabytes).unwrap_or(config.cache_limit_bytes);
             table.table("keys", |keys| config.keys = Keymap::read(keys));
+            config.tools.read(table);
         });
         (config, warnings)
     }
@@ -75,6 +126,21 @@ pub fn save_read_ahead(on: bool) -> Result<(), Diagnostic> {
 
 pub fn save_auto_compact(on: bool) -> Result<(), Diagnostic> {
     save("auto_compact", on.into())
+}
+
+/// Sets switches in the table `[tools]` of the file. `None` removes one.
+pub fn save_tool_switches(path: &Path, switches: &[(String, Option<bool>)]) -> Result<(), Diagnostic> {
+    edit(path, |root| {
+        let table = root.entry("tools").or_insert_with(toml_edit::table);
+        let table = table.as_table_like_mut().ok_or("its key tools is not a table")?;
+        for (name, is_on) in switches {
+            match *is_on {
+                Some(is_on) => toml_file::set(table, name, is_on.into()),
+                None => drop(table.remove(name)),
+            }
+        }
+        Ok(())
+    })
 }
 
 fn save(key: &str, value: Value) -> Result<(), Diagnostic> {
@@ -116,12 +182,13 @@ pub fn read_with(path: &Path, parse: impl FnOnce(&str) -> Vec<Diagnostic>) -> Ve
     match files::read_settings_file(path) {
         Ok(text) => parse(&text),
         Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Vec::new(),
-        Err(error) => {
-            let message = format!("The file is ignored: {error}.");
-            let hint = "Make it a readable UTF-8 file, within the limit, or remove it.";
-            vec![Diagnostic::new(Code::SettingsInvalid, path.display().to_string(), message, hint)]
-        }
+        Err(error) => vec![unreadable(path, &error)],
     }
+}
+
+pub fn unreadable(path: &Path, error: &io::Error) -> Diagnostic {
+    let hint = "Make it a readable UTF-8 file, within the limit, or remove it.";
+    Diagnostic::new(Code::SettingsInvalid, path.display().to_string(), format!("The file is ignored: {error}."), hint)
 }
 
 /// Changes one of the user's TOML files and keeps their comments. A file that does not parse is left alone.

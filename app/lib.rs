@@ -27,6 +27,7 @@ mod paths;
 mod personas;
 mod schema;
 mod setting_flags;
+pub mod tools;
 mod worker;
 
 use std::process::ExitCode;

@@ -1,7 +1,7 @@
 //! Where sconce keeps its own files: in `SCONCE_HOME`, else in the platform's usual places.
 
-use std::env;
 use std::path::{Path, PathBuf};
+use std::{env, io};
 
 use directories::ProjectDirs;
 
@@ -11,6 +11,10 @@ pub fn config_file() -> PathBuf {
 
 pub fn models_file() -> PathBuf {
     own(ProjectDirs::config_dir).join("models.toml")
+}
+
+pub fn mcp_file() -> PathBuf {
+    own(ProjectDirs::config_dir).join("mcp.json")
 }
 
 pub fn themes_dir() -> PathBuf {
@@ -44,6 +48,12 @@ pub fn kernels_dir() -> PathBuf {
 fn own(place: fn(&ProjectDirs) -> &Path) -> PathBuf {
     let usual = || ProjectDirs::from("", "", "sconce").map(|dirs| place(&dirs).to_owned());
     from_env("SCONCE_HOME").or_else(usual).unwrap_or_else(|| ".sconce".into())
+}
+
+/// The running program. On Linux, the path still leads to it after its file is replaced or removed.
+pub fn own_program() -> io::Result<PathBuf> {
+    let own = Path::new("/proc/self/exe");
+    if cfg!(target_os = "linux") && own.exists() { Ok(own.to_owned()) } else { env::current_exe() }
 }
 
 pub fn home() -> PathBuf {

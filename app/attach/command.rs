@@ -36,11 +36,11 @@ pub fn run_command(text: &str, control: &Control) -> Result<Gathered, String> {
         .map_err(|error| format!("The command could not run: {error}."))?
     {
         End::Cancelled => return Err(CANCELLED.to_owned()),
-        End::Exited(status) => describe(status),
+        End::Exited(status) => describe_exit(status),
         End::LeftRunning(status) => {
             warnings
                 .push("The command left a process running. What that writes from now on is not attached.".to_owned());
-            describe(status)
+            describe_exit(status)
         }
         End::TooMuchOutput => {
             let limit = format::bytes(OUTPUT_LIMIT as u64);
@@ -127,12 +127,12 @@ fn read_in_background(mut pipe: PipeReader) -> io::Result<Receiver<Vec<u8>>> {
     Ok(receiver)
 }
 
-fn describe(status: ExitStatus) -> String {
+pub fn describe_exit(status: ExitStatus) -> String {
     status.code().map_or_else(|| format!("ended by {status}").replace(':', ""), |code| format!("exit status {code}"))
 }
 
 #[cfg(unix)]
-fn shell(text: &str) -> Command {
+pub fn shell(text: &str) -> Command {
     use std::os::unix::process::CommandExt;
     let mut command = Command::new(crate::paths::from_env("SHELL").unwrap_or_else(|| "/bin/sh".into()));
     command.arg("-c").arg(text);
@@ -162,7 +162,7 @@ fn kill_all(child: &mut Child) {
 }
 
 #[cfg(windows)]
-fn shell(text: &str) -> Command {
+pub fn shell(text: &str) -> Command {
     use std::os::windows::process::CommandExt;
     const CREATE_NO_WINDOW: u32 = 0x0800_0000;
     let mut command = Command::new("cmd");
@@ -207,7 +207,7 @@ mod tests {
 
     #[test]
     fn a_signal_is_named() {
-        assert_eq!(describe(std::os::unix::process::ExitStatusExt::from_raw(9)), "ended by signal 9 (SIGKILL)");
+        assert_eq!(describe_exit(std::os::unix::process::ExitStatusExt::from_raw(9)), "ended by signal 9 (SIGKILL)");
     }
 
     #[test]

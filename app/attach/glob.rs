@@ -48,6 +48,17 @@ impl Pattern {
         Self { root, parts: vec![Part::End], starts: vec![0] }
     }
 
+    /// A glob that starts at `root` and cannot leave it. As in ripgrep, one without a slash matches at any depth. The
+    /// error is a clause.
+    pub fn under(root: PathBuf, glob: &str) -> Result<Self, String> {
+        let mut pattern = Self { root, parts: Vec::new(), starts: Vec::new() };
+        for alternative in expand_braces(glob)? {
+            let alternative = if alternative.contains('/') { alternative } else { format!("**/{alternative}") };
+            pattern.add(&alternative.split('/').filter(|name| !matches!(*name, "" | ".")).collect::<Vec<_>>())?;
+        }
+        Ok(pattern)
+    }
+
     pub fn start(&self) -> Progress {
         let mut progress = Progress::default();
         for &start in &self.starts {

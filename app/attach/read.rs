@@ -78,10 +78,15 @@ pub fn unreadable(error: io::Error) -> Refusal {
 /// Reads a file that the user did not name.
 pub fn read_unless_secret(path: &Path, range: Option<Range>, control: &Control) -> Result<Reading, Refusal> {
     let reading = read(path, range, control)?;
-    if secrets::holds_secret(&reading.document.text) {
+    refuse_secret(&reading.document.text)?;
+    Ok(reading)
+}
+
+pub fn refuse_secret(text: &str) -> Result<(), Refusal> {
+    if secrets::holds_secret(text) {
         return Err(Refusal::Refused { kind: CREDENTIALS, reason: "it holds a private key or a token".to_owned() });
     }
-    Ok(reading)
+    Ok(())
 }
 
 pub fn sniff(path: &Path) -> io::Result<documents::Kind> {

@@ -31,6 +31,18 @@ pub fn split(line: &str) -> Vec<String> {
     paths
 }
 
+/// Splits at spaces, and removes quotes and backslash escapes, whatever files there are.
+pub fn shell_words(line: &str) -> Vec<String> {
+    let mut words = Vec::new();
+    let mut rest = line.trim();
+    while !rest.is_empty() {
+        let (word, length) = shell_word(rest);
+        words.push(word);
+        rest = rest[length..].trim_start();
+    }
+    words
+}
+
 /// Whether the line holds nothing but the paths of files, as it does when files are dropped on the terminal.
 pub fn names_files(line: &str) -> bool {
     let paths = split(line);

@@ -3,7 +3,6 @@
 //! The parent writes a [`Request`] as a line of JSON, and then the document. The child answers in JSON, and exits.
 
 use std::io::{self, BufRead, Read, Write};
-use std::path::{Path, PathBuf};
 use std::process::{self, Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -15,7 +14,7 @@ use sconce_session::{Range, format};
 use serde::{Deserialize, Serialize};
 
 use super::{Document, Failure, Format};
-use crate::crash;
+use crate::{crash, paths};
 
 /// The argument that makes this program act as the child. It holds the version, since an upgrade may replace the
 /// program's file while the program runs.
@@ -97,10 +96,7 @@ fn cause_of_death(ended: &process::Output) -> Failure {
 }
 
 fn spawn() -> io::Result<Child> {
-    // On Linux, `/proc/self/exe` still leads to the running program after its file is replaced or removed.
-    let own = Path::new("/proc/self/exe");
-    let program = if cfg!(target_os = "linux") && own.exists() { PathBuf::from(own) } else { env::current_exe()? };
-    let mut command = Command::new(program);
+    let mut command = Command::new(paths::own_program()?);
     command.arg(ARGUMENT).env("RUST_BACKTRACE", "0");
     #[cfg(unix)]
     {

@@ -4,6 +4,7 @@
 pub mod documents;
 mod http;
 mod hub;
+pub mod mcp;
 pub mod openai;
 #[cfg(target_os = "linux")]
 pub mod process;

@@ -38,3 +38,11 @@ pub struct CallPreview {
     /// Equal for the calls that one such approval covers. It changes with the tool's definition.
     pub scope_key: String,
 }
+
+impl ToolServer {
+    /// The tools that a model is offered: those that are on, of the servers that are ready.
+    pub fn offered(servers: &[Self]) -> Vec<Tool> {
+        let ready = servers.iter().filter(|server| server.state == ServerState::Ready);
+        ready.flat_map(|server| &server.tools).filter(|it| it.is_on).map(|it| it.tool.clone()).collect()
+    }
+}

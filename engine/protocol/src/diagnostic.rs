@@ -107,6 +107,10 @@ pub enum Code {
     SettingIgnored,
     SettingsInvalid,
     TokenWithheld,
+    ToolIgnored,
+    ToolResultCut,
+    ToolServerFailed,
+    ToolTimedOut,
     TowerNotCopied,
     UpdateSkipped,
     WriteFailed,
@@ -156,6 +160,9 @@ impl Code {
             | Self::TextDropped
             | Self::TokenizerGuessed
             | Self::ToolSchemaLoose
+            | Self::ToolIgnored
+            | Self::ToolResultCut
+            | Self::ToolTimedOut
             | Self::UpdateSkipped => Severity::Warning,
             _ => Severity::Error,
         }

@@ -8,7 +8,7 @@ use sconce_ui::{CodeFile, Effect, Input, PictureSource, Written};
 
 use super::{EventLoop, clipboard, clipboard_picture, external_editor};
 use crate::history::{Change, Job};
-use crate::{attach, config, files, paths, personas};
+use crate::{attach, config, files, paths, personas, schema};
 
 impl EventLoop {
     /// Executes the queued effects. It fails only if the terminal does.
@@ -37,7 +37,10 @@ impl EventLoop {
             Effect::Request(request) => self.work.request(request),
             Effect::ReadAhead(unsent) => self.work.read_ahead(*unsent),
             Effect::StopReadingAhead => self.work.stop_reading_ahead(),
-            Effect::Cancel => self.work.cancel(),
+            Effect::Cancel => {
+                self.work.cancel();
+                return Ok(self.tools.cancel());
+            }
             Effect::AnswerNow => self.work.answer_now(),
             Effect::SaveCache(id) => self.work.save_cache(id),
             Effect::RestoreCache(id) => self.work.restore_cache(id),
@@ -48,6 +51,15 @@ impl EventLoop {
             Effect::SaveSettings { model, settings } => {
                 let file = self.work.save_settings(&model, &settings)?.display().to_string();
                 return Ok(Some(Input::SettingsSaved { model, settings: Box::new(settings), file }));
+            }
+
+            Effect::SwitchTool { name, is_on } => self.tools.toolbox.switch(&name, is_on),
+            Effect::ReloadTools => self.tools.toolbox.reload(),
+            Effect::MeasureTools(tools) => self.work.measure_tools(tools),
+            Effect::PreviewCall(call) => self.tools.toolbox.preview(call),
+            Effect::RunCall { call, room } => self.tools.run_once_saved(call, room, self.storage.sync()),
+            Effect::ReadSchema(path) => {
+                self.work.in_background(move || Input::Schema(schema::read(&paths::expand(&path))))
             }
 
             Effect::Save { before, header, turn } => self.storage.change(Change::Save { before, header, turn }),

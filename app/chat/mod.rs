@@ -11,6 +11,7 @@ mod signals;
 mod startup;
 mod terminal;
 mod thumbnails;
+mod tools;
 mod work;
 
 use std::collections::VecDeque;
@@ -27,6 +28,7 @@ use self::keyboard::{Heard, Keyboard};
 use self::signals::{Signal, Signals};
 pub use self::terminal::Screen;
 use self::thumbnails::{Choice, Thumbnails};
+use self::tools::Tools;
 use self::work::{Caches, Work};
 use crate::attach::FileIndex;
 use crate::config::Config;
@@ -91,6 +93,7 @@ struct EventLoop {
     keyboard: Keyboard,
     signals: Signals,
     work: Work,
+    tools: Tools,
     storage: Storage,
     file_index: FileIndex,
     /// While this is set, the next frame waits for the journal's answer, at most until the given time.
@@ -128,6 +131,7 @@ impl EventLoop {
             keyboard: Keyboard::start(),
             signals,
             work,
+            tools: Tools::start(),
             storage,
             file_index: FileIndex::default(),
             held_frame: None,
@@ -152,6 +156,7 @@ impl EventLoop {
         if let Some(id) = self.chat.saved_conversation().filter(|_| unsaved.is_empty()) {
             let _ = writeln!(io::stderr(), "To resume this conversation: sconce --resume {}", code::short(id));
         }
+        self.tools.toolbox.close().await;
         tokio::select! {
             notes = self.work.finish() => notes.iter().for_each(|note| print_error(&note.message)),
             _ = self.signals.interrupted() => {}
@@ -203,6 +208,7 @@ impl EventLoop {
                 }
                 Some(_) = async { Some((&mut self.held_frame.as_mut()?.0).await) } => self.held_frame = None,
                 event = self.storage.next() => self.update(event.into()),
+                input = self.tools.next() => self.update(input),
                 input = self.work.next() => self.update(input),
                 () = self.screen.thumbnails.rendered() => {}
                 () = sleep_until(wake.unwrap_or(next_frame)), if wake.is_some() => self.update(Input::Tick),

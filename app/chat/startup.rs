@@ -57,6 +57,7 @@ pub fn gather(
         prompts: past.prompts,
         draft: unsent.draft,
         attachments: unsent.attachments,
+        tools_file: Some(paths::mcp_file().display().to_string()),
         diagnostics,
         first_id: history::random_id(),
     }

@@ -23,9 +23,11 @@ mod released;
 mod rendering;
 mod replies;
 mod resuming;
+mod schema;
 #[cfg(target_os = "linux")]
 mod templates;
 mod terminal;
+mod tools;
 
 use sconce_assemble as assemble;
 use sconce_test_support as support;

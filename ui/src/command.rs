@@ -14,7 +14,7 @@ const fn spec(name: &'static str, arguments: &'static str, about: &'static str) 
     CommandSpec { name, arguments, about }
 }
 
-pub(crate) const COMMANDS: [CommandSpec; 32] = [
+pub(crate) const COMMANDS: [CommandSpec; 34] = [
     spec("model", "[MODEL]", "Choose a model; the conversation carries over"),
     spec("new", "", "Start a conversation; this one stays saved"),
     spec("resume", "[TEXT]", "Open a saved conversation"),
@@ -34,6 +34,8 @@ pub(crate) const COMMANDS: [CommandSpec; 32] = [
     spec("pin", "", "Keep the last exchange in the model's view"),
     spec("unpin", "", "Release the last exchange that is pinned"),
     spec("persona", "[NAME|off]", "List or choose personas"),
+    spec("tools", "", "List and switch tools and MCP servers"),
+    spec("schema", "[FILE|off]", "Make answers obey a JSON Schema"),
     spec("think", "[on|off|LEVEL|N]", "Reasoning: low, medium, high, or N tokens"),
     spec("system", "[TEXT|off]", "Show, set or remove the system prompt"),
     spec("set", "[KEY VALUE|save]", "List, change or keep settings"),
@@ -88,6 +90,10 @@ pub(crate) enum Command {
     Unpin,
     /// Chooses a persona, or lists them if the name is empty.
     Persona(String),
+    Tools,
+    ShowSchema,
+    /// Reads the schema in this file, or removes the schema.
+    Schema(Option<String>),
     Copy(CopyTarget),
     Code,
     /// Saves a code block of the last answer. It is the last one if the number is unset.
@@ -206,6 +212,10 @@ impl Command {
             ("pin", []) => Self::Pin,
             ("unpin", []) => Self::Unpin,
             ("persona", _) => Self::Persona(unquoted(rest)),
+            ("tools", []) => Self::Tools,
+            ("schema", []) => Self::ShowSchema,
+            ("schema", ["off"]) => Self::Schema(None),
+            ("schema", _) => Self::Schema(Some(unquoted(rest))),
             ("code", []) => Self::Code,
             ("save", [index]) if number(index).is_ok() => return Err(usage()),
             ("save", [index, _, ..]) if index.bytes().all(|byte| byte.is_ascii_digit()) => {
@@ -284,6 +294,7 @@ impl Command {
                 | Self::Pin
                 | Self::Unpin
                 | Self::Persona(_)
+                | Self::Schema(_)
                 | Self::SaveCode(..)
                 | Self::Edit
                 | Self::Continue

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use sconce_protocol::{Diagnostic, Event, Picture, PictureDetail, PictureSize, Request, UnsentMessage};
+use sconce_protocol::{Diagnostic, Event, Picture, PictureDetail, PictureSize, Request, Tool, ToolCall, UnsentMessage};
 use sconce_session::{
-    Attachment, Digest, Export, Gathered, Header, HistoryEvent, Id, ModelEntry, ModelInfo, Persona, SavedConversation,
-    Settings, Turn,
+    Attachment, CallPreview, CallResult, Digest, Export, Gathered, Header, HistoryEvent, Id, ModelEntry, ModelInfo,
+    Persona, SavedConversation, Schema, Settings, ToolServer, Turn,
 };
 
 use crate::{ColorDepth, HighlightResult, Keymap, Themes};
@@ -40,6 +40,8 @@ pub struct Startup {
     /// The draft that was left unsent last time.
     pub draft: String,
     pub attachments: Vec<Attachment>,
+    /// The path of `mcp.json`. If it is set, a reply waits for the first `Input::ToolServers`.
+    pub tools_file: Option<String>,
     /// What went wrong while starting.
     pub diagnostics: Vec<Diagnostic>,
     /// The first id for conversations and turns: a random number with room above it.
@@ -131,6 +133,19 @@ pub enum Input {
     PictureMeasured(Digest, Result<PictureSize, Diagnostic>),
     /// The answer to `FindSeeingModel`: a name as `/model` takes it.
     SeeingModel(Option<String>),
+    /// Every server and built-in group of tools, as it is now.
+    ToolServers(Vec<ToolServer>),
+    /// The answer to `MeasureTools`: each tool's name and tokens, and the tokens that come with any tool.
+    ToolsMeasured {
+        tokens: Vec<(String, usize)>,
+        overhead: usize,
+    },
+    /// The answer to `PreviewCall`. A call that cannot run has its result at once.
+    CallPreviewed(ToolCall, Result<CallPreview, CallResult>),
+    /// The answer to `RunCall`, which also comes after `Cancel`.
+    CallEnded(CallResult, Vec<Diagnostic>),
+    /// The answer to `ReadSchema`.
+    Schema(Result<Schema, Diagnostic>),
     /// The draft, back from the external editor.
     Edited(String),
     /// A note for the transcript.
@@ -184,6 +199,22 @@ pub enum Effect {
     StopReadingAhead,
     Cancel,
     AnswerNow,
+    /// Switches a server, a built-in group or one tool.
+    SwitchTool {
+        name: String,
+        is_on: bool,
+    },
+    /// Reads `mcp.json` again, and restarts the servers that have changed or failed.
+    ReloadTools,
+    /// Asks what these tools cost in the loaded model's prompt. The chat does not wait for the answer.
+    MeasureTools(Vec<Tool>),
+    PreviewCall(ToolCall),
+    /// Runs a call once all earlier `Save`s would outlast a kill. `room` is the most bytes that its result should have.
+    RunCall {
+        call: ToolCall,
+        room: Option<usize>,
+    },
+    ReadSchema(String),
     /// Saves the KV cache of this conversation. It needs no answer, and nor does `RestoreCache`.
     SaveCache(Id),
     RestoreCache(Id),

@@ -41,7 +41,7 @@ const ACTIONS: [(Action, &str, &[&str], &str); 26] = [
     (Action::Editor, "editor", &["ctrl+g"], "Edit the draft in $VISUAL or $EDITOR"),
     (Action::PastePicture, "paste_picture", &["ctrl+v", "alt+v"], "Attach the picture on the clipboard"),
     (Action::Browse, "browse", &["tab"], "With no draft: browse, copy, edit and pin turns"),
-    (Action::Fold, "fold", &["ctrl+o"], "Unfold or fold reasoning, notes and figures"),
+    (Action::Fold, "fold", &["ctrl+o"], "Unfold or fold reasoning, calls, notes and figures"),
     (Action::Raw, "raw", &["ctrl+s"], "Show replies as raw text, or as Markdown"),
     (Action::Think, "think", &["ctrl+t"], "Answer now. When idle: thinking on or off"),
     (Action::PageUp, "page_up", &["pageup"], "Scroll up, as the wheel does"),

@@ -3,6 +3,7 @@
 //! Everything here is internal to the sconce program and may change in any release.
 #![doc(hidden)]
 
+mod arguments;
 mod cards;
 mod chat;
 mod command;

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sconce_engine::Control;
-use sconce_protocol::{Diagnostic, Event, Kernels, Outcome, Picture, PictureDetail, Request, UnsentMessage};
+use sconce_protocol::{Diagnostic, Event, Kernels, Outcome, Picture, PictureDetail, Request, Tool, UnsentMessage};
 use sconce_session::{Digest, Id, Settings};
 use sconce_ui::Input;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -50,6 +50,8 @@ pub struct Work {
     reading_ahead: Vec<RequestHandle>,
     /// The running requests that measure a picture, each with that picture.
     measuring: Vec<(RequestId, Digest)>,
+    /// The running requests that measure tools, each with their names.
+    measuring_tools: Vec<(RequestId, Vec<String>)>,
     /// The control that stops the reading of headers for an older list of models.
     listing: Control,
     /// The end of a reply, which is held back until its page faults have been passed on.
@@ -77,6 +79,7 @@ impl Work {
             cache_requests: Vec::new(),
             reading_ahead: Vec::new(),
             measuring: Vec::new(),
+            measuring_tools: Vec::new(),
             listing: Control::default(),
             held: None,
             loading: None,
@@ -179,6 +182,17 @@ impl Work {
             };
             return Some(Input::PictureMeasured(digest, size));
         }
+        if let Some(index) = self.measuring_tools.iter().position(|(request, _)| *request == id) {
+            return match event {
+                Event::Finished(outcome) => {
+                    let (_, names) = self.measuring_tools.remove(index);
+                    let Outcome::MeasuredTools { tokens, overhead } = outcome else { return None };
+                    Some(Input::ToolsMeasured { tokens: names.into_iter().zip(tokens).collect(), overhead })
+                }
+                Event::Diagnostic(diagnostic) => Some(Input::Problem(diagnostic)),
+                _ => None,
+            };
+        }
         if let Event::Finished(outcome) = &event {
             self.record(outcome);
         }
@@ -210,6 +224,11 @@ impl Work {
         let digest = Digest(picture.digest());
         self.measuring
             .push((self.worker.send(Request::MeasurePictures { pictures: vec![picture], detail }).id, digest));
+    }
+
+    pub fn measure_tools(&mut self, tools: Vec<Tool>) {
+        let names = tools.iter().map(|tool| tool.name.clone()).collect();
+        self.measuring_tools.push((self.worker.send(Request::MeasureTools { tools }).id, names));
     }
 
     pub fn read_ahead(&mut self, unsent: UnsentMessage) {

@@ -1,8 +1,8 @@
 //! Executes the messages and commands that the user enters.
 
 use sconce_protocol::ReasoningEffort;
-use sconce_session::Settings;
 use sconce_session::settings::NO_DRAFT;
+use sconce_session::{DEFAULT_MAX_ROUNDS, Settings};
 
 use super::attaching::Attaching;
 use super::deleting::Deletion;
@@ -123,13 +123,19 @@ impl Chat {
                 self.pin(Some(id), false).map(|done| self.note(done))?;
             }
             Command::Persona(name) => self.ask_for_persona(name),
+            Command::Tools => self.focus = Focus::Tools(Box::default()),
+            Command::ShowSchema => self.show_schema(),
+            Command::Schema(Some(path)) => self.read_schema(path, typed),
+            Command::Schema(None) => self.set_schema(None),
 
             Command::Picker => self.open_picker(Picker::default()),
             Command::Model(name) => self.load(Load::new(name, chosen)),
 
             Command::New => {
                 let saved = if self.transcript.conversation().is_empty() { "" } else { " /resume finds the last one." };
+                let schema = self.transcript.header().schema.clone();
                 self.begin_conversation(chosen);
+                self.transcript.header_mut().schema = schema;
                 self.note(format!("New conversation.{saved}"));
                 if self.warning_count() > 0 {
                     self.note("The status line counts warnings that still apply. /diagnostics shows them.");
@@ -284,7 +290,7 @@ impl Chat {
 
     /// The value in force for a key of `/set`, wherever it comes from.
     pub(super) fn value_of(&self, key: &str) -> String {
-        let mut in_force = Settings::default();
+        let mut in_force = Settings { max_rounds: Some(DEFAULT_MAX_ROUNDS), ..Settings::default() };
         if let Some(model) = self.model.as_ref().filter(|model| model.info.server.is_none()) {
             let report = &model.report;
             in_force.sampling = report.sampling.clone();

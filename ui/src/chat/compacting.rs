@@ -104,6 +104,7 @@ impl Chat {
                 job.unseen.push(picture.name);
             }
         }
+        self.offer_tools(&mut request);
         if !self.has_local_model() {
             // A server takes no budget for reasoning.
             (request.options.think, request.options.think_budget) = (Some(false), None);

@@ -63,7 +63,7 @@ impl Chat {
                 self.completion.models = Some(Vec::new());
                 self.effects.push(Effect::ListModels(self.transcript.header().settings.clone()));
             }
-            "model" | "retry" | "export" => self.effects.push(Effect::ListPaths(argument.to_owned())),
+            "model" | "retry" | "export" | "schema" => self.effects.push(Effect::ListPaths(argument.to_owned())),
             "attach" | "save" => {
                 // One path may hold spaces, and so may a list of them.
                 let starts = [Some(argument), argument.rsplit_once(' ').map(|(_, last)| last)];
@@ -123,7 +123,7 @@ impl Chat {
             "compact" => bare(&["show", "edit", "undo"]),
             "theme" => bare(&self.themes.names().collect::<Vec<_>>()),
             "model" | "retry" if !is_path(argument) => listed(self.completion.models.as_deref().unwrap_or_default()),
-            "model" | "retry" | "attach" | "export" | "save" => listed(&self.completion.paths),
+            "model" | "retry" | "attach" | "export" | "save" | "schema" => listed(&self.completion.paths),
             _ => Vec::new(),
         };
         let wanted = argument.to_lowercase();

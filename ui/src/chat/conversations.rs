@@ -113,6 +113,7 @@ impl Chat {
         self.transcript.open(conversation);
         self.editing = None;
         self.last_reply = None;
+        self.tools.allowed.clear();
         let later = self.diagnostics.split_off(self.load_diagnostics.min(self.diagnostics.len()));
         let is_about_files =
             |it: &Diagnostic| matches!(it.code, Code::SettingsInvalid | Code::HistoryUnreadable | Code::WriteFailed);

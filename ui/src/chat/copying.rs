@@ -13,10 +13,14 @@ use crate::pages::{CodeList, Snippet};
 impl Chat {
     pub(super) fn copy(&mut self, part: CopyTarget) -> Result<(), String> {
         let conversation = self.transcript.conversation();
-        let reply = &conversation.last_reply().ok_or("There is no reply to copy yet.")?.message;
+        let reply = conversation.last_reply().ok_or("There is no reply to copy yet.")?;
         let text = match part {
-            CopyTarget::Answer => reply.content.clone(),
-            CopyTarget::Reasoning => reply.reasoning_content.trim().to_owned(),
+            CopyTarget::Answer => reply.message.content.clone(),
+            CopyTarget::Reasoning => {
+                let messages = reply.rounds.iter().map(|round| &round.message).chain([&reply.message]);
+                let thoughts = messages.map(|message| message.reasoning_content.trim());
+                thoughts.filter(|thought| !thought.is_empty()).collect::<Vec<_>>().join("\n\n")
+            }
             CopyTarget::Code(number) => self.last_code(number)?.code,
             CopyTarget::All => {
                 let turns = conversation.path().into_iter();

@@ -55,10 +55,11 @@ impl Chat {
     /// knew.
     pub(super) fn deleted_elsewhere(&mut self, id: Id, unsaved: Vec<Turn>) {
         let is_open = id == self.transcript.header().id;
-        if is_open && self.job.take_if(|job| matches!(job, Job::Reply(_) | Job::Compact(_))).is_some() {
+        if let Some(job) = self.job.take_if(|job| is_open && matches!(job, Job::Reply(_) | Job::Compact(_))) {
             self.stop();
             self.transcript.set_live(None);
-            self.job = Some(Job::Stop);
+            let has_ended = matches!(job, Job::Reply(reply) if !reply.phase.is_under_way());
+            self.job = (!has_ended).then_some(Job::Stop);
         }
         self.forget(id);
         if is_open {

@@ -5,13 +5,14 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use unicode_width::UnicodeWidthStr;
 
+use super::approval::approval_of;
 use super::focus::{Focus, Question};
 use super::seeing::has_pictures;
 use super::{Chat, Flash};
 use crate::format::{bytes, chips, count, dotted, plural};
 use crate::keymap::Action;
-use crate::pages::{self, Page, Topic, field_row, list_row, rule, verdict_span};
-use crate::text::{Row, Sheet, Span, fit};
+use crate::pages::{self, Page, Topic, field_row, list_row, rule, titled_rule, verdict_span};
+use crate::text::{Row, Sheet, Span};
 use crate::theme::ColorRole;
 use crate::{Placement, cards, thumbnail};
 
@@ -22,6 +23,8 @@ const MAX_CHIP_ROWS: usize = 3;
 /// The most columns and rows of a thumbnail in the composer, and the rows of the smallest screen that shows one.
 const THUMBNAIL: (usize, usize) = (24, 4);
 const ROWS_FOR_THUMBNAILS: usize = 24;
+/// On a screen with fewer rows, the question about a long call covers the whole transcript.
+const ROWS_FOR_TRANSCRIPT: usize = 20;
 
 /// The rows under the transcript.
 struct Panel {
@@ -36,7 +39,11 @@ impl Chat {
         let area = frame.area();
         frame.buffer_mut().set_style(area, self.transcript.theme().base());
         let (width, height) = (usize::from(area.width), usize::from(area.height));
-        if area.width < SMALLEST.0 || area.height < SMALLEST.1 {
+        let is_too_small = area.width < SMALLEST.0 || area.height < SMALLEST.1;
+        if is_too_small || self.shown_approval().is_none() {
+            self.disarm_approval();
+        }
+        if is_too_small {
             let mut sheet = Sheet::new(width);
             let request = format!("sconce needs more room: at least {}×{}.", SMALLEST.0, SMALLEST.1);
             sheet.text(Span::default(), &request, Style::new());
@@ -45,6 +52,8 @@ impl Chat {
         if let Some(mut page) = self.page(width, height) {
             if let Some(Flash::Error(problem)) = &self.flash {
                 page.problem = Some(problem.clone());
+            } else if self.approval().is_some() {
+                page.problem = Some("A call waits for your answer. Esc shows it.".to_owned());
             }
             return page.draw(frame, self.transcript.theme());
         }
@@ -52,11 +61,12 @@ impl Chat {
         self.composer_width = width - 3;
         let mut panel = Panel { sheet: Sheet::new(width), cursor: None };
         self.above_input(&mut panel.sheet, height);
-        let top_rule = panel.sheet.rows.len();
+        let mut top_rule = panel.sheet.rows.len();
         panel.sheet.blank();
         self.input(&mut panel, height);
         panel.sheet.push(rule(self.transcript.theme(), width));
         self.below_input(&mut panel.sheet, height);
+        top_rule += self.add_approval(&mut panel, height);
 
         let split = area.height.saturating_sub(panel.sheet.rows.len().min(height) as u16);
         let browsed = if let Focus::Browse(block) = self.focus { Some(block) } else { None };
@@ -68,7 +78,25 @@ impl Chat {
         placements
     }
 
+    /// Puts the question about a call at the top of the panel, in the room that is left. Returns the number of its rows.
+    fn add_approval(&mut self, panel: &mut Panel, height: usize) -> usize {
+        let is_shown = self.shown_approval().is_some();
+        let Some(approval) = approval_of(&mut self.job).filter(|_| is_shown) else { return 0 };
+        // Where there is room, the end of the transcript stays in view, with a blank row under it.
+        let kept = if height < ROWS_FOR_TRANSCRIPT { 0 } else { height / 6 };
+        let room = height.saturating_sub(panel.sheet.rows.len() + kept);
+        let mut rows = approval.rows(self.transcript.theme(), (panel.sheet.width, height), room).rows;
+        if kept > 0 {
+            rows.insert(0, Default::default());
+        }
+        let added = rows.len();
+        panel.sheet.rows.splice(..0, rows);
+        panel.cursor = panel.cursor.map(|(column, line)| (column, line + added));
+        added
+    }
+
     fn page(&mut self, width: usize, height: usize) -> Option<Page> {
+        let inability = self.tool_inability();
         let (theme, model) = (self.transcript.theme(), self.model.as_ref());
         Some(match &mut self.focus {
             Focus::Picker(picker) => picker.page(theme, width, model, &self.transcript.header().settings),
@@ -87,6 +115,7 @@ impl Chat {
                 let files = sent.map_or(&self.attachments, |turn| &turn.attachments);
                 list.page(theme, width, height, files, self.transcript.shows_thumbnails)
             }
+            Focus::Tools(list) => list.page(theme, width, height, &self.tools.facts(inability)),
             Focus::Pager(pager) => {
                 let body = match pager.topic {
                     Topic::Help => pages::help(theme, width, &self.transcript.keymap, self.shift_enter),
@@ -101,7 +130,9 @@ impl Chat {
 
     fn above_input(&self, sheet: &mut Sheet, height: usize) {
         let muted = self.transcript.theme().style(ColorRole::Muted);
-        sheet.push(self.activity_row(sheet.width).unwrap_or_default());
+        if self.shown_approval().is_none() {
+            sheet.push(self.activity_row(sheet.width).unwrap_or_default());
+        }
         let shown = MAX_QUEUED_ROWS.min(height / 8);
         for (index, typed) in self.queue.iter().enumerate().take(shown) {
             let more = if index + 1 == shown { self.queue.len() - shown } else { 0 };
@@ -125,10 +156,8 @@ impl Chat {
             None => "",
         };
         let theme = self.transcript.theme();
-        let (border, accent) = (theme.style(ColorRole::Border), theme.style(ColorRole::Accent));
-        let (left, right) = (Span::new(left, accent), Span::new(right, accent));
-        let between = Span::new("─".repeat(width.saturating_sub(left.width() + right.width() + 4)), border);
-        fit(&[Span::new("──", border), left, between, right, Span::new("──", border)], width)
+        let accent = theme.style(ColorRole::Accent);
+        titled_rule(theme, Span::new(left, accent), Span::new(right, accent), width)
     }
 
     fn input(&self, panel: &mut Panel, height: usize) {
@@ -196,6 +225,7 @@ impl Chat {
         let mut layout = self.composer.lay_out(self.composer_width, chip);
         if self.composer.is_empty() {
             let placeholder = match (&self.job, &self.model) {
+                _ if self.approval().is_some() => "Answer, or type the next message",
                 (Some(_), _) => {
                     &format!("Type the next message; {} queues it", self.keymap().label(Action::Send, false))
                 }
@@ -275,7 +305,10 @@ impl Chat {
             Focus::Composer if self.flash.is_none() && !self.candidates().is_empty() => {
                 "↑↓ choose · Tab complete · Esc close"
             }
-            _ => return sheet.push(self.status_row(sheet.width)),
+            _ => match self.shown_approval().filter(|approval| approval.is_ready()) {
+                Some(approval) => approval.keys(sheet.width),
+                None => return sheet.push(self.status_row(sheet.width)),
+            },
         };
         sheet.push(pages::keys_row(theme, keys, sheet.width));
     }

@@ -12,7 +12,7 @@ use crate::command::Command;
 use crate::editor::{Editor, typed_char};
 use crate::keymap::Action;
 use crate::pages::{
-    AttachmentList, Choice, CodeList, Comparison, Pager, Picker, Resume, TokenCursor, list_step, moved,
+    AttachmentList, Choice, CodeList, Comparison, Pager, Picker, Resume, TokenCursor, ToolList, list_step, moved,
 };
 use crate::prompt_history::State;
 use crate::transcript::Matches;
@@ -40,6 +40,7 @@ pub(super) enum Focus {
     Compare(Comparison),
     Code(Box<CodeList>),
     Attachments(Box<AttachmentList>),
+    Tools(Box<ToolList>),
 }
 
 pub(super) enum Question {
@@ -67,7 +68,7 @@ impl Focus {
             Self::Browse(_) | Self::Find(_) | Self::Pager(_) | Self::Tokens(_) => true,
             Self::Compare(_) | Self::Code(_) | Self::Attachments(_) => true,
             Self::Composer | Self::Ask(_) | Self::PromptSearch { .. } => false,
-            Self::Picker(_) | Self::Resume(_) | Self::Themes(_) => false,
+            Self::Picker(_) | Self::Resume(_) | Self::Themes(_) | Self::Tools(_) => false,
         }
     }
 
@@ -92,6 +93,7 @@ impl Chat {
             (Focus::Picker(picker), _) => self.picker_key(picker, key),
             (Focus::Code(list), _) => self.code_key(list, key),
             (Focus::Attachments(list), _) => self.attachments_key(list, key),
+            (Focus::Tools(list), _) => self.tools_key(list, key),
             (Focus::Composer, _) | (_, KeyCode::Esc) => {}
             (Focus::Compare(comparison), _) => self.comparison_key(comparison, key),
             (Focus::Tokens(cursor), KeyCode::Enter) if cursor.alternative.is_some() => self.take_alternative(cursor),

@@ -27,6 +27,9 @@ impl Chat {
         self.transcript.deselect();
         let armed = self.armed.take().map(|(key, _)| key);
         self.completion.awaits_files = false;
+        if self.approval_key(key) {
+            return;
+        }
         let sees_transcript = !self.focus.is_page();
         match (self.keymap().action(key), chord(key)) {
             (Some(Action::Redraw), _) => self.effects.push(Effect::Redraw),
@@ -222,6 +225,7 @@ impl Chat {
 
     pub(super) fn paste(&mut self, text: &str) {
         self.flash = None;
+        self.disarm_approval();
         if let Some(field) = self.focus.field() {
             field.paste_words(text);
             return self.field_changed();
@@ -238,13 +242,21 @@ impl Chat {
         self.draft_changed();
     }
 
+    /// Scrolls what is under the mouse: the transcript, or the call that is asked about.
+    fn wheel(&mut self, rows: isize, y: u16) {
+        // A step must not skip any row of a call that has few in view.
+        if self.transcript.has_line(y) || !self.scroll_approval(rows.signum()) {
+            self.transcript.scroll(rows);
+        }
+    }
+
     pub(super) fn mouse(&mut self, mouse: MouseEvent) {
         let (x, y) = (mouse.column, mouse.row);
         match (mouse.kind, self.focus.is_page()) {
             (MouseEventKind::ScrollUp, true) => self.focus_key(KeyCode::Up.into()),
             (MouseEventKind::ScrollDown, true) => self.focus_key(KeyCode::Down.into()),
-            (MouseEventKind::ScrollUp, false) => self.transcript.scroll(-WHEEL_ROWS),
-            (MouseEventKind::ScrollDown, false) => self.transcript.scroll(WHEEL_ROWS),
+            (MouseEventKind::ScrollUp, false) => self.wheel(-WHEEL_ROWS, y),
+            (MouseEventKind::ScrollDown, false) => self.wheel(WHEEL_ROWS, y),
             (MouseEventKind::Down(MouseButton::Left), false) => self.transcript.press(x, y),
             (MouseEventKind::Drag(MouseButton::Left), false) => self.transcript.drag(x, y),
             (MouseEventKind::Up(MouseButton::Left), false) => {

@@ -193,8 +193,10 @@ impl Chat {
             self.note(format!("The adapter {adapter} was left behind. /set lora PATH chooses one for this model."));
         }
         self.model = Some(model);
-        // Mistakes in the user's files are still there.
-        self.diagnostics.retain(|diagnostic| diagnostic.code == Code::SettingsInvalid);
+        self.tools.model_changed();
+        // Mistakes in the user's files are still there, and so are the faults of their tools.
+        self.diagnostics
+            .retain(|it| matches!(it.code, Code::SettingsInvalid | Code::ToolServerFailed | Code::ToolIgnored));
         self.diagnostics.extend(load.diagnostics);
         self.load_diagnostics = self.diagnostics.len();
         self.adopt_system_prompt(is_other_model);

@@ -1,6 +1,8 @@
 //! The chat's state, and how each input changes it.
 
+mod approval;
 mod attaching;
+mod calling;
 mod commands;
 mod compacting;
 mod completion;
@@ -17,10 +19,12 @@ mod pasting;
 mod personas;
 mod read_ahead;
 mod replying;
+mod schema;
 mod seeing;
 mod status;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod unsent;
 mod versions;
 
@@ -28,9 +32,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crossterm::event::{Event as TerminalEvent, KeyEventKind};
-use sconce_protocol::{Code, Diagnostic, Event, Outcome};
+use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Outcome};
 use sconce_session::{Attachment, Header, Id, Persona, Settings};
 
+use self::approval::approval_of;
 use self::attaching::{Attaching, Counting};
 use self::compacting::{Compacting, SummarySeen};
 use self::completion::Completion;
@@ -41,6 +46,7 @@ use self::mentions::Mentions;
 use self::read_ahead::ReadAhead;
 use self::replying::Reply;
 use self::seeing::Measures;
+use self::tools::Tools;
 use self::unsent::SavedDraft;
 use crate::cards::LoadedModel;
 use crate::editor::Editor;
@@ -106,6 +112,7 @@ pub struct Chat {
     /// The last turn when the summary last changed. Until another follows, the size of the context is unknown.
     compacted_at: Option<Id>,
     summary_seen: SummarySeen,
+    tools: Tools,
 
     themes: Themes,
     theme: String,
@@ -124,11 +131,13 @@ enum Job {
     Count(Box<Counting>),
     FindSeeingModel,
     Persona,
+    /// Reading the file of a `/schema`, which was typed so.
+    Schema(String),
     Reread,
     Open,
     Export,
     Delete(Deletion),
-    /// Waiting for the end of a reply that is no longer wanted.
+    /// Waiting for the end of a reply or a call that is no longer wanted.
     Stop,
 }
 
@@ -168,6 +177,7 @@ impl Chat {
         chat.kept = SavedDraft::new(startup.draft, &startup.attachments);
         chat.attachments = startup.attachments;
         chat.read_ahead = ReadAhead::new(startup.read_ahead);
+        chat.tools = Tools::new(startup.tools_file);
         chat.begin_conversation(chat.flags.clone());
         match startup.opening {
             Opening::Picker => chat.open_picker(Picker::first_screen()),
@@ -195,7 +205,12 @@ impl Chat {
             // Even if the size is back to what it was, the terminal has moved things.
             Input::Terminal(TerminalEvent::Resize(..)) => self.effects.push(Effect::Redraw),
             Input::Terminal(_) => {}
-            Input::Tick => self.save_stalled_reply(),
+            Input::Tick => {
+                self.save_stalled_reply();
+                if let Some(approval) = approval_of(&mut self.job) {
+                    approval.tick(now);
+                }
+            }
             Input::Background { light } => self.light_terminal = light,
             Input::ShiftEnterWorks => self.shift_enter = true,
             Input::Work(event) => self.work(event),
@@ -225,6 +240,11 @@ impl Chat {
             Input::PicturesRead(source, gathered) => self.pictures_read(&source, gathered),
             Input::PictureMeasured(digest, size) => self.picture_measured(digest, size),
             Input::SeeingModel(name) => self.seeing_model_found(name),
+            Input::ToolServers(servers) => self.servers_changed(servers),
+            Input::ToolsMeasured { tokens, overhead } => self.tools_measured(tokens, overhead),
+            Input::CallPreviewed(call, preview) => self.call_previewed(call, preview),
+            Input::CallEnded(result, diagnostics) => self.call_ended(result, diagnostics),
+            Input::Schema(read) => self.schema_read(read),
             Input::Edited(text) => {
                 self.composer.revise(&text);
                 self.keep_unsent();
@@ -258,6 +278,8 @@ impl Chat {
     /// How long to wait before sending a `Tick`. An idle chat needs none.
     pub fn wake_after(&self) -> Option<Duration> {
         let for_screen = match self.armed {
+            // A question may wait for hours, and has no spinner.
+            _ if self.approval().is_some() => self.shown_approval().filter(|it| !it.is_ready()).map(|_| SPINNER_STEP),
             _ if self.is_working() => Some(SPINNER_STEP),
             Some((DoublePress::Interrupt, until)) => Some(until.saturating_sub(self.now)),
             _ => None,
@@ -279,6 +301,7 @@ impl Chat {
         self.measure_pictures();
         self.keep_unsent_if_due();
         self.read_ahead_if_due();
+        self.watch_tools();
         if let Some(model) = &self.model {
             self.transcript.add_model(&model.info.name);
         }
@@ -317,6 +340,9 @@ impl Chat {
         self.effects.push(Effect::Cancel);
         self.is_stopping = true;
         self.return_to_composer(None);
+        if let Some(reply) = self.take_reply(|phase| !phase.is_under_way()) {
+            self.finish(*reply, FinishReason::Cancelled);
+        }
     }
 
     fn exit(&mut self, status: u8) {
@@ -325,7 +351,7 @@ impl Chat {
             match job {
                 Job::Reply(reply) => self.reply_event(reply, Event::Finished(Outcome::Cancelled)),
                 Job::Compact(job) => self.stop_compacting(*job),
-                Job::Attach(Attaching::Typed(typed)) => self.return_to_composer(Some(&typed)),
+                Job::Attach(Attaching::Typed(typed)) | Job::Schema(typed) => self.return_to_composer(Some(&typed)),
                 // Saving the KV cache must not bring the deleted conversation back.
                 Job::Delete(deletion) if deletion.id == self.transcript.header().id => {
                     self.cache_changed = false;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sconce_protocol::{Code, Event, Message, Outcome, Progress, Role, Stage, Unread, UnsentMessage};
-use sconce_session::{Id, ReplyRequest, Settings, Turn};
+use sconce_session::{Id, ReplyRequest, Schema, Settings, Turn};
 
 use super::Chat;
 use super::attaching::Identity;
@@ -82,6 +82,9 @@ struct Surroundings {
     conversation: Id,
     parent: Option<Id>,
     settings: Settings,
+    schema: Option<Schema>,
+    /// The revision of the tools that are on.
+    tools: usize,
     attachments: Vec<Identity>,
     is_on: bool,
 }
@@ -126,7 +129,10 @@ impl Chat {
     /// Starts, replaces or stops reading ahead, as the chat's state now calls for.
     pub(super) fn read_ahead_if_due(&mut self) {
         // Versions that are only looked at must not cost the KV cache of the one that the user comes back to.
-        if self.job.is_some() || matches!(self.focus, Focus::Browse(_) | Focus::Compare(_)) || !self.has_local_model() {
+        let is_looking = matches!(self.focus, Focus::Browse(_) | Focus::Compare(_));
+        // The tools stand at the start of the prompt, so nothing is read until they are settled.
+        let tools_may_change = matches!(self.focus, Focus::Tools(_)) || self.awaits_servers();
+        if self.job.is_some() || is_looking || tools_may_change || !self.has_local_model() {
             return self.stop_reading_ahead();
         }
         let surroundings = self.surroundings();
@@ -233,6 +239,8 @@ impl Chat {
             conversation: self.transcript.header().id,
             parent: self.parent_of_draft(),
             settings: self.settings(),
+            schema: self.transcript.header().schema.clone(),
+            tools: self.tools.revision,
             attachments: outline(&self.attachments),
             is_on: self.read_ahead.is_on,
         }
@@ -256,15 +264,21 @@ impl Chat {
         }
         let has_text = |turn: &Turn| !turn.message.content.is_empty() || !turn.message.reasoning_content.is_empty();
         // Until something is written, an unfinished reply keeps the KV cache that `/continue` needs.
-        let mut request =
-            if bytes == 0 && !has_pictures && self.editing.is_none() && self.unfinished_reply().is_ok_and(has_text) {
+        let unfinished = self.unfinished_reply().ok().filter(|_| bytes == 0 && !has_pictures && self.editing.is_none());
+        let mut request = match unfinished {
+            Some(reply) if has_text(reply) && reply.message.tool_calls.is_empty() => {
                 ReplyRequest::for_last_turn(conversation, &defaults)
-            } else {
+            }
+            // The next prompt depends on results that are yet to come.
+            Some(reply) if !reply.rounds.is_empty() || has_text(reply) => return None,
+            _ => {
                 let (message, attachments) = (Message::new(Role::User, draft), self.attachments.clone());
                 let turn = Turn { attachments, ..Turn::new(0, self.parent_of_draft(), message) };
                 ReplyRequest::for_unsent_turn(conversation, &turn, &defaults)
-            };
+            }
+        };
         self.leave_out_unseen(&mut request);
+        self.offer_tools(&mut request);
         let mut unsent = UnsentMessage::default();
         (unsent.messages, unsent.options) = (request.messages, request.options);
         unsent.options.keep_all = self.auto_compact && self.editing.is_none() && self.plan_compaction(false).is_some();

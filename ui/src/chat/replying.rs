@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Message, Outcome, Progress, Role, Stage, Usage};
 use sconce_session::format::title;
-use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Settings, Turn, first_turn_seen};
+use sconce_session::{Attachment, Id, ReplyMetadata, ReplyRequest, Settings, ToolLoop, Turn, first_turn_seen};
 
+use super::calling::Phase;
 use super::seeing::has_pictures;
 use super::{Chat, Job};
 use crate::command::escape;
@@ -17,13 +18,19 @@ use crate::{Effect, Time};
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Reply {
-    id: Id,
+    pub id: Id,
     origin: Origin,
+    pub tool_loop: ToolLoop,
+    pub phase: Phase,
+    /// Whether a round or a result has been added, which no later failure may take back.
+    pub has_used_tools: bool,
+    // The other fields are about the present request.
     pub progress: Option<Progress>,
     has_read_prompt: bool,
     pub first_piece: Option<Time>,
     pieces: usize,
     pub is_reasoning: bool,
+    pub is_calling: bool,
     saved_at: Time,
     saved_pieces: usize,
     record: LastReply,
@@ -32,6 +39,34 @@ pub(super) struct Reply {
 }
 
 impl Reply {
+    fn new(origin: Origin, tool_loop: ToolLoop, record: LastReply, now: Time) -> Box<Self> {
+        Box::new(Self {
+            id: record.id,
+            origin,
+            tool_loop,
+            phase: Phase::Writing,
+            has_used_tools: false,
+            progress: None,
+            has_read_prompt: false,
+            first_piece: None,
+            pieces: 0,
+            is_reasoning: false,
+            is_calling: false,
+            saved_at: now,
+            saved_pieces: 0,
+            record,
+            turns: Vec::new(),
+        })
+    }
+
+    /// The same reply, before its next request.
+    fn after_round(self, now: Time) -> Box<Self> {
+        let record = LastReply { id: self.id, model: self.record.model, ..LastReply::default() };
+        let mut next = Self::new(self.origin, self.tool_loop, record, now);
+        next.has_used_tools = true;
+        next
+    }
+
     /// The tokens so far. A server reports only pieces of text, which are counted instead.
     pub fn tokens(&self) -> usize {
         self.pieces.max(self.record.tokens.len())
@@ -124,10 +159,26 @@ impl Chat {
 
     pub(super) fn continue_reply(&mut self) -> Result<(), String> {
         let last = self.unfinished_reply()?;
+        self.require_same_schema(last)?;
         let (id, before) = (last.id, last.reply.clone().unwrap_or_default());
         self.require_model()?;
+        // A kill may have come between a call and the end of its request.
+        self.transcript.change_turn(id, |turn| _ = turn.end_round(&before.usage));
         self.extend_reply(id, Origin::Continue(Box::new(before)));
         Ok(())
+    }
+
+    fn schema_name(&self) -> Option<String> {
+        self.transcript.header().schema.as_ref().map(|schema| schema.name.clone())
+    }
+
+    /// Fails if the reply's answer was begun under another schema than the one in force, or under none.
+    fn require_same_schema(&self, reply: &Turn) -> Result<(), String> {
+        let own = reply.reply.as_ref().and_then(|metadata| metadata.schema.clone());
+        if reply.message.content.is_empty() || own == self.schema_name() {
+            return Ok(());
+        }
+        Err("The schema has changed since this answer was begun. /retry answers again.".to_owned())
     }
 
     /// Starts a new version of the last reply, which takes another token at the cursor and goes on from there.
@@ -135,12 +186,14 @@ impl Chat {
         self.require_model()?;
         let last = self.last_reply.as_ref().ok_or("There is no reply to go on from.")?;
         let old = self.transcript.conversation().get(last.id).ok_or("That reply is gone.")?;
+        self.require_same_schema(old)?;
         let (message, tokens) = last.branch(&old.message, cursor)?;
+        let rounds = old.rounds.clone();
         let old_metadata = old.reply.clone().unwrap_or_default();
         let (model, continued_by, parent) = (old_metadata.model, old_metadata.continued_by, old.parent);
         let reply = Some(ReplyMetadata { model, continued_by, ..ReplyMetadata::default() });
         let (id, head) = (self.new_id(), self.transcript.header().head);
-        self.transcript.add_turn(Turn { reply, ..Turn::new(id, parent, message) });
+        self.transcript.add_turn(Turn { reply, rounds, ..Turn::new(id, parent, message) });
         self.extend_reply(id, Origin::Retry { head });
         if let Some(Job::Reply(reply)) = &mut self.job {
             reply.record.tokens = tokens;
@@ -203,22 +256,12 @@ impl Chat {
         let earlier = self.last_reply.as_ref().filter(|last| last.id == id);
         let tokens = earlier.map(|last| last.tokens.clone()).unwrap_or_default();
         let record = LastReply { id, tokens, model: self.model.clone(), ..LastReply::default() };
+        let Some(turn) = self.transcript.conversation().get(id) else { return };
+        let (tool_loop, schema) = (ToolLoop::new(turn, &self.settings()), self.schema_name());
+        self.change_metadata(id, |metadata| metadata.schema = schema);
         self.transcript.set_live(Some(id));
         self.transcript.follow();
-        let reply = Reply {
-            id,
-            origin,
-            progress: None,
-            has_read_prompt: false,
-            first_piece: None,
-            pieces: 0,
-            is_reasoning: false,
-            saved_at: self.now,
-            saved_pieces: 0,
-            record,
-            turns: Vec::new(),
-        };
-        self.send_request(Box::new(reply), true);
+        self.advance(Reply::new(origin, tool_loop, record, self.now));
     }
 
     /// Asks the model for the reply. If `may_compact`, old turns are summarized first if they would be dropped.
@@ -227,6 +270,11 @@ impl Chat {
         self.measure_pictures();
         let mut request = ReplyRequest::for_last_turn(self.transcript.conversation(), &self.model_defaults());
         self.leave_out_unseen(&mut request);
+        if let Some(warning) = self.offer_tools(&mut request)
+            && !self.diagnostics.contains(&warning)
+        {
+            self.reply_diagnostic(reply.id, warning);
+        }
         request.options.token_probabilities = true;
         request.options.keep_all = may_compact && self.auto_compact && self.plan_compaction(true).is_some();
         if !request.options.continue_last {
@@ -249,30 +297,33 @@ impl Chat {
                 reply.has_read_prompt |= progress.stage == Stage::ReadingPrompt && progress.done > 0;
                 reply.progress = Some(progress);
             }
-            Event::Unread(_) | Event::Call(_) => {}
+            Event::Unread(_) => {}
+            Event::Call(event) => self.call_event(&mut reply, event),
             Event::Token(token) => reply.record.tokens.push(token),
             Event::Reasoning(text) => self.append(&mut reply, &text, true),
             Event::Text(text) => self.append(&mut reply, &text, false),
             Event::Diagnostic(diagnostic) => self.reply_diagnostic(reply.id, diagnostic),
             Event::Finished(Outcome::Overflowed) => {
                 return match self.plan_compaction(true) {
-                    _ if self.is_stopping => self.finish(*reply, FinishReason::Cancelled, None),
+                    _ if self.is_stopping => self.finish(*reply, FinishReason::Cancelled),
                     Some(compaction) => self.start_compacting(compaction, Some(reply)),
                     None => self.send_request(reply, false),
                 };
             }
             Event::Finished(Outcome::Replied { finish_reason, usage }) => {
-                return self.finish(*reply, finish_reason, Some(usage));
+                return self.request_ended(*reply, finish_reason, Some(usage));
             }
-            Event::Finished(Outcome::Cancelled) => return self.finish(*reply, FinishReason::Cancelled, None),
+            Event::Finished(Outcome::Cancelled) => return self.request_ended(*reply, FinishReason::Cancelled, None),
             // What has been shown is never taken back.
-            Event::Finished(_) if reply.pieces > 0 => return self.finish(*reply, FinishReason::Error, None),
+            Event::Finished(_) if reply.pieces > 0 || reply.has_used_tools => {
+                return self.request_ended(*reply, FinishReason::Error, None);
+            }
             Event::Finished(_) => return self.undo(*reply),
         }
         self.job = Some(Job::Reply(reply));
     }
 
-    fn reply_diagnostic(&mut self, id: Id, mut diagnostic: Diagnostic) {
+    pub(super) fn reply_diagnostic(&mut self, id: Id, mut diagnostic: Diagnostic) {
         let is_trim = |it: &Diagnostic| it.code == Code::ContextTrimmed;
         // After the first time, the rule in the transcript says that turns are dropped.
         let is_marked = is_trim(&diagnostic) && self.has_local_model() && self.transcript.last_dropping().is_some();
@@ -286,9 +337,17 @@ impl Chat {
             diagnostic.hint +=
                 " The summary counts as pinned: /compact edit shortens it, and /compact undo removes it.";
         }
+        // Each round of a reply may give the same diagnostic again.
+        let earlier = self.transcript.conversation().get(id).and_then(|turn| turn.reply.as_ref());
+        if !is_trim(&diagnostic) && earlier.is_some_and(|metadata| metadata.diagnostics.contains(&diagnostic)) {
+            return;
+        }
         self.diagnostics.push(diagnostic.clone());
         if !is_marked {
-            self.change_metadata(id, |metadata| metadata.diagnostics.push(diagnostic));
+            self.change_metadata(id, |metadata| {
+                metadata.diagnostics.retain(|earlier| !(is_trim(earlier) && is_trim(&diagnostic)));
+                metadata.diagnostics.push(diagnostic);
+            });
         }
     }
 
@@ -302,9 +361,13 @@ impl Chat {
                 metadata.usage.reasoning_time = time;
             }
         });
+        self.count_piece(reply, is_reasoning);
+    }
+
+    pub(super) fn count_piece(&mut self, reply: &mut Reply, is_reasoning: bool) {
         reply.first_piece.get_or_insert(self.now);
         reply.pieces += 1;
-        reply.is_reasoning = is_reasoning;
+        (reply.is_reasoning, reply.is_calling) = (is_reasoning, false);
         self.save_if_due(reply);
     }
 
@@ -323,26 +386,49 @@ impl Chat {
         }
     }
 
-    fn finish(&mut self, reply: Reply, reason: FinishReason, usage: Option<Usage>) {
-        self.transcript.set_live(None);
-        self.change_metadata(reply.id, |metadata| {
-            metadata.finish_reason = Some(reason);
-            let Some(usage) = &usage else { return };
-            metadata.usage = usage.clone();
-            metadata.first_seen = first_turn_seen(&reply.turns, usage);
-            if let Origin::Continue(before) = &reply.origin {
-                metadata.usage.reasoning_tokens += before.usage.reasoning_tokens;
-                metadata.usage.reasoning_time += before.usage.reasoning_time;
-                metadata.usage.reasoning_cut_short |= before.usage.reasoning_cut_short;
+    /// Records the end of a request. The reply goes on if the model now waits for the results of its calls.
+    fn request_ended(&mut self, mut reply: Reply, reason: FinishReason, usage: Option<Usage>) {
+        let mut made_round = false;
+        self.transcript.change_turn(reply.id, |turn| {
+            let metadata = turn.reply.get_or_insert_default();
+            if let Some(usage) = &usage {
+                metadata.usage = usage.clone();
+                metadata.first_seen = first_turn_seen(&reply.turns, usage);
+                if let (Origin::Continue(before), false) = (&reply.origin, reply.has_used_tools) {
+                    metadata.usage.reasoning_tokens += before.usage.reasoning_tokens;
+                    metadata.usage.reasoning_time += before.usage.reasoning_time;
+                    metadata.usage.reasoning_cut_short |= before.usage.reasoning_cut_short;
+                }
+            }
+            let of_request = metadata.usage.clone();
+            made_round = turn.end_round(&of_request);
+            // The round has taken the reasoning, and its figures with it.
+            if let Some(ReplyMetadata { usage, .. }) = turn.reply.as_mut().filter(|_| made_round) {
+                (usage.reasoning_tokens, usage.reasoning_time, usage.reasoning_cut_short) = Default::default();
             }
         });
-        self.save(Some(reply.id));
-        self.transcript.mark_view();
         self.compacted_at.take_if(|_| usage.is_some());
         // Until the model has read some of this conversation, its cache holds another, which may have been deleted.
         let has_read = reply.tokens() > 0 || reply.has_read_prompt;
         self.cache_changed |= has_read && self.has_local_model();
-        self.last_reply = usage.map(|usage| LastReply { usage, ..reply.record });
+        let (id, model, page_faults) = (reply.id, reply.record.model.clone(), reply.record.page_faults);
+        // `/tokens` goes on from a token of the answer, and those of a round are in no answer.
+        let tokens = if made_round { Vec::new() } else { std::mem::take(&mut reply.record.tokens) };
+        self.last_reply = usage.map(|usage| LastReply { id, model, usage, tokens, page_faults });
+        if made_round && reason == FinishReason::ToolCalls {
+            self.save(Some(id));
+            self.transcript.mark_view();
+            self.advance(reply.after_round(self.now));
+        } else {
+            self.finish(reply, reason);
+        }
+    }
+
+    pub(super) fn finish(&mut self, reply: Reply, reason: FinishReason) {
+        self.transcript.set_live(None);
+        self.change_metadata(reply.id, |metadata| metadata.finish_reason = Some(reason));
+        self.save(Some(reply.id));
+        self.transcript.mark_view();
         if matches!(reason, FinishReason::Cancelled | FinishReason::Error) {
             self.read_ahead.hold();
         }

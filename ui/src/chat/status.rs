@@ -6,11 +6,12 @@ use ratatui::style::Style;
 use sconce_protocol::{Progress, Severity, Stage};
 
 use super::attaching::Attaching;
+use super::calling::Phase;
 use super::loading::Load;
 use super::replying::Reply;
 use super::{Chat, DoublePress, Job, SPINNER_STEP};
 use crate::PictureSource;
-use crate::format::{self, bytes, count, dotted, plural};
+use crate::format::{self, bytes, count, dotted, listed, plural};
 use crate::keymap::Action;
 use crate::text::{Row, Span, fit, spread};
 use crate::theme::ColorRole;
@@ -40,10 +41,15 @@ impl Chat {
         let theme = self.transcript.theme();
         let (accent, muted) = (theme.style(ColorRole::Accent), theme.style(ColorRole::Muted));
         let frame = (self.now.as_millis() / SPINNER_STEP.as_millis()) as usize % SPINNER.len();
-        let can_stop = !matches!(self.job, Some(Job::Persona | Job::Open | Job::Export | Job::Delete(_) | Job::Stop));
-        let hint = Span::new(if can_stop { "Esc stop" } else { "" }, muted);
-        let mut spans =
-            vec![Span::new(SPINNER[frame], accent), Span::new(doing + " ", Style::new()), Span::new(figures, muted)];
+        let (mark, hint) = match self.job {
+            _ if self.approval().is_some() => ("? ", "Esc shows it"),
+            Some(Job::Persona | Job::Schema(_) | Job::Open | Job::Export | Job::Delete(_) | Job::Stop) => {
+                (SPINNER[frame], "")
+            }
+            _ => (SPINNER[frame], "Esc stop"),
+        };
+        let hint = Span::new(hint, muted);
+        let mut spans = vec![Span::new(mark, accent), Span::new(doing + " ", Style::new()), Span::new(figures, muted)];
         let spare = width.saturating_sub(spans.iter().chain([&hint]).map(Span::width).sum::<usize>() + 3);
         if let Some(progress) = progress.filter(|progress| progress.total > 0 && spare >= 8) {
             let (done, left) = format::bar(progress.done as f64 / progress.total as f64, spare.min(WIDEST_BAR));
@@ -55,12 +61,26 @@ impl Chat {
     fn activity(&self, job: &Job, width: usize) -> Activity {
         match job {
             Job::Load(load) => self.loading(load),
-            Job::Reply(reply) => self.replying(reply),
+            Job::Reply(reply) => match &reply.phase {
+                Phase::Writing => self.replying(reply),
+                Phase::Starting => Activity("waiting for tools".to_owned(), None, listed(&self.tools.starting())),
+                Phase::Previewing(_) => Activity::plain("checking the call"),
+                Phase::Asking(_) => Activity::plain("a call waits for your answer"),
+                Phase::Running { .. } if self.is_stopping => Activity::plain("stopping"),
+                Phase::Running { name, since } => {
+                    let name: String = name.chars().take(width / 2).collect();
+                    Activity(
+                        format!("running {name}"),
+                        None,
+                        format!("{} s", self.now.saturating_sub(*since).as_secs()),
+                    )
+                }
+            },
             Job::Compact(job) => Activity("summarizing".to_owned(), job.progress, String::new()),
             Job::Attach(Attaching::Command(command)) => {
                 Activity("running".to_owned(), None, command.chars().take(width / 2).collect())
             }
-            Job::Attach(_) | Job::Reread | Job::Persona => Activity::plain("reading"),
+            Job::Attach(_) | Job::Reread | Job::Persona | Job::Schema(_) => Activity::plain("reading"),
             Job::Count(_) => Activity::plain("counting tokens"),
             Job::FindSeeingModel => Activity::plain("looking for a model that can see"),
             Job::Open => Activity::plain("opening"),
@@ -99,7 +119,12 @@ impl Chat {
             (Some(first), _) => {
                 let time = self.now.saturating_sub(first);
                 let figures = dotted([format!("{} s", time.as_secs()), plural(reply.tokens(), "token")]);
-                Activity(if reply.is_reasoning { "reasoning" } else { "answering" }.to_owned(), None, figures)
+                let doing = match (reply.is_reasoning, reply.is_calling) {
+                    (true, _) => "reasoning",
+                    (_, true) => "writing a call",
+                    _ => "answering",
+                };
+                Activity(doing.to_owned(), None, figures)
             }
             // The tower reports no count until it is loaded.
             (None, Some(progress)) if progress.stage == Stage::ReadingPictures && progress.total > 0 => {
@@ -116,8 +141,8 @@ impl Chat {
         }
     }
 
-    /// The status line. When it is short of room it drops the hint first, and never the persona or the count of
-    /// warnings.
+    /// The status line. When it is short of room it drops the hint first, and never the persona, the schema or
+    /// the count of warnings.
     pub(super) fn status_row(&self, width: usize) -> Row {
         let theme = self.transcript.theme();
         let muted = theme.style(ColorRole::Muted);
@@ -125,12 +150,14 @@ impl Chat {
             return fit(&[Span::new("Press Ctrl+C again to leave", theme.style(ColorRole::Warning))], width);
         }
         let separated = |text: String, style| [Span::new(" · ", muted), Span::new(text, style)];
-        let warnings =
-            self.warnings().map(|text| separated(text, theme.style(ColorRole::Warning)).to_vec()).unwrap_or_default();
-        let persona =
-            self.persona_label().map(|text| fit(&separated(text, theme.style(ColorRole::Code)), width / 2).spans);
-        let persona = persona.unwrap_or_default();
-        let room = width.saturating_sub(warnings.iter().chain(&persona).map(Span::width).sum());
+        let warnings = [self.failed_servers(), self.warnings()].into_iter().flatten();
+        let warnings: Vec<Span> = warnings.flat_map(|text| separated(text, theme.style(ColorRole::Warning))).collect();
+        let schema = self.transcript.header().schema.as_ref().map(|schema| format!("schema {}", schema.name));
+        let modes: Vec<String> = self.persona_label().into_iter().chain(schema).collect();
+        let mode =
+            |text: &String| fit(&separated(text.clone(), theme.style(ColorRole::Code)), width / 2 / modes.len()).spans;
+        let modes: Vec<Span> = modes.iter().flat_map(mode).collect();
+        let room = width.saturating_sub(warnings.iter().chain(&modes).map(Span::width).sum());
 
         let label = self.model.as_ref().map_or("no model", |model| &model.info.label);
         let mut facts = self.facts();
@@ -142,7 +169,7 @@ impl Chat {
             }
             facts.remove(0);
         };
-        row.spans.extend(persona.into_iter().chain(warnings));
+        row.spans.extend(modes.into_iter().chain(warnings));
         let (action, words) =
             if self.composer.is_empty() { (Action::Help, "help") } else { (Action::Newline, "new line") };
         let key = self.keymap().label(action, self.shift_enter);
@@ -160,6 +187,7 @@ impl Chat {
             let on = on.unwrap_or_else(|| "on".to_owned());
             facts.push(format!("think {}", if self.is_thinking_on() { &on } else { "off" }));
         }
+        facts.extend(self.tools_status());
         let replies = self.transcript.conversation().backwards().filter_map(|turn| turn.reply.as_ref());
         let mut sizes = replies.take(2).map(|reply| reply.usage.prompt_tokens + reply.usage.completion_tokens);
         let used = sizes.find(|tokens| *tokens > 0).unwrap_or(0);

@@ -8,6 +8,7 @@ mod footnotes;
 mod formula_tests;
 mod formulas;
 mod heuristics;
+mod json;
 mod latex;
 mod mask;
 mod maths;

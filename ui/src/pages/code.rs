@@ -24,12 +24,21 @@ pub(crate) struct Snippet {
 }
 
 impl Snippet {
+    /// The code blocks of a turn's answer. An answer that obeys a schema is one block.
     pub fn all_in(turn: &Turn) -> Vec<Self> {
         let is_whole = turn.reply.as_ref().is_none_or(|reply| reply.finish_reason == Some(FinishReason::Stop));
-        let blocks = code_blocks(&turn.message.content).into_iter().map(|block| {
+        match turn.message.content.trim() {
+            json if !json.is_empty() && turn.reply.as_ref().is_some_and(|reply| reply.schema.is_some()) => {
+                vec![Self { language: "json".to_owned(), code: json.to_owned(), may_be_cut: !is_whole }]
+            }
+            _ => Self::in_markdown(&turn.message.content, is_whole),
+        }
+    }
+
+    fn in_markdown(text: &str, is_whole: bool) -> Vec<Self> {
+        let blocks = code_blocks(text).into_iter().map(|block| {
             let code = block.text.trim_end_matches(['\r', '\n']).to_owned();
-            let may_be_cut =
-                !is_whole && turn.message.content.trim_end().ends_with(code.lines().last().unwrap_or("").trim_end());
+            let may_be_cut = !is_whole && text.trim_end().ends_with(code.lines().last().unwrap_or("").trim_end());
             Self { language: block.language, code, may_be_cut }
         });
         blocks.collect()
@@ -52,7 +61,8 @@ impl CodeList {
             if from.is_some() && (Some(turn.id) == from || turn.parent == from) {
                 chosen = snippets.len();
             }
-            snippets.extend(Snippet::all_in(turn).into_iter().map(|snippet| (number, snippet)));
+            let earlier = turn.rounds.iter().flat_map(|round| Snippet::in_markdown(&round.message.content, true));
+            snippets.extend(earlier.chain(Snippet::all_in(turn)).map(|snippet| (number, snippet)));
         }
         Some(Self { chosen: chosen.min(snippets.len().checked_sub(1)?), snippets, file_name: None })
     }

@@ -3,9 +3,11 @@
 use std::rc::Rc;
 
 use crossterm::event::{KeyCode, KeyEvent};
+use sconce_protocol::ToolCall;
 use sconce_session::{Conversation, Id, Turn};
 
 use super::{Page, moved};
+use crate::arguments;
 use crate::format::{self, dotted, plural};
 use crate::markdown::Markdown;
 use crate::text::{Highlighter, Row, Sheet, Span, fit};
@@ -60,7 +62,13 @@ impl Comparison {
         let texts = turns.map(|turn| {
             // The space at which a row breaks may hang over its width.
             let mut markdown = Markdown { theme, highlighter, width: half - 1, offset: 0, copy_labels: false };
-            let mut rows = markdown.render(turn.map_or("", |turn| &turn.message.content));
+            let calls = turn.iter().flat_map(|turn| &turn.rounds).flat_map(|round| &round.message.tool_calls);
+            let call = |call: &ToolCall| format!("  ▸ {}  {}", call.name, arguments::gist(&call.arguments, half));
+            let call = |it| Rc::new(fit(&[Span::new(call(it), theme.style(ColorRole::Muted))], half - 1));
+            let mut rows: Vec<_> = calls.map(call).collect();
+            let text = turn.map_or("", |turn| &turn.message.content);
+            let is_json = turn.and_then(|turn| turn.reply.as_ref()).is_some_and(|reply| reply.schema.is_some());
+            rows.extend(if is_json { markdown.render_json(text) } else { markdown.render(text) });
             let chips = format::chips(turn.map_or(&[], |turn| &turn.attachments));
             let chip = |chip| fit(&[Span::gap(2), Span::new(chip, theme.style(ColorRole::Code))], half - 1);
             rows.extend(chips.into_iter().map(chip).map(Rc::new));

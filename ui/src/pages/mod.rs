@@ -9,6 +9,7 @@ mod picker;
 mod resume;
 mod themes;
 mod tokens;
+mod tools;
 mod viewer;
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
@@ -25,6 +26,7 @@ pub(crate) use self::picker::{Choice, Picker, verdict_span};
 pub(crate) use self::resume::Resume;
 pub(crate) use self::themes::themes;
 pub(crate) use self::tokens::TokenCursor;
+pub(crate) use self::tools::{ToolCosts, ToolFacts, ToolList};
 use crate::Placement;
 use crate::editor::Editor;
 use crate::text::{Row, Sheet, Span, fit};
@@ -103,6 +105,13 @@ pub(crate) fn paint(frame: &mut Frame, area: Rect, sheet: &Sheet, cursor: Option
 
 pub(crate) fn rule(theme: &Theme, width: usize) -> Row {
     Row::new(vec![Span::new("─".repeat(width), theme.style(ColorRole::Border))])
+}
+
+/// A rule with words near each end.
+pub(crate) fn titled_rule(theme: &Theme, left: Span, right: Span, width: usize) -> Row {
+    let border = theme.style(ColorRole::Border);
+    let between = Span::new("─".repeat(width.saturating_sub(left.width() + right.width() + 4)), border);
+    fit(&[Span::new("──", border), left, between, right, Span::new("──", border)], width)
 }
 
 /// A row of hints such as `Enter load · Esc close`, with the keys standing out.

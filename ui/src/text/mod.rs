@@ -1,6 +1,7 @@
 //! Turns text into rows of cells that remember where in their source they came from.
 
 mod highlight;
+mod invisible;
 mod row;
 mod scripts;
 mod sheet;
@@ -8,6 +9,7 @@ mod wrap;
 
 pub(crate) use highlight::Highlighter;
 pub use highlight::{HighlightJob, HighlightResult};
+pub(crate) use invisible::spelled_out;
 pub(crate) use row::{Row, Source, Span};
 pub(crate) use scripts::{subscript, superscript};
 pub(crate) use sheet::Sheet;

@@ -3,21 +3,20 @@
 use std::rc::Rc;
 
 use ratatui::style::Style;
-use sconce_protocol::{Diagnostic, FinishReason, Limit, Role, Usage};
-use sconce_session::{Conversation, Id, ReplyMetadata, Turn};
+use sconce_protocol::{Diagnostic, Message, Role};
+use sconce_session::{Conversation, Id, Turn};
 
 use super::boundary::Boundary;
+use super::reply::{self, Live};
 use super::{AttachedCard, SummaryCard};
 use crate::cards::{self, LoadedModel};
-use crate::format::{self, count, dotted, plural};
+use crate::format::{self, count};
 use crate::keymap::{Action, Keymap};
-use crate::markdown::{Markdown, SettledLayout};
-use crate::text::{Highlighter, MARGIN, READABLE_WIDTH, Row, Sheet, Span, wrap};
+use crate::markdown::Markdown;
+use crate::text::{Highlighter, MARGIN, READABLE_WIDTH, Sheet, Span, wrap};
 use crate::theme::{ColorRole, Theme};
 use crate::thumbnail;
 
-/// The rows of reasoning that show while it streams.
-const REASONING_TAIL: usize = 4;
 /// A message with more lines shows only its first ones until it is unfolded.
 const LONGEST_MESSAGE: usize = 20;
 const FOLDED_MESSAGE: usize = 8;
@@ -35,6 +34,8 @@ pub(crate) enum Content {
     Refusal(String, Vec<Diagnostic>),
     Diagnostics(Vec<Diagnostic>),
     Note(String),
+    /// A note, and the JSON that it introduces.
+    Json(String, String),
     Summary(SummaryCard),
     Attached(AttachedCard),
     /// Each key of `/set`, its value, and what it is for.
@@ -65,8 +66,8 @@ pub(super) struct LayoutContext<'a> {
     /// The label of the loaded model, if it cannot see pictures.
     pub blind_model: Option<&'a str>,
     pub highlighter: &'a mut Highlighter,
-    /// The layout of the reply's settled part, while this block's reply streams.
-    pub stream: Option<&'a mut SettledLayout>,
+    /// It is set while this block's reply is being written.
+    pub live: Option<&'a mut Live>,
 }
 
 pub(super) struct Block {
@@ -95,11 +96,11 @@ impl Block {
     }
 }
 
-/// The start of a turn's source, whatever is folded, and where its content begins in that.
-pub(super) fn source_of(turn: &Turn) -> (String, usize) {
-    let reasoning = turn.message.reasoning_content.trim();
+/// A message's source, whatever is folded, and where its content begins in that.
+pub(super) fn source_of(message: &Message) -> (String, usize) {
+    let reasoning = message.reasoning_content.trim();
     let gap = if reasoning.is_empty() { "" } else { "\n\n" };
-    (format!("{reasoning}{gap}{}", turn.message.content), reasoning.len() + gap.len())
+    (format!("{reasoning}{gap}{}", message.content), reasoning.len() + gap.len())
 }
 
 fn lay_out(content: &Content, layout_key: LayoutKey, context: LayoutContext) -> Sheet {
@@ -115,7 +116,7 @@ fn lay_out(content: &Content, layout_key: LayoutKey, context: LayoutContext) -> 
             if let Some(turn) = context.conversation.get(*id) {
                 match turn.message.role {
                     Role::User => message(&mut sheet, turn, layout_key, &context),
-                    Role::Assistant => reply(&mut sheet, turn, layout_key, context),
+                    Role::Assistant => reply::lay_out(&mut sheet, turn, layout_key, context),
                     Role::System | Role::Tool => note(&mut sheet, theme, &turn.message.content),
                 }
             }
@@ -131,6 +132,11 @@ fn lay_out(content: &Content, layout_key: LayoutKey, context: LayoutContext) -> 
         Content::Settings(settings) => cards::settings(&mut sheet, theme, settings),
         Content::Diagnostics(diagnostics) => cards::diagnostics(&mut sheet, theme, diagnostics, 0, folded),
         Content::Note(text) => note(&mut sheet, theme, text),
+        Content::Json(title, json) => {
+            note(&mut sheet, theme, title);
+            let (highlighter, width, offset) = (context.highlighter, layout_key.width, sheet.record(json));
+            sheet.rows.extend(Markdown { theme, highlighter, width, offset, copy_labels: false }.render_json(json));
+        }
         Content::Summary(card) => {
             let (highlighter, width) = (context.highlighter, layout_key.width);
             card.lay_out(&mut sheet, Markdown { theme, highlighter, width, offset: 0, copy_labels: false });
@@ -149,7 +155,7 @@ fn note(sheet: &mut Sheet, theme: &Theme, text: &str) {
 }
 
 /// The label of a turn's version, with the keys that change it. It is empty for a turn with one version.
-fn version(turn: &Turn, layout_key: LayoutKey, conversation: &Conversation, keymap: &Keymap) -> String {
+pub(super) fn version(turn: &Turn, layout_key: LayoutKey, conversation: &Conversation, keymap: &Keymap) -> String {
     let versions = conversation.versions(turn);
     let keys =
         if layout_key.has_arrows { "←→ switch".to_owned() } else { keymap.hint(Action::Browse, "←→ switch") };
@@ -222,110 +228,4 @@ fn fold(text: &str) -> (&str, Option<String>) {
         return (shown, Some(format!("{} more characters", count(hidden.chars().count()))));
     }
     (&text[..end], (end < text.len()).then(|| format!("{} more lines", count(lines - FOLDED_MESSAGE))))
-}
-
-fn reply(sheet: &mut Sheet, turn: &Turn, layout_key: LayoutKey, context: LayoutContext) {
-    let LayoutContext { conversation, theme, keymap, highlighter, stream, .. } = context;
-    let fold_key = keymap.label(Action::Fold, false);
-    let (source, offset) = source_of(turn);
-    sheet.record(&source);
-    let (thought, answer) = (source[..offset].trim_end(), &source[offset..]);
-    let no_metadata = ReplyMetadata::default();
-    let metadata = turn.reply.as_ref().unwrap_or(&no_metadata);
-    let live = stream.is_some();
-
-    if !thought.is_empty() {
-        let streaming = live && answer.is_empty();
-        let title = if streaming { "Thinking…".to_owned() } else { thought_for(&metadata.usage) };
-        let hint = if streaming { keymap.hint(Action::Think, "answer now") } else { fold_key.clone() };
-        let open = streaming || layout_key.unfolded;
-        let (marker, muted) = (if open { "▾ " } else { "▸ " }, theme.style(ColorRole::Muted));
-        sheet.label(
-            &[Span::new(marker, theme.style(ColorRole::Accent)), Span::new(title, muted)],
-            &[Span::new(hint, muted)],
-        );
-        if open {
-            reasoning(sheet, theme, thought, layout_key.unfolded);
-        }
-        if !answer.is_empty() {
-            sheet.blank();
-        }
-    }
-    let mut markdown =
-        Markdown { theme, highlighter, width: layout_key.width, offset, copy_labels: layout_key.last_reply };
-    sheet.rows.extend(match stream {
-        _ if layout_key.is_raw => raw_rows(answer, offset, layout_key.width),
-        Some(stream) => markdown.render_streaming(answer, stream),
-        None => markdown.render(answer),
-    });
-    if !live {
-        let author = turn.author().filter(|_| layout_key.names_model).unwrap_or_default();
-        footer(sheet, theme, metadata, version(turn, layout_key, conversation, keymap), author, layout_key.unfolded);
-        // The user asked for max-tokens, so it gets no warning. A warning names any other limit.
-        if metadata.finish_reason == Some(FinishReason::Length) && metadata.usage.cut_by == Some(Limit::MaxTokens) {
-            let remedy =
-                if layout_key.last_reply { " /continue goes on, and /set max-tokens N changes the limit." } else { "" };
-            sheet.text(Span::gap(2), &format!("Cut by max-tokens.{remedy}"), theme.style(ColorRole::Muted));
-        }
-    }
-    cards::diagnostics(sheet, theme, &metadata.diagnostics, 2, (!layout_key.unfolded).then_some(&fold_key));
-}
-
-fn raw_rows(text: &str, mut offset: usize, width: usize) -> Vec<Rc<Row>> {
-    let mut rows = Vec::new();
-    for line in text.split_inclusive('\n') {
-        let span = Span::verbatim(line.lines().next().unwrap_or_default(), Style::new(), offset);
-        rows.extend(wrap(&[span], width).into_iter().map(Rc::new));
-        offset += line.len();
-    }
-    rows
-}
-
-fn thought_for(usage: &Usage) -> String {
-    let time = usage.reasoning_time;
-    dotted([
-        if time.is_zero() { "Thought".to_owned() } else { format!("Thought for {}", format::duration(time)) },
-        if usage.reasoning_tokens == 0 { String::new() } else { plural(usage.reasoning_tokens, "token") },
-        if usage.reasoning_cut_short { "cut short" } else { "" }.to_owned(),
-    ])
-}
-
-/// Shows all of the reasoning if `unfolded`, and otherwise its last rows.
-fn reasoning(sheet: &mut Sheet, theme: &Theme, text: &str, unfolded: bool) {
-    let muted = theme.style(ColorRole::Muted);
-    let mut start = text.len();
-    let mut lines: Vec<Vec<Row>> = Vec::new();
-    for line in text.split_inclusive('\n').rev() {
-        start -= line.len();
-        if !unfolded && lines.len() == REASONING_TAIL {
-            break;
-        }
-        if unfolded || !line.trim().is_empty() {
-            let span = Span::verbatim(line.trim_end(), muted.italic(), start);
-            lines.push(wrap(&[span], sheet.width.saturating_sub(2)));
-        }
-    }
-    let rows: Vec<Row> = lines.into_iter().rev().flatten().collect();
-    let hidden = if unfolded { 0 } else { rows.len().saturating_sub(REASONING_TAIL) };
-    for mut row in rows.into_iter().skip(hidden) {
-        row.spans.insert(0, Span::new("│ ", theme.style(ColorRole::Border)));
-        sheet.push(row);
-    }
-}
-
-/// Adds the line under a reply. Its figures, but for the speed, show only if it is `unfolded`.
-fn footer(sheet: &mut Sheet, theme: &Theme, metadata: &ReplyMetadata, version: String, author: String, unfolded: bool) {
-    let (usage, ending) = (&metadata.usage, format::ending(metadata.finish_reason));
-    let mut figures = vec![format::generation_rate(usage).unwrap_or_default()];
-    if unfolded && !usage.prompt_time.is_zero() {
-        figures.push(format!("first token {}", format::duration(usage.prompt_time)));
-    }
-    if unfolded && usage.prompt_tokens > 0 {
-        figures.push(format!("prompt {} ({} cached)", count(usage.prompt_tokens), count(usage.cached_tokens)));
-        figures.push(format!("reply {}", count(usage.completion_tokens)));
-    }
-    let muted = theme.style(ColorRole::Muted);
-    let parts = [(version, muted), (author, muted), (ending.to_owned(), theme.style(ColorRole::Warning))];
-    let parts = parts.into_iter().chain(figures.into_iter().map(|figure| (figure, muted)));
-    sheet.dotted(2, parts.map(|(text, style)| Span::new(text, style)), muted);
 }

@@ -1,6 +1,6 @@
 //! Searches the transcript, for `/find`.
 
-use sconce_session::Turn;
+use sconce_session::{ReplyMetadata, Turn};
 
 use super::Transcript;
 use super::block::source_of;
@@ -25,11 +25,17 @@ impl Transcript {
     /// Finds `query` in any case, and shows the last match.
     pub fn find(&mut self, query: &str) -> Option<Matches> {
         let wanted = fold_case(query);
-        let has_diagnostics = |turn: &Turn| turn.reply.as_ref().is_some_and(|reply| !reply.diagnostics.is_empty());
+        // The source of a turn that is only a message is known without laying it out.
+        let is_plain = |turn: &&Turn| {
+            let has_remarks = |reply: &ReplyMetadata| !reply.diagnostics.is_empty() || !reply.broken_calls.is_empty();
+            turn.rounds.is_empty()
+                && turn.message.tool_calls.is_empty()
+                && !turn.reply.as_ref().is_some_and(has_remarks)
+        };
         let mut places = Vec::new();
         for block in 0..self.blocks.len() {
-            let text = match self.turn_at(block).filter(|turn| !has_diagnostics(turn)) {
-                Some(turn) => fold_case(&source_of(turn).0),
+            let text = match self.turn_at(block).filter(is_plain) {
+                Some(turn) => fold_case(&source_of(&turn.message).0),
                 None => fold_case(&self.sheet(block).source),
             };
             places.extend(text.match_indices(&wanted).map(|(offset, _)| (block, offset)));

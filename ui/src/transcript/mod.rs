@@ -2,8 +2,10 @@
 
 mod block;
 mod boundary;
+mod calls;
 mod cards;
 mod find;
+mod reply;
 mod scroll;
 mod selection;
 
@@ -17,9 +19,9 @@ use self::block::{Block, LayoutContext, LayoutKey};
 use self::boundary::Boundary;
 pub(crate) use self::cards::{AttachedCard, SummaryCard};
 pub(crate) use self::find::Matches;
+use self::reply::Live;
 use self::scroll::{Position, ScrolledView};
 use self::selection::Selection;
-use crate::markdown::SettledLayout;
 use crate::text::{HighlightResult, Highlighter, Sheet};
 use crate::theme::{ColorRole, Theme};
 use crate::{Keymap, Placement};
@@ -40,7 +42,7 @@ pub(crate) struct Transcript {
     /// The last turn that the model does not read, and why.
     boundary: Option<(Id, Boundary)>,
     /// The reply that is streaming.
-    live: Option<(Id, SettledLayout)>,
+    live: Option<Live>,
     /// Whether reasoning and notes show in full.
     unfolded: bool,
     /// Whether replies show as they were written, with their markup.
@@ -97,7 +99,9 @@ impl Transcript {
 
     fn forget_layouts(&mut self) {
         self.blocks.iter_mut().for_each(Block::forget_layout);
-        self.set_live(self.live.as_ref().map(|(id, _)| *id));
+        if let Some(live) = &mut self.live {
+            live.forget_layout();
+        }
     }
 
     pub fn open(&mut self, conversation: Conversation) {
@@ -116,7 +120,7 @@ impl Transcript {
 
     /// Adds a block above the reply that is streaming, or else at the end.
     pub fn push_above_live(&mut self, content: Content) {
-        let live = self.live.as_ref().and_then(|(id, _)| self.block_of(*id));
+        let live = self.live.as_ref().and_then(|live| self.block_of(live.id));
         self.blocks.insert(live.unwrap_or(self.blocks.len()), Block::new(content));
     }
 
@@ -167,7 +171,15 @@ impl Transcript {
     }
 
     pub fn set_live(&mut self, id: Option<Id>) {
-        self.live = id.map(|id| (id, SettledLayout::default()));
+        self.live = id.map(Live::new);
+    }
+
+    pub fn change_live(&mut self, change: impl FnOnce(&mut Live)) {
+        if let Some(live) = &mut self.live {
+            change(live);
+            let id = live.id;
+            self.change_turn(id, |_| {});
+        }
     }
 
     /// Puts the conversation's current versions in the places of the turns on screen. Reports and notes stay.
@@ -212,9 +224,11 @@ impl Transcript {
         self.conversation.get(self.blocks.get(block)?.turn()?)
     }
 
-    /// The text that copying the block gives.
+    /// The text that copying the block gives. A reply's calls and results are a part of it while they are unfolded.
     pub fn text_of(&mut self, block: usize) -> String {
+        let unfolded = self.blocks[block].unfolded.unwrap_or(self.unfolded);
         match self.turn_at(block) {
+            Some(turn) if unfolded && !turn.rounds.is_empty() => turn.to_text().trim_end().to_owned(),
             Some(turn) if turn.message.content.is_empty() => turn.to_text().trim_end().to_owned(),
             Some(turn) => turn.message.content.clone(),
             None => self.sheet(block).source.trim_end().to_owned(),
@@ -261,7 +275,7 @@ impl Transcript {
             shows_thumbnails: self.shows_thumbnails,
             blind_model: self.blind_model.as_deref(),
             highlighter: &mut self.highlighter,
-            stream: self.live.as_mut().filter(|(live, _)| Some(*live) == id).map(|(_, stream)| stream),
+            live: self.live.as_mut().filter(|live| Some(live.id) == id),
         };
         self.blocks[index].sheet(layout_key, context)
     }

@@ -40,6 +40,11 @@ impl Transcript {
         self.hold(top);
     }
 
+    /// Whether this line of the screen is the transcript's.
+    pub fn has_line(&self, y: u16) -> bool {
+        y < self.area.bottom()
+    }
+
     pub fn scroll_pages(&mut self, pages: isize) {
         self.scroll(pages * (self.area.height as isize - 2).max(1));
     }

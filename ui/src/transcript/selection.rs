@@ -28,7 +28,7 @@ impl Selection {
 
 impl Transcript {
     pub fn press(&mut self, x: u16, y: u16) {
-        let point = if y < self.area.bottom() { self.point(x, y) } else { None };
+        let point = if self.has_line(y) { self.point(x, y) } else { None };
         self.selection = point.map(|anchor| Selection { anchor, head: None });
     }
 

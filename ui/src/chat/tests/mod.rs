@@ -7,6 +7,7 @@ mod pages;
 mod read_ahead;
 mod reading;
 mod settings;
+mod tools;
 mod work;
 
 use std::time::Duration;
@@ -18,11 +19,12 @@ use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::buffer::Buffer;
 use sconce_protocol::{
-    Device, Event, FinishReason, LoadReport, Message, Outcome, Picture, ReplyOptions, Request, Role, Usage,
+    BrokenCall, CallEvent, Device, Event, FinishReason, LoadReport, Message, Outcome, Picture, ReplyOptions, Request, Role, Usage,
 };
 use sconce_session::{
-    AttachedPicture, Attachment, Gathered, Header, HistoryEvent, ReplyMetadata, SavedConversation, Turn,
+    AttachedPicture, Attachment, Gathered, Header, HistoryEvent, ReplyMetadata, SavedConversation, Schema, Turn,
 };
+use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
 use crate::{Chat, Effect, Input, Opening, PictureSource, Placement, Startup, Time};
@@ -293,6 +295,9 @@ fn nothing_panics() {
         "/redo",
         "/fork",
         "/pin",
+        "/tools",
+        "/schema",
+        "/schema a",
         "/retry x",
         "@a",
         "!a",
@@ -329,7 +334,7 @@ fn nothing_panics() {
     ];
     for seed in 0..24 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut harness = Harness::new();
+        let mut harness = if seed % 2 == 0 { Harness::new() } else { Harness::with_tool() };
         for _ in 0..250 {
             let text: String = (0..random.usize(1..30)).map(|_| random.choice(pieces).unwrap()).collect();
             let mut point = || (random.u16(0..90), random.u16(0..30));
@@ -345,6 +350,13 @@ fn nothing_panics() {
                 4 => harness.ctrl(random.choice("abcefhjkortuwy7".chars().collect::<Vec<_>>()).unwrap()),
                 5..8 => harness.ctrl('u').send(random.choice(lines).unwrap()),
                 8 => harness.paste(&text),
+                9 if seed % 2 == 1 => match random.u8(..5) {
+                    0 => harness.event(Event::Call(CallEvent::Text(text))),
+                    1 => harness.event(Event::Call(CallEvent::Broken(BrokenCall::new(&text, &text)))),
+                    2 => harness.input(Input::Schema(Ok(Schema { json: json!([text]), name: text }))),
+                    3 => harness.call(json!({&text: text, "list": [text]})),
+                    _ => harness.call(json!({})).pause(600).press(Tab).press(Enter).returns(&text),
+                },
                 9 | 10 => harness.text(&text).event(Event::Token(Default::default())),
                 11 => harness.event(Event::Reasoning(text)),
                 12 if random.u8(..4) == 0 => harness.event(Event::Finished(Outcome::Overflowed)),

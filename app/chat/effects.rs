@@ -59,7 +59,7 @@ impl EventLoop {
             Effect::PreviewCall(call) => self.tools.toolbox.preview(call),
             Effect::RunCall { call, room } => self.tools.run_once_saved(call, room, self.storage.sync()),
             Effect::ReadSchema(path) => {
-                self.work.in_background(move || Input::Schema(schema::read(&paths::expand(&path))))
+                self.work.in_background(move || Input::Schema(path.clone(), schema::read(&paths::expand(&path))))
             }
 
             Effect::Save { before, header, turn } => self.storage.change(Change::Save { before, header, turn }),

@@ -22,7 +22,12 @@ fn an_answer_under_a_schema_is_shown_and_saved_as_json_also_after_a_resume() {
     let mut chat = open(&sandbox, &["--continue"]);
     let lines = chat.see("· schema pet.json").lines();
     assert!(lines.iter().any(|line| line.trim() == r#""name": "*a* __b__ \"c\", $x^2$","#), "{lines:#?}");
-    chat.run("/schema").see(r#""type": "string""#).run("/schema off").see_no("· schema").run("And?").see("Plain again.");
+    chat.run("/schema")
+        .see(r#""type": "string""#)
+        .run("/schema off")
+        .see_no("· schema")
+        .run("And?")
+        .see("Plain again.");
     assert_eq!(server.requests().last().unwrap().json()["response_format"], Value::Null);
 }
 
@@ -30,7 +35,8 @@ fn an_answer_under_a_schema_is_shown_and_saved_as_json_also_after_a_resume() {
 fn a_local_model_obeys_a_schema() {
     let sandbox = Sandbox::new();
     let properties = json!({"capital": {"enum": ["Paris", "Rome"]}});
-    let schema = json!({"type": "object", "properties": properties, "required": ["capital"], "additionalProperties": false});
+    let schema =
+        json!({"type": "object", "properties": properties, "required": ["capital"], "additionalProperties": false});
     sandbox.write("city.json", schema.to_string());
     let mut chat = open(&sandbox, &[smollm2().to_str().unwrap(), "--threads", "1"]);
     chat.run("/set temperature 0").run("/schema city.json").run("What is the capital of France?");

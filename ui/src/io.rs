@@ -144,8 +144,8 @@ pub enum Input {
     CallPreviewed(ToolCall, Result<CallPreview, CallResult>),
     /// The answer to `RunCall`, which also comes after `Cancel`.
     CallEnded(CallResult, Vec<Diagnostic>),
-    /// The answer to `ReadSchema`.
-    Schema(Result<Schema, Diagnostic>),
+    /// The answer to `ReadSchema` for this path.
+    Schema(String, Result<Schema, Diagnostic>),
     /// The draft, back from the external editor.
     Edited(String),
     /// A note for the transcript.

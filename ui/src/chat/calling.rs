@@ -101,7 +101,7 @@ impl Chat {
             Answer::No => self.record_result(reply, CallResult::refused()),
             Answer::Once => self.run_call(reply, approval.call),
             Answer::Always => {
-                self.tools.allowed.push(approval.preview);
+                self.tools.allowed.insert(approval.preview.scope_key, approval.call.name.clone());
                 self.run_call(reply, approval.call);
             }
         }

@@ -131,8 +131,11 @@ enum Job {
     Count(Box<Counting>),
     FindSeeingModel,
     Persona,
-    /// Reading the file of a `/schema`, which was typed so.
-    Schema(String),
+    /// Reading the file of a `/schema`.
+    Schema {
+        path: String,
+        typed: String,
+    },
     Reread,
     Open,
     Export,
@@ -244,7 +247,7 @@ impl Chat {
             Input::ToolsMeasured { tokens, overhead } => self.tools_measured(tokens, overhead),
             Input::CallPreviewed(call, preview) => self.call_previewed(call, preview),
             Input::CallEnded(result, diagnostics) => self.call_ended(result, diagnostics),
-            Input::Schema(read) => self.schema_read(read),
+            Input::Schema(path, read) => self.schema_read(&path, read),
             Input::Edited(text) => {
                 self.composer.revise(&text);
                 self.keep_unsent();
@@ -343,6 +346,10 @@ impl Chat {
         if let Some(reply) = self.take_reply(|phase| !phase.is_under_way()) {
             self.finish(*reply, FinishReason::Cancelled);
         }
+        // The file may be a pipe that never ends, so its answer is not waited for.
+        if let Some(Job::Schema { typed, .. }) = self.job.take_if(|job| matches!(job, Job::Schema { .. })) {
+            self.return_to_composer(Some(&typed));
+        }
     }
 
     fn exit(&mut self, status: u8) {
@@ -351,7 +358,9 @@ impl Chat {
             match job {
                 Job::Reply(reply) => self.reply_event(reply, Event::Finished(Outcome::Cancelled)),
                 Job::Compact(job) => self.stop_compacting(*job),
-                Job::Attach(Attaching::Typed(typed)) | Job::Schema(typed) => self.return_to_composer(Some(&typed)),
+                Job::Attach(Attaching::Typed(typed)) | Job::Schema { typed, .. } => {
+                    self.return_to_composer(Some(&typed))
+                }
                 // Saving the KV cache must not bring the deleted conversation back.
                 Job::Delete(deletion) if deletion.id == self.transcript.header().id => {
                     self.cache_changed = false;

@@ -19,12 +19,13 @@ impl Chat {
     }
 
     pub(super) fn read_schema(&mut self, path: String, typed: &str) {
-        self.effects.push(Effect::ReadSchema(path));
-        self.job = Some(Job::Schema(typed.to_owned()));
+        self.effects.push(Effect::ReadSchema(path.clone()));
+        self.job = Some(Job::Schema { path, typed: typed.to_owned() });
     }
 
-    pub(super) fn schema_read(&mut self, read: Result<Schema, Diagnostic>) {
-        let Some(Job::Schema(typed)) = self.job.take_if(|job| matches!(job, Job::Schema(_))) else { return };
+    pub(super) fn schema_read(&mut self, file: &str, read: Result<Schema, Diagnostic>) {
+        let is_awaited = |job: &mut Job| matches!(job, Job::Schema { path, .. } if path == file);
+        let Some(Job::Schema { typed, .. }) = self.job.take_if(is_awaited) else { return };
         match read {
             Ok(schema) => self.set_schema(Some(schema)),
             Err(problem) => {

@@ -43,9 +43,7 @@ impl Chat {
         let frame = (self.now.as_millis() / SPINNER_STEP.as_millis()) as usize % SPINNER.len();
         let (mark, hint) = match self.job {
             _ if self.approval().is_some() => ("? ", "Esc shows it"),
-            Some(Job::Persona | Job::Schema(_) | Job::Open | Job::Export | Job::Delete(_) | Job::Stop) => {
-                (SPINNER[frame], "")
-            }
+            Some(Job::Persona | Job::Open | Job::Export | Job::Delete(_) | Job::Stop) => (SPINNER[frame], ""),
             _ => (SPINNER[frame], "Esc stop"),
         };
         let hint = Span::new(hint, muted);
@@ -80,7 +78,7 @@ impl Chat {
             Job::Attach(Attaching::Command(command)) => {
                 Activity("running".to_owned(), None, command.chars().take(width / 2).collect())
             }
-            Job::Attach(_) | Job::Reread | Job::Persona | Job::Schema(_) => Activity::plain("reading"),
+            Job::Attach(_) | Job::Reread | Job::Persona | Job::Schema { .. } => Activity::plain("reading"),
             Job::Count(_) => Activity::plain("counting tokens"),
             Job::FindSeeingModel => Activity::plain("looking for a model that can see"),
             Job::Open => Activity::plain("opening"),

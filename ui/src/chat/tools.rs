@@ -1,5 +1,7 @@
 //! The tools that are on, what they cost, what the user has allowed, and the keys of `/tools`.
 
+use std::collections::BTreeMap;
+
 use crossterm::event::{KeyCode, KeyEvent};
 use sconce_protocol::{Diagnostic, Tool};
 use sconce_session::{CallPreview, ReplyRequest, ServerState, ToolServer};
@@ -23,8 +25,8 @@ pub(super) struct Tools {
     /// The tools that are on, and a number that changes whenever they do.
     offered: Vec<Tool>,
     pub revision: usize,
-    /// The previews of the calls that the user has allowed for this conversation.
-    pub allowed: Vec<CallPreview>,
+    /// The scope key of each kind of call that the user has allowed for this conversation, with its tool's name.
+    pub allowed: BTreeMap<String, String>,
     costs: ToolCosts,
     /// Whether the loaded model has been asked for the costs of the present tools.
     is_measured: bool,
@@ -38,7 +40,7 @@ impl Tools {
     }
 
     pub fn allows(&self, preview: &CallPreview) -> bool {
-        self.allowed.iter().any(|allowed| allowed.scope_key == preview.scope_key)
+        self.allowed.contains_key(&preview.scope_key)
     }
 
     pub fn origin_of(&self, name: &str) -> String {
@@ -56,7 +58,7 @@ impl Tools {
     }
 
     pub fn facts(&self, problem: Option<String>) -> ToolFacts<'_> {
-        let allowed = self.allowed.iter().map(|preview| preview.scope.clone()).collect();
+        let allowed = self.allowed.values().map(String::as_str).collect();
         ToolFacts { servers: &self.servers, costs: &self.costs, file: &self.file, allowed, problem }
     }
 

@@ -1,6 +1,6 @@
 //! The page of `/tools`, which lists the servers and their tools, and switches them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use crossterm::event::KeyEvent;
 use ratatui::style::Style;
@@ -49,8 +49,8 @@ pub(crate) struct ToolFacts<'a> {
     pub costs: &'a ToolCosts,
     /// The path of `mcp.json`.
     pub file: &'a str,
-    /// What the user has allowed for this conversation.
-    pub allowed: Vec<String>,
+    /// The tools of which the user has allowed some or all calls for this conversation.
+    pub allowed: BTreeSet<&'a str>,
     /// Why the loaded model is offered no tools, if it is not.
     pub problem: Option<String>,
 }
@@ -195,9 +195,10 @@ impl ToolList {
             0 => "none is on".to_owned(),
             on => dotted([format!("{} on", count(on)), facts.costs.spell(offered.iter(), facts.costs.overhead)]),
         };
-        let banner = (!facts.allowed.is_empty()).then(|| format!("Allowed here: {}", facts.allowed.join("; ")));
+        let allowed = Vec::from_iter(facts.allowed.iter().copied()).join(", ");
+        let banner = (!allowed.is_empty()).then(|| format!("Allowed in this conversation: calls of {allowed}"));
         let keys = match (width, banner.is_some()) {
-            (78.., true) => "Space switch · Enter details · r reload, restart · f forget leave · Esc close",
+            (78.., true) => "Space switch · Enter details · r reload · f forget allowed calls · Esc close",
             (70.., false) => "Space switch · Enter details · r reload mcp.json, restart · Esc close",
             (_, true) => "Space switch · f forget · r reload · Enter details · Esc close",
             (_, false) => "Space switch · r reload · Enter details · Esc close",

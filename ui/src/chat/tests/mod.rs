@@ -19,7 +19,8 @@ use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::buffer::Buffer;
 use sconce_protocol::{
-    BrokenCall, CallEvent, Device, Event, FinishReason, LoadReport, Message, Outcome, Picture, ReplyOptions, Request, Role, Usage,
+    BrokenCall, CallEvent, Device, Event, FinishReason, LoadReport, Message, Outcome, Picture, ReplyOptions, Request,
+    Role, Usage,
 };
 use sconce_session::{
     AttachedPicture, Attachment, Gathered, Header, HistoryEvent, ReplyMetadata, SavedConversation, Schema, Turn,
@@ -353,7 +354,7 @@ fn nothing_panics() {
                 9 if seed % 2 == 1 => match random.u8(..5) {
                     0 => harness.event(Event::Call(CallEvent::Text(text))),
                     1 => harness.event(Event::Call(CallEvent::Broken(BrokenCall::new(&text, &text)))),
-                    2 => harness.input(Input::Schema(Ok(Schema { json: json!([text]), name: text }))),
+                    2 => harness.input(Input::Schema("a".into(), Ok(Schema { json: json!([text]), name: text }))),
                     3 => harness.call(json!({&text: text, "list": [text]})),
                     _ => harness.call(json!({})).pause(600).press(Tab).press(Enter).returns(&text),
                 },

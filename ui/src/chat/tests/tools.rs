@@ -111,7 +111,8 @@ fn no_keys_without_a_pause_answer_or_get_lost() {
             harness.pause(random.u64(..400)).press(key);
         }
         assert!(harness.chat.approval().is_some() && harness.runs() == 0, "seed {seed}");
-        let kept: usize = harness.chat.queue.iter().map(String::len).sum::<usize>() + harness.chat.composer.text().len();
+        let kept: usize =
+            harness.chat.queue.iter().map(String::len).sum::<usize>() + harness.chat.composer.text().len();
         assert!(seed % 2 == 1 || kept == letters, "seed {seed}");
     }
 }
@@ -169,7 +170,8 @@ fn a_full_context_is_summarized_in_the_middle_of_a_loop() {
 #[test]
 fn no_prompt_goes_without_the_tools_of_a_starting_server_or_without_the_schema() {
     let ahead = |harness: &Harness| {
-        let unsent = harness.effects.iter().filter_map(|it| if let Effect::ReadAhead(it) = it { Some(it) } else { None });
+        let unsent =
+            harness.effects.iter().filter_map(|it| if let Effect::ReadAhead(it) = it { Some(it) } else { None });
         unsent.map(|unsent| (unsent.options.tools.len(), unsent.options.schema.is_some())).collect::<Vec<_>>()
     };
     let mut harness = Harness::awaiting_tools();
@@ -178,7 +180,11 @@ fn no_prompt_goes_without_the_tools_of_a_starting_server_or_without_the_schema()
     harness.input(server(ServerState::Ready));
     assert_eq!(harness.requests()[0].1.tools.len(), 1);
     let schema = Schema { name: "it.json".into(), json: json!({"type": "object"}) };
-    harness.text("Seen.").finish(FinishReason::Stop).send("/schema it.json").input(Input::Schema(Ok(schema)));
+    harness
+        .text("Seen.")
+        .finish(FinishReason::Stop)
+        .send("/schema it.json")
+        .input(Input::Schema("it.json".into(), Ok(schema)));
     harness.input(server(ServerState::Off));
     assert_eq!(ahead(&harness), [(1, false), (1, true), (0, true)]);
 }

@@ -15,7 +15,7 @@ const READY: &str = "then Enter";
 
 fn with_mock(replies: impl IntoIterator<Item = Response>) -> (Sandbox, MockServer, Mock) {
     let ((sandbox, model), mock) = (scripted(replies), Mock::new());
-    sandbox.write("sconce/mcp.json", json!({"mcpServers": {"mock": mock.entry()}}).to_string());
+    mock.install(&sandbox);
     (sandbox, model, mock)
 }
 

@@ -21,6 +21,10 @@ const FORM: &str = r#"Write a JSON Schema such as {"type": "object", "properties
 
 /// Reads a schema, and refuses one that cannot be enforced. The file may be a pipe, so this may block.
 pub fn read(path: &Path) -> Result<Schema, Diagnostic> {
+    if path.to_string_lossy().trim_start().starts_with('{') && !path.exists() {
+        let (message, hint) = ("This is a schema, and not the name of a file.", "Save it in a file, and name that.");
+        return Err(Diagnostic::new(Code::InputInvalid, "schema", message, hint));
+    }
     let text = File::open(path).and_then(|file| files::read_text_within(file, FILE_LIMIT));
     let text = text.map_err(|error| files::read_failed(path, error))?;
     let subject = path.display().to_string();

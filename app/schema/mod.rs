@@ -35,6 +35,10 @@ pub fn read(path: &Path) -> Result<Schema, Diagnostic> {
     if !json.is_object() && !json.is_boolean() {
         return Err(invalid("It is JSON, but a schema is an object.".to_owned()));
     }
+    sconce_engine::check_schema(&json).map_err(|mut refusal| {
+        refusal.subject = subject;
+        refusal
+    })?;
     Ok(Schema { name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(), json })
 }
 

@@ -7,6 +7,7 @@ const CASES: &str = r##"[
     [{"type": "integer"}, [1, 1.0, -7], [1.5, "1", null, true]],
     [{"type": ["string", "null"], "minLength": 2, "maxLength": 2}, ["é🦀", null], ["a", "abc", 2]],
     [{"enum": [1, {"a": [2]}]}, [1.0, {"a": [2.0]}], [true, {"a": [2], "b": 1}, {"a": []}]],
+    [{"properties": {"a": {"not": {}}}}, [{}], [{"a": 1}]],
     [{"const": null}, [null], [0, false]],
     [{"minimum": 1, "exclusiveMaximum": 3, "multipleOf": 0.5}, [1, 2.5, "no number"], [0.5, 3, 1.2]],
     [{"exclusiveMinimum": 1, "maximum": 3}, [3], [1, 3.5]],
@@ -29,6 +30,9 @@ fn each_keyword_admits_what_the_specification_does() {
         invalid.iter().for_each(|it| assert!(check_answer(&schema, &it.to_string()).is_err(), "{schema} {it}"));
     }
     assert_eq!(check_answer(&json!({"multipleOf": 0.01}), "19.99"), Ok(()));
+    // These verdicts are JavaScript's, whose classes are ASCII.
+    let classes = json!({"pattern": r"^\W[\d/]\s.$"});
+    assert_eq!(["\"é1 é\"", "\"é/ é\"", "\"é٣ é\""].map(|it| check_answer(&classes, it).is_ok()), [true, true, false]);
     for not_one_value in ["", "{} {}", "```json\n{}\n```", "{\"a\":"] {
         assert!(check_answer(&json!({}), not_one_value).unwrap_err().starts_with("it is not JSON"));
     }

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use fancy_regex::Regex;
 use percent_encoding::percent_decode_str;
+use sconce_engine::pattern_as_regex;
 use serde_json::{Map, Value};
 
 /// The most schemas that may be open at once, which keeps a chain of `$ref`s from overflowing the stack.
@@ -81,6 +82,9 @@ impl<'a> Validator<'a> {
         if let Some(reference) = schema["$ref"].as_str() {
             self.check_reference(reference, value)?;
         }
+        if let Some(excluded) = schema.get("not") {
+            require(self.check(excluded, value).is_err(), || "is not allowed".to_owned())?;
+        }
         list(&schema["allOf"]).iter().try_for_each(|part| self.check(part, value))?;
         for (keyword, most) in [("anyOf", usize::MAX), ("oneOf", 1)] {
             if let Some(choices) = schema[keyword].as_array() {
@@ -145,7 +149,7 @@ impl<'a> Validator<'a> {
     }
 
     fn matches(&mut self, pattern: &'a str, text: &str) -> Result<bool, Fault> {
-        let regex = self.patterns.entry(pattern).or_insert_with(|| Regex::new(pattern).ok());
+        let regex = self.patterns.entry(pattern).or_insert_with(|| Regex::new(&pattern_as_regex(pattern)?).ok());
         let found = regex.as_ref().and_then(|regex| regex.is_match(text).ok());
         found.ok_or_else(|| Fault::new(format!("cannot be checked by the pattern {pattern:.80}")))
     }

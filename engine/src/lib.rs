@@ -54,7 +54,7 @@ pub use text::{check_call_parser, check_reasoning, check_tokenizer};
 // rules for memory.
 #[doc(hidden)]
 pub use {
-    generate::LoopGuard,
+    generate::{LoopGuard, pattern_as_regex},
     load::{USUAL_CONTEXT, with_room_to_spare},
     text::{Part, Splitter},
 };

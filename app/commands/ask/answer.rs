@@ -53,7 +53,7 @@ impl Answer {
             if has_calls || self.metadata().broken_calls.len() > broken_before {
                 return Err(CommandError::Failed);
             }
-            schema.map_or(Ok(()), |schema| require_valid(&schema, &text, reason))
+            schema.map_or(Ok(()), |schema| require_valid(runner, &schema, &text, reason))
         });
         if result.is_err() {
             self.metadata().finish_reason.take_if(|reason| *reason == FinishReason::Stop);
@@ -196,9 +196,10 @@ fn round_json(round: &Round) -> Value {
 }
 
 /// Fails unless the answer is whole and obeys the schema. The start of a number is a number, so a cut answer never does.
-fn require_valid(schema: &Value, answer: &str, reason: FinishReason) -> Result<(), CommandError> {
+fn require_valid(runner: &Runner<'_>, schema: &Value, answer: &str, reason: FinishReason) -> Result<(), CommandError> {
+    let is_unmet = runner.console.diagnostics().iter().any(|it| it.code == Code::SchemaUnmet);
     let problem = match check_answer(schema, answer) {
-        _ if reason == FinishReason::Length => "it was cut short".to_owned(),
+        _ if reason == FinishReason::Length || is_unmet => "it was cut short".to_owned(),
         Ok(()) => return Ok(()),
         Err(problem) => problem,
     };

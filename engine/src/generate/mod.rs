@@ -10,7 +10,7 @@ pub mod sampler;
 mod speculation;
 pub mod window;
 
-pub use constraint::{SCHEMA_BYTES, TokenTrie, check_schema};
+pub use constraint::{SCHEMA_BYTES, TokenTrie, check_schema, pattern_as_regex};
 pub use pictures::{PictureEncoder, PromptPictures};
 pub use reply::{LoopGuard, Model, reply};
 pub use speculation::Drafters;

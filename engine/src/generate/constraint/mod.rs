@@ -19,6 +19,7 @@ use calls::Callable;
 use grammar::{Grammar, Start};
 use llguidance::Matcher;
 pub use schema::SCHEMA_BYTES;
+pub use schema::pattern::pattern_as_regex;
 use sconce_protocol::{Code, Diagnostic, ReplyOptions, ToolChoice};
 use serde_json::Value;
 use vocabulary::{Span, Vocabulary, reason, spans};

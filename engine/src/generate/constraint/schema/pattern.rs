@@ -22,6 +22,11 @@ pub fn translate(pattern: &str) -> Option<String> {
     RegexBuilder::new().mk(&RegexAst::SearchRegex(regex_to_lark(&out, "dw"))).is_ok().then_some(out)
 }
 
+/// A schema's `pattern` as a regular expression of Rust's with the same meaning. It is `None` if `translate` refuses it.
+pub fn pattern_as_regex(pattern: &str) -> Option<String> {
+    Some(regex_to_lark(&translate(pattern)?, "dw"))
+}
+
 /// The Lark terminal for the texts in which a translated `pattern` is found.
 pub fn terminal(pattern: &str) -> String {
     let atoms: Vec<_> = atoms(pattern).collect();

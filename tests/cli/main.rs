@@ -19,10 +19,12 @@ mod picker;
 mod pictures;
 mod quantize;
 mod remote;
+mod remote_tools;
 mod replies;
 mod safeguards;
 mod stores;
 mod streams;
+mod tools;
 
 use std::process::Child;
 

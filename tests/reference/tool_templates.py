@@ -8,7 +8,6 @@ The engine's unit tests read these files. Needs: transformers, jinja2.
 """
 
 import json
-import os
 import re
 import sys
 from datetime import datetime
@@ -21,14 +20,16 @@ from transformers import PreTrainedTokenizerFast
 Json = dict[str, Any]
 
 HERE = Path(__file__).resolve().parent
-TOKENIZER = PreTrainedTokenizerFast(tokenizer_file=str(HERE / "cases/tokenizer.json"), bos_token="<s>", eos_token="</s>")
+TOKENIZER = PreTrainedTokenizerFast(
+    tokenizer_file=str(HERE / "cases/tokenizer.json"), bos_token="<s>", eos_token="</s>"
+)
 
 # The templates of families that sconce does not run.
 SKIPPED = re.compile(
     "Apertus|ByteDance|Cohere|IFM|Kimi-K3|MiniMax-M[13]|Spark|StepFun|DeepSeek-V4|muse|poolside|tencent|thinkingm"
 )
-# These never list the tools, and drop a call or leave it open.
-WITHOUT_TOOLS = re.compile("HuggingFaceTB|R1-Distill")
+# These write neither the tools nor the calls that transformers gives them.
+WITHOUT_TOOLS = re.compile("HuggingFaceTB|R1-Distill-Llama")
 
 # What the caller of transformers has to do for a template, beside passing `tools` and `tool_calls`.
 QUIRKS = {
@@ -39,9 +40,10 @@ QUIRKS = {
     "granite-3": "as_granite",
     "LFM2-8B|LFM2.5-Instruct": "as_lfm",
     "LFM2.5-8B|LFM2.5-VL": "no_escapes",
-    "Kimi-K2-": "as_kimi kimi_ids",
+    "Kimi-K2-": "as_kimi kimi_ids own_numbers",
     "moonshotai": "kimi_ids own_numbers",
     "DeepSeek-V3.1": "deepseek",
+    "R1-Distill-Qwen": "deepseek_r1",
     "llama-cpp-deepseek": "no_text",
     "firefunction": "functions",
     "functionary-medium-v3.2": "text_arguments",
@@ -64,7 +66,7 @@ BUILT_IN: list[tuple[str, Json, str, list[str]]] = [
     ("google-gemma-4-31B-it", {"hidden_size_per_layer_input": 0}, "", []),
     ("openai-gpt-oss-120b", {}, "", []),
     ("MiniMax-M2", {}, "", []),
-    ("LFM2.5-VL", {"model_type": "lfm2"}, "", []),
+    ("LFM2.5-Instruct", {"model_type": "lfm2"}, "", []),
     ("meta-llama-Llama-3.1-8B-Instruct", {}, "", []),
     ("mistralai-Ministral-3-14B-Reasoning-2512", {}, "", []),
     ("Mistral-Small-3.2-24B-Instruct-2506", {}, "", []),
@@ -77,7 +79,7 @@ MARKER = re.compile(
 )
 REPLY_END = re.compile(
     r"(<\|(im_end|eot_id|eom_id|end_of_text|end|call|calls|role_end|message_sep)\|>|<\|tool_response>|</s>|\[e~\["
-    r"|<｜end▁of▁sentence｜>|<｜Assistant｜>|<SPECIAL_12>|<sep>|\s)+$"  # noqa: RUF001
+    r"|<｜end▁of▁sentence｜>|<｜Assistant｜>|<SPECIAL_12>|<sep>|<\|start_header_id\|>assistant<\|end_header_id\|>|\s)+$"  # noqa: RUF001
 )
 
 
@@ -101,7 +103,7 @@ SEARCH = {
 }
 WRITE = {
     "name": "files__write-2",
-    "description": "Writes \"it\" <b>é</b> 你好 🦀.\nIt's safe.",
+    "description": 'Writes "it" <b>é</b> 你好 🦀.\nIt\'s safe.',
     "parameters": {
         "type": "object",
         "properties": {
@@ -117,6 +119,27 @@ WRITE = {
     },
 }
 TIME = {"name": "time", "description": "Tells the time.", "parameters": {"type": "object", "properties": {}}}
+# A schema of the kind that the MCP SDKs derive from a function's signature.
+DERIVED = {
+    "name": "derived",
+    "description": "",
+    "parameters": {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "$defs": {"Point": {"type": "object", "properties": {"x": {"type": "number", "maximum": 1e300}}}},
+        "type": "object",
+        "title": "Arguments",
+        "properties": {
+            "at": {"$ref": "#/$defs/Point"},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None, "title": "Note"},
+            "size": {"type": ["integer", "null"], "exclusiveMinimum": 0},
+            "list": {"type": "array"},
+            "items": {"type": "array", "items": {"$ref": "#/$defs/Point"}, "default": []},
+            "map": {"type": "object", "additionalProperties": {"type": "string"}},
+            "level": {"type": "integer", "enum": [1, 2]},
+            "any": {},
+        },
+    },
+}
 HARD_TEXT = ' if (a["b"] < 1) { it\'s }\n\t</b> & é 你好 🦀\n'
 HARD: Json = {"text": HARD_TEXT + "C:\\new", "number": "7", "empty": "", "force": True, "scale": -2.5}
 HARD["extra"] = {"deep": [{"a": None, "b": [1, "x y"]}, {}]}
@@ -179,7 +202,12 @@ def for_transformers(messages: list[Json], quirks: list[str]) -> list[Json]:
     converted: list[Json] = []
     earlier = 0
     for index, message in enumerate(messages):
-        if message["role"] == "user" and index > 0 and messages[index - 1]["role"] == "tool" and "needs_reply" in quirks:
+        if (
+            message["role"] == "user"
+            and index > 0
+            and messages[index - 1]["role"] == "tool"
+            and "needs_reply" in quirks
+        ):
             converted.append(said("assistant", " "))
         if message["role"] != "tool" and "tool_calls" not in message:
             converted.append(dict(message))
@@ -196,18 +224,22 @@ def for_transformers(messages: list[Json], quirks: list[str]) -> list[Json]:
                 tagged = [f"<tool_response>\n{it['result']}\n</tool_response>" for it in answered]
                 converted.append(said("user", "\n".join(tagged)))
             else:
-                converted += [{**said("tool", it["result"]), "tool_call_id": it["id"], "name": it["name"]} for it in answered]
+                converted += [
+                    {**said("tool", it["result"]), "tool_call_id": it["id"], "name": it["name"]} for it in answered
+                ]
     return converted
 
 
-def deepseek_prompt(tools: list[Json]) -> str:
-    """The system prompt in DeepSeek-V3.1's model card."""
+def deepseek_prompt(tools: list[Json], is_r1: bool) -> str:
+    """The system prompt in DeepSeek-V3.1's model card. R1 gets its own form of a call in it."""
     listed = "".join(
         f"\n### {it['name']}\nDescription: {it['description']}\n\n"
         f"Parameters: {json.dumps(it['parameters'], ensure_ascii=False)}\n"
         for it in tools
     )
-    example = "<calls▁begin><call▁begin>tool_call_name<sep>tool_call_arguments<call▁end>{{additional_tool_calls}}<calls▁end>"
+    one = "function<sep>{}\n```json\n{}\n```" if is_r1 else "{}<sep>{}"
+    one = one.format("tool_call_name", "tool_call_arguments")
+    example = "<calls▁begin><call▁begin>" + one + "<call▁end>{{additional_tool_calls}}<calls▁end>"
     return (
         f"## Tools\nYou have access to the following tools:\n{listed}\n"
         "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
@@ -220,13 +252,13 @@ def deepseek_prompt(tools: list[Json]) -> str:
 
 def render(template: str, quirks: list[str], messages: list[Json], tools: list[Json], **variables: Any) -> str:
     messages = for_transformers(messages, quirks)
-    if {"system_key", "deepseek"} & set(quirks):
+    if {"system_key", "deepseek", "deepseek_r1"} & set(quirks):
         if messages[0]["role"] != "system":
             messages.insert(0, said("system", ""))
         if "system_key" in quirks:
             messages[0]["tools"] = json.dumps(tools, ensure_ascii=False)
         else:
-            parts = [messages[0]["content"], deepseek_prompt(tools)]
+            parts = [messages[0]["content"], deepseek_prompt(tools, "deepseek_r1" in quirks)]
             messages[0]["content"] = "\n\n".join(filter(None, parts))
     elif "xml_tools" in quirks:
         variables["xml_tools"] = tools
@@ -244,7 +276,7 @@ def reply_with(template: str, quirks: list[str], calls: list[Json], tools: list[
     """What the template writes for a reply with `calls`, after what that shares with the prompt."""
     prompt = render(template, quirks, [QUESTION], tools)
     whole = render(template, quirks, [QUESTION, round_of(calls)[0]], tools, add_generation_prompt=False)
-    shared = len(os.path.commonprefix([prompt, whole]))
+    shared = next((at for at, pair in enumerate(zip(prompt, whole, strict=False)) if pair[0] != pair[1]), len(prompt))
     inside = [it.start() for it in MARKER.finditer(whole) if it.start() < shared < it.end()]
     shared = min([shared, *inside])
     shared -= whole[:shared].endswith("<")
@@ -259,12 +291,18 @@ def tokens_of(template: str, quirks: list[str]) -> list[str]:
     return sorted({"<s>", "</s>", *MARKER.findall(template + (as_content([FIND], quirks) or ""))})
 
 
-def case(path: Path, is_brief: bool) -> Json:
-    template, quirks, tools = path.read_text(), quirks_of(path.stem), [SEARCH, WRITE, TIME]
-    if WITHOUT_TOOLS.search(path.stem):
-        return {"name": path.stem, "template": template, "tokens": [], "tools": [], "prompts": []}
+def for_jinja(path: Path) -> str:
+    template = path.read_text()
     # llama.cpp's template for R1 gives `tojson` a generator, which transformers refuses.
     template = template.replace("map(attribute='function') | tojson", "map(attribute='function') | list | tojson")
+    # In Functionary 3.1's, `safe` makes Jinja escape the text around it for HTML, which sconce does not copy.
+    return re.sub(r"\| ?safe", "", template) if "functionary" in path.stem else template
+
+
+def case(path: Path, is_brief: bool) -> Json:
+    template, quirks, tools = for_jinja(path), quirks_of(path.stem), [SEARCH, WRITE, TIME]
+    if WITHOUT_TOOLS.search(path.stem):
+        return {"name": path.stem, "template": template, "tokens": [], "tools": [], "prompts": []}
     if path.stem == "tagged":
         tools[2] = {**TIME, "parameters": {"type": "object", "examples": [1e-7, 1.5e300, 100.0]}}
     # A template that puts a string between quotes without escapes leaves a backslash ambiguous.
@@ -278,23 +316,39 @@ def case(path: Path, is_brief: bool) -> Json:
     for messages in conversations:
         for think in [None] if is_brief else [None, False, True]:
             switch = {} if think is None else {"enable_thinking": think, "thinking": think}
-            prompts.append({"messages": messages, "think": think, "prompt": render(template, quirks, messages, tools, **switch)})
+            prompts.append(
+                {"messages": messages, "think": think, "prompt": render(template, quirks, messages, tools, **switch)}
+            )
     groups = [[FIND], [hard], [CLOCK]] + ([] if "one_call" in quirks else [[CLOCK, hard, FIND]])
     replies = [reply_with(template, quirks, calls, tools) for calls in (groups[-2:] if is_brief else groups)]
     found = {"name": path.stem, "template": path.read_text(), "tokens": tokens_of(template, quirks), "tools": tools}
     return {**found, "prompts": prompts, "replies": replies}
 
 
+def derived_case(path: Path) -> Json:
+    try:
+        prompt = render(for_jinja(path), quirks_of(path.stem), [QUESTION], [DERIVED])
+    except RecursionError:
+        prompt = None
+    found = {"name": f"{path.stem}, with a derived schema", "tools": [DERIVED], "replies": []}
+    return {**case(path, True), **found, "prompts": [{"messages": [QUESTION], "prompt": prompt}]}
+
+
 def built_in_case(path: Path, config: Json, renderer: str, tokens: list[str]) -> Json:
     template, quirks = path.read_text(), quirks_of(path.stem)
     # Mistral Small's template moves the tools to the last question, where they would void the KV cache in each turn.
     earlier = [] if "Mistral-Small" in path.stem else [said("user", "Hi"), *round_of([call(4, TIME, {})]), ANSWER]
-    messages = [SYSTEM, *earlier, QUESTION, *round_of([FIND, CLOCK], "", "" if "istral" in path.stem else "Hm.")]
+    messages = [
+        SYSTEM,
+        *earlier,
+        QUESTION,
+        *round_of([FIND, CLOCK], "", "" if re.search("istral|LFM|Kimi", path.stem) else "Hm."),
+    ]
     if "Kimi" in path.stem:
         # This copy cannot name a result's call in transformers. Moonshot's own takes the id from the message.
         template = re.sub(r"'functions\.' \+ message\.get[^%]*", "message.tool_call_id -", template)
         template = template.replace("message.get('name') or ", "")
-        messages[-3]["reasoning_content"] = ""
+        quirks.remove("own_numbers")
     variables = {"tools_in_user_message": False, "date_string": "15 Jun 2001"}
     prompt = render(template, quirks, messages, [SEARCH, TIME], **variables)
     found = {"name": path.stem, "config": config, "renderer": renderer, "tokens": tokens_of(template, quirks) + tokens}
@@ -307,7 +361,9 @@ def main() -> None:
             cases = [case(path, True) for path in sorted(HERE.glob("tool_templates/*.jinja"))]
         case ["published", folder, out]:
             paths = [it for it in sorted(Path(folder).glob("*.jinja")) if "tool" in it.read_text()]
-            cases = [case(path, False) for path in paths if not SKIPPED.search(path.stem)]
+            paths = [path for path in paths if not SKIPPED.search(path.stem)]
+            cases = [case(path, False) for path in paths]
+            cases += [derived_case(path) for path in paths if not WITHOUT_TOOLS.search(path.stem)]
         case ["built-in", folder, out]:
             cases = [built_in_case(Path(folder, f"{row[0]}.jinja"), *row[1:]) for row in BUILT_IN]
         case _:

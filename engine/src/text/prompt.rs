@@ -93,6 +93,10 @@ impl ChatFormat {
         if text.is_empty() {
             return Err(template.failure("wrote nothing for this conversation."));
         }
+        // SmolLM3's template does so if the system prompt has `/system_override`.
+        if tools.last().is_some_and(|tool| !text.contains(&tool.name)) {
+            return Err(template.failure("leaves out the tools for this conversation."));
+        }
         // A template without a prompt for the next turn leaves off in the user's words, which open no reasoning.
         let last = input.messages.last().filter(|last| last.role != Role::Assistant);
         let last = last.map_or("", |last| last.content.trim());

@@ -45,6 +45,10 @@ fn templates_run_in_the_dialect_of_transformers() {
             "None False True True",
         ),
         ("{{ {1: 'xax' | trim('x'), 'k': 2 | trim} | tojson }}", r#"{"1": "a", "k": "2"}"#),
+        (
+            "{{ [{'a': 1e300}, (2, 'b'), 1e-7, none] | string }} {{ 1e16 | tojson }}",
+            "[{'a': 1e+300}, (2, 'b'), 1e-07, None] 1e+16",
+        ),
         ("{{ strftime_now('%B %Y') }}{{ bos_token }}", "June 2001"),
     ];
     for (template, expected) in cases {

@@ -149,6 +149,13 @@ fn a_tool_on_which_the_template_fails_is_named() {
 }
 
 #[test]
+fn a_prompt_that_lacks_its_tools_is_refused() {
+    let files = saying(&WITH_TOOLS.replace("if tools", "if tools and messages[0].role != 'system'"), &[]);
+    let run = files.prompt(&[system("S"), user("Q")], offering(4));
+    assert!(run.refused(Code::TemplateFailed).message.contains("leaves out the tools"));
+}
+
+#[test]
 fn results_follow_the_order_of_their_calls_and_ids_fit_the_model() {
     let template = include_str!("../../../tests/reference/tool_templates/strict.jinja");
     let files = saying(template, &[]);
@@ -202,11 +209,11 @@ fn with_tools_no_message_can_make_the_markers_of_calls() {
 
 #[test]
 fn a_model_that_cannot_rewind_reads_only_the_new_round_and_then_only_the_last_turn() {
-    let long = "A long result. ".repeat(20);
+    let long = "A long result. ".repeat(5);
     for case in ["qwen3_5", "gemma4-shared-kv", "lfm2", "granitemoehybrid"] {
         let files = Files::case(case);
         files.write("chat_template.jinja", WITH_TOOLS);
-        let (mut session, mut messages) = (files.load_with_context(4000), vec![user(&long)]);
+        let (mut session, mut messages) = (files.load(), vec![user(&long)]);
         let first = session.reply(&messages, offering(4)).usage().prompt_tokens;
         let mut last = first;
         for id in ["1", "2", "3", "4"] {
@@ -218,7 +225,7 @@ fn a_model_that_cannot_rewind_reads_only_the_new_round_and_then_only_the_last_tu
         messages.extend([assistant("", "Done."), user("Why?")]);
         let run = session.reply(&messages, offering(4));
         assert!(run.usage().cached_tokens + 8 >= first, "{case}: {:?}", run.usage());
-        assert_eq!(run.answer(), files.load_with_context(4000).reply(&messages, offering(4)).answer());
+        assert_eq!(run.answer(), files.load().reply(&messages, offering(4)).answer());
     }
 }
 

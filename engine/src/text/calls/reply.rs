@@ -53,12 +53,14 @@ impl<'a> ReplyParser<'a> {
             TokenKind::Ordinary if self.calls.is_some() => {
                 text.split_inclusive(|_| true).for_each(|character| self.route(character, kind, out));
             }
-            TokenKind::Control if !self.heeds(text) => {
-                if self.splitter.part() == Part::Reasoning {
-                    self.reasoning.push_str(text);
-                }
-            }
+            TokenKind::Control if !self.heeds(text) => self.note_reasoning(text),
             _ => self.route(text, kind, out),
+        }
+    }
+
+    fn note_reasoning(&mut self, text: &str) {
+        if self.calls.is_some() && self.splitter.part() == Part::Reasoning {
+            self.reasoning.push_str(text);
         }
     }
 
@@ -70,6 +72,7 @@ impl<'a> ReplyParser<'a> {
             }
             return;
         }
+        self.note_reasoning(text);
         let was_in_header = self.splitter.header().is_some();
         self.split(out, |splitter, emit| splitter.push(text, emit));
         let (Some(header), Some(calls)) = (self.splitter.header(), &mut self.calls) else { return };
@@ -106,10 +109,7 @@ impl<'a> ReplyParser<'a> {
     /// Runs one action of the splitter, and passes on the text that it releases.
     fn split(&mut self, out: &mut Output, action: impl FnOnce(&mut Splitter, &mut dyn FnMut(Part, &str))) {
         action(&mut self.splitter, &mut |part, text| match (part, &mut self.calls) {
-            (Part::Reasoning, _) => {
-                self.reasoning.push_str(text);
-                out.push(Parsed::Reasoning(text.to_owned()));
-            }
+            (Part::Reasoning, _) => out.push(Parsed::Reasoning(text.to_owned())),
             (_, Some(calls)) => calls.push(text, TokenKind::Ordinary, out),
             (_, None) => out.push(Parsed::Answer(text.to_owned())),
         });

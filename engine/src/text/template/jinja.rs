@@ -158,6 +158,7 @@ fn environment(text: &str, named_tokens: &[(String, String)]) -> Result<Environm
     environment.set_debug(false);
     environment.set_formatter(python::print);
     environment.set_unknown_method_callback(python::call_method);
+    environment.add_filter("string", python::text);
     environment.add_filter("tojson", python::tojson);
     environment.add_filter("trim", python::trim);
     environment.add_test("iterable", python::is_iterable);

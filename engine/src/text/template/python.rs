@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Tuple, ValueKind};
 use minijinja::{Error, ErrorKind, Output, State, Value};
 
 /// Python also counts the four separator controls as white space.
@@ -25,7 +25,31 @@ pub fn text(state: &State<'_, '_>, value: &Value) -> Result<String, Error> {
         }
     }
     let mut metered = Metered(state, String::new());
-    write!(metered, "{value}").map(|()| metered.1).map_err(|_| ErrorKind::OutOfFuel.into())
+    let is_printed_as_is = value.is_undefined() || value.as_str().is_some();
+    let written = if is_printed_as_is { write!(metered, "{value}") } else { repr(&mut metered, value, 0) };
+    written.map(|()| metered.1).map_err(|_| ErrorKind::OutOfFuel.into())
+}
+
+/// Python's `repr`, with which some templates write a tool. minijinja's differs only in the exponents of floats.
+fn repr(out: &mut impl Write, value: &Value, depth: usize) -> fmt::Result {
+    let is_list = value.kind() == ValueKind::Seq && value.downcast_object_ref::<Tuple>().is_none();
+    let is_map = value.kind() == ValueKind::Map;
+    if value.is_number() {
+        return out.write_str(&number(value));
+    }
+    if !(is_list || is_map) || depth == Json::MAX_DEPTH {
+        return write!(out, "{value:?}");
+    }
+    out.write_char(if is_map { '{' } else { '[' })?;
+    for (index, member) in value.try_iter().into_iter().flatten().enumerate() {
+        out.write_str(if index > 0 { ", " } else { "" })?;
+        repr(out, &member, depth + 1)?;
+        if is_map {
+            out.write_str(": ")?;
+            repr(out, &value.get_item(&member).unwrap_or_default(), depth + 1)?;
+        }
+    }
+    out.write_char(if is_map { '}' } else { ']' })
 }
 
 pub fn print(out: &mut Output<'_>, state: &mut State<'_, '_>, value: &Value) -> Result<(), Error> {

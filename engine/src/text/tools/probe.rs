@@ -36,7 +36,7 @@ pub fn probe(template: &Template, tokenizer: &Tokenizer) -> Result<Conventions, 
             found.calls = calls;
             found.format = probe.format_in(&text).ok_or("writes calls in a format that sconce does not know")?;
             if listing.is_none() {
-                // The templates of R1's distilled models leave a call open, and those models know no tools.
+                // Some templates of R1's distilled models leave a call open.
                 let is_deepseek =
                     [&DEEPSEEK_V3, &DEEPSEEK_V3_1].contains(&found.format) && text.contains(found.format.close);
                 found.listing = is_deepseek.then_some(Listing::SystemPrompt(declare_for_deepseek)).ok_or(NO_TOOLS)?;

@@ -31,7 +31,8 @@ struct Case {
 struct Conversation {
     messages: Vec<Message>,
     think: Option<bool>,
-    prompt: String,
+    /// It is absent if transformers fails.
+    prompt: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -154,7 +155,11 @@ fn check(case: &Case) -> Result<&'static str, String> {
     }
     let format = chat.tool_support().map_err(|refusal| refusal.message)?.conventions.format;
     for Conversation { messages, think, prompt } in &case.prompts {
-        compare(&render(&chat, messages, &case.tools, *think)?.text, prompt)?;
+        match (render(&chat, messages, &case.tools, *think), prompt) {
+            (found, Some(expected)) => compare(&found?.text, expected)?,
+            (Ok(_), None) => return Err("it renders what transformers cannot".into()),
+            (Err(_), None) => {}
+        }
     }
     let mut options = ReplyOptions::default();
     options.tools.clone_from(&case.tools);

@@ -8,38 +8,50 @@ const MAX_VISITS: usize = 256;
 /// The value of the argument `key`. `literal` reads its `text` as JSON or Python. Returns `None` if the argument may not
 /// be a string, and is nothing else.
 pub fn value(text: &str, literal: impl Fn() -> Option<Value>, parameters: Option<&Value>, key: &str) -> Option<Value> {
-    let types = parameters.map(|root| types(root, key)).unwrap_or_default();
-    if !types.is_empty() && !types.contains(&"string") {
+    let root = parameters.unwrap_or(&Value::Null);
+    let (declared, text) = (declarations(root, key), Value::from(text));
+    let is_allowed = |value: &Value| {
+        declared.is_empty() || declared.iter().any(|schema| allows_type(root, schema, value, &mut { MAX_VISITS }))
+    };
+    if !is_allowed(&text) {
         return literal();
     }
-    let is_allowed = |value: &Value| {
-        let is_whole = value.is_i64() || value.is_u64();
-        types.is_empty() || types.contains(&type_of(value)) || is_whole && types.contains(&"integer")
-    };
-    Some(literal().filter(|value| !value.is_string() && is_allowed(value)).unwrap_or_else(|| text.into()))
+    Some(literal().filter(|value| !value.is_string() && is_allowed(value)).unwrap_or(text))
 }
 
-/// The types that the schema `root` names for its property `key`. They are none if it leaves the type open.
-fn types<'a>(root: &'a Value, key: &str) -> Vec<&'a str> {
-    let property = |object: &'a Value| object["properties"].get(key);
-    let objects = alternatives(root, vec![root]);
-    let mut declared: Vec<_> = objects.iter().copied().filter_map(property).collect();
-    if declared.is_empty() {
-        declared.extend(objects.iter().filter_map(|object| object.get("additionalProperties")));
-    }
-    let mut types = Vec::new();
-    for schema in alternatives(root, declared) {
-        types.extend(one_or_many(&schema["type"]).iter().filter_map(Value::as_str));
-        types.extend(schema["enum"].as_array().into_iter().flatten().chain(schema.get("const")).map(type_of));
-    }
-    types
+/// The schemas that `root` has for its property `key`.
+fn declarations<'a>(root: &'a Value, key: &str) -> Vec<&'a Value> {
+    let objects = alternatives(root);
+    let declared: Vec<_> = objects.iter().filter_map(|object| object["properties"].get(key)).collect();
+    let others = || objects.iter().filter_map(|object| object.get("additionalProperties")).collect();
+    if declared.is_empty() { others() } else { declared }
 }
 
-/// `schemas`, and all that they refer to or combine.
-fn alternatives<'a>(root: &'a Value, mut schemas: Vec<&'a Value>) -> Vec<&'a Value> {
+/// Whether `schema` allows some value of the type that `value` has.
+fn allows_type(root: &Value, schema: &Value, value: &Value, visits_left: &mut usize) -> bool {
+    let Some(left) = visits_left.checked_sub(1) else { return true };
+    *visits_left = left;
+    let is_named = |name: &Value| name == type_of(value) || name == "integer" && (value.is_i64() || value.is_u64());
+    let is_alike = |other: &Value| type_of(other) == type_of(value);
+    let mut allows = |inner: &Value| allows_type(root, inner, value, visits_left);
+    schema.get("type").is_none_or(|names| one_or_many(names).iter().any(is_named))
+        && schema.get("const").is_none_or(is_alike)
+        && schema["enum"].as_array().is_none_or(|values| values.iter().any(is_alike))
+        && referred(root, schema).is_none_or(&mut allows)
+        && schema["allOf"].as_array().is_none_or(|all| all.iter().all(&mut allows))
+        && ["anyOf", "oneOf"].iter().all(|key| schema[key].as_array().is_none_or(|any| any.iter().any(&mut allows)))
+}
+
+fn referred<'a>(root: &'a Value, schema: &Value) -> Option<&'a Value> {
+    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+}
+
+/// `root`, and all the schemas that it refers to or combines.
+fn alternatives(root: &Value) -> Vec<&Value> {
+    let mut schemas = vec![root];
     let mut visited = 0;
     while let Some(&schema) = schemas.get(visited).filter(|_| schemas.len() < MAX_VISITS) {
-        schemas.extend(schema["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?)));
+        schemas.extend(referred(root, schema));
         schemas.extend(["anyOf", "oneOf", "allOf"].iter().filter_map(|keyword| schema[keyword].as_array()).flatten());
         visited += 1;
     }
@@ -50,7 +62,7 @@ fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-fn type_of<'a>(value: &Value) -> &'a str {
+fn type_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",

@@ -46,6 +46,15 @@ impl Buffer {
         self.text.push_str(text);
     }
 
+    /// Puts `token` in place of the text before `end`.
+    pub fn replace_start(&mut self, end: usize, token: &str) {
+        let rest = self.text.split_off(end);
+        self.text.clear();
+        self.tokens.clear();
+        self.push(token, TokenKind::Control);
+        self.push(&rest, TokenKind::Ordinary);
+    }
+
     pub fn is_token_of(&self, delimiter: &str, spelling: &str) -> bool {
         self.delimiter_tokens.iter().any(|token| token == spelling) && delimiter.contains(spelling)
     }

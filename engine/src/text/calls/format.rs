@@ -10,6 +10,8 @@ pub struct CallFormat {
     pub name: &'static str,
     /// The start of `open`, or else of the first call, by which the parser knows that calls begin.
     pub marker: &'static str,
+    /// Ordinary text that stands for the marker at the start of the answer.
+    pub alias: Option<&'static str>,
     pub place: Place,
     pub open: &'static str,
     pub call: &'static [Piece],
@@ -129,7 +131,7 @@ const OBJECT: Piece = Piece::Object { arguments: "arguments", id: false };
 
 /// A format of calls that follow each other with nothing around them.
 const fn series(name: &'static str, marker: &'static str, call: &'static [Piece]) -> CallFormat {
-    CallFormat { name, marker, place: Place::Answer, open: "", call, separator: Some(""), close: "" }
+    CallFormat { name, marker, alias: None, place: Place::Answer, open: "", call, separator: Some(""), close: "" }
 }
 
 /// A format of a JSON list of calls. `open` is the marker and a bracket.
@@ -241,6 +243,7 @@ pub const DEEPSEEK_V3: CallFormat = CallFormat {
 const DEEPSEEK_V3_2: CallFormat = CallFormat {
     name: "DeepSeek-V3.2",
     marker: "<｜DSML｜function_calls>",
+    alias: None,
     place: Place::Answer,
     open: "<｜DSML｜function_calls>\n",
     call: &[
@@ -323,7 +326,8 @@ pub const LLAMA_3: CallFormat = CallFormat {
     ..series("Llama 3", "{\"name\": \"", &[Piece::Object { arguments: "parameters", id: false }])
 };
 
-const GRANITE_3: CallFormat = list("Granite 3", "<|tool_call|>[", "]");
+/// Granite 3.1 is told to write the marker's token, and writes the alias.
+pub const GRANITE_3: CallFormat = CallFormat { alias: Some("<tool_call>"), ..list("Granite 3", "<|tool_call|>[", "]") };
 
 const PHI_4_MINI: CallFormat = list("Phi-4-mini", "<|tool_call|>[", "]<|/tool_call|>");
 

@@ -169,6 +169,13 @@ impl<'a> CallParser<'a> {
 
     fn find_marker(&mut self, out: &mut Output) -> bool {
         let (marker, from) = (self.format.marker, self.searched);
+        if let Some(alias) = self.format.alias.filter(|_| from == 0 && !self.rules.tools.is_empty()) {
+            match self.buffer.next_visible(0).and_then(|(start, _)| self.buffer.delimiter(start, alias)) {
+                Ok(end) => self.buffer.replace_start(end, marker),
+                Err(Miss::Wait) => return false,
+                Err(Miss::Wrong) => {}
+            }
+        }
         let found = match self.format.place {
             Place::Answer => self.buffer.seek(&mut self.searched, marker),
             Place::Recipient(user) => self.find_recipient(user, out),

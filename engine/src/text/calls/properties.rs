@@ -56,11 +56,17 @@ pub fn check(input: &[u8]) {
     let joined = |(index, part): (usize, &str)| if index % 2 == 0 { part.replace('~', "") } else { part.to_owned() };
     let parts: Vec<_> = reply.split('^').enumerate().map(joined).collect();
     assert_eq!(parsed, parse(start.clone(), &parts.join("^")), "the cuts between tokens matter");
-    check_events(&parsed, &parts.concat());
+    let whole = parts.concat();
+    // An alias is reported as the marker that it stands for.
+    let has_alias = format.alias.is_some_and(|alias| whole.contains(alias));
+    check_events(
+        &parsed,
+        &format.alias.map_or(whole.clone(), |alias| whole.replace(alias, &[format.marker, alias].concat())),
+    );
 
     let calls = complete_calls(&parsed);
     assert!(calls.iter().all(|call| call.arguments.is_object() && tools.iter().any(|tool| tool.name == call.name)));
-    if has_tokens && format.place == Place::Answer && !reply.contains('^') {
+    if has_tokens && format.place == Place::Answer && !reply.contains('^') && !has_alias {
         assert!(!parsed.iter().any(|it| matches!(it, Parsed::Call(_))), "ordinary tokens have begun a call");
     }
     check_cut_calls(&parser(format, CallRules { tools: &tools, ..CallRules::default() }, false), format, &reply);

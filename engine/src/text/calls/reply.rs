@@ -2,7 +2,7 @@
 
 use sconce_protocol::BrokenCall;
 
-use super::{CallFormat, CallParser, Output, Parsed, Place, TokenKind};
+use super::{CallParser, Output, Parsed, Place, TokenKind};
 use crate::text::reasoning::{Part, Splitter};
 
 #[derive(Clone)]
@@ -22,11 +22,6 @@ pub struct ReplyParser<'a> {
 impl<'a> ReplyParser<'a> {
     pub fn new(splitter: Splitter, calls: Option<CallParser<'a>>, has_end_token: bool) -> Self {
         Self { splitter, calls, reasoning: String::new(), has_end_token, is_header_quoted: false }
-    }
-
-    /// The format in which the reply is read for calls, if it is.
-    pub fn call_format(&self) -> Option<&'static CallFormat> {
-        self.calls.as_ref().map(|calls| calls.format)
     }
 
     /// The text from the marker of the first call on, once there is one outside the reasoning.

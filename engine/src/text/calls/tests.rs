@@ -96,6 +96,15 @@ fn json_without_a_marker_is_a_call_only_at_the_start_and_in_its_shape() {
     }
 }
 
+/// The reply is one of granite-3.1-1b-a400m-instruct, with other names.
+#[test]
+fn an_alias_stands_for_the_marker_only_at_the_start() {
+    let reply = r#"<tool~_call>[{"arguments": {"s": "Oslo"}, "name": "f"}]"#;
+    assert_eq!(read(&GRANITE_3, reply), r#"[f {"s":"Oslo"}]"#);
+    assert_eq!(read(&GRANITE_3, &format!("See {reply}")), format!("See {}", reply.replace('~', "")));
+    assert_eq!(read(&GRANITE_3, " <tool"), " <tool");
+}
+
 #[test]
 fn a_recipient_is_a_tool_or_the_user() {
     let format = FORMATS.iter().find(|format| matches!(format.place, Place::Recipient(_))).unwrap();
@@ -116,6 +125,8 @@ fn a_bare_value_has_the_type_that_its_schema_allows() {
         (nullable, "7", Some(json!("7"))),
         (json!({"$ref": "#/$defs/word"}), "true", Some(json!("true"))),
         (json!({"$ref": "#/properties/k"}), "7", Some(json!(7))),
+        (json!({"anyOf": [{"type": "integer"}, {}]}), "a b", Some(json!("a b"))),
+        (json!({"allOf": [{"type": "string"}, {}]}), "7", Some(json!("7"))),
         (json!({}), "a b", Some(json!("a b"))),
     ] {
         let tools = [Tool::new("f", "", json!({"properties": {"k": schema}, "$defs": {"word": {"enum": ["true"]}}}))];

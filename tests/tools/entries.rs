@@ -19,6 +19,7 @@ fn the_shapes_of_other_programs_are_read() {
     let utf16: Vec<u8> = format!("\u{feff}{plain}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let others = [
         plain,
+        &format!("```json\n{plain}\n```"),
         r#"{"servers": {"time": {"type": "stdio", "command": "uvx", "args": ["server", "--port", 80]}}, "inputs": []}"#,
         r#"{"mcp": {"servers": {"time": {"command": "uvx server --port '80'"}}}}"#,
         r#"{"time": {"command": "uvx", "args": ["server", "--port", "${NO_SUCH_VARIABLE:-80}"], "env": null}}"#,

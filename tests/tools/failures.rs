@@ -74,7 +74,7 @@ fn a_last_answer_and_stray_lines_lose_nothing() {
 fn a_flood_ends_the_server() {
     for (flood, expected) in [
         ("yes 'retrying'", &["flood of over 20,000 messages", "retrying"][..]),
-        (r#"yes '{"jsonrpc": "2.0", "id": 1, "method": "ping"}'"#, &["flood of over 20,000 messages"]),
+        (r#"yes '{"jsonrpc": "2.0", "id": 1, "method": "ping"}'"#, &["flood of over 100 requests"]),
         ("yes 'disk full' >&2", &["flood of over 64 MB", "disk full"]),
         ("cat /dev/zero", &["message of over 16 MB"]),
     ] {

@@ -74,7 +74,7 @@ impl Entry {
         // A server does not start with a switch that cannot be read, since that may have been meant to hold it back.
         let is_disabled =
             keys.flag("disabled").and_then(|off| Ok(off == Some(true) || keys.flag("enabled")? == Some(false)));
-        let disabled_tools = keys.list(&DISABLED_TOOLS_KEYS);
+        let disabled_tools = DISABLED_TOOLS_KEYS.into_iter().map(|key| keys.list(key)).collect::<Result<Vec<_>, _>>();
         let transport =
             is_disabled.clone().and(disabled_tools.clone()).and_then(|_| keys.transport(&mut variables, places));
         let origin = match &transport {
@@ -87,7 +87,7 @@ impl Entry {
             name: name.to_owned(),
             origin: shortened(secrets.hide(&origin).trim_end(), 300),
             is_disabled: is_disabled.unwrap_or(false),
-            disabled_tools: disabled_tools.unwrap_or_default(),
+            disabled_tools: disabled_tools.unwrap_or_default().concat(),
             transport,
             secrets,
             fingerprint: names::hash(&written.to_string()),
@@ -159,8 +159,8 @@ impl Keys<'_> {
         Ok(Some(value.as_bool().ok_or_else(|| invalid(format!("{key} must be true or false, without quotes")))?))
     }
 
-    fn list(&self, spellings: &[&str]) -> Result<Vec<String>, Problem> {
-        let Some((key, value)) = self.get(spellings) else { return Ok(Vec::new()) };
+    fn list(&self, key: &str) -> Result<Vec<String>, Problem> {
+        let Some((_, value)) = self.get(&[key]) else { return Ok(Vec::new()) };
         let items = value.as_array().and_then(|items| items.iter().map(scalar).collect());
         items.ok_or_else(|| invalid(format!("{key} must be a list of texts, such as [\"a\", \"b\"]")))
     }
@@ -203,7 +203,7 @@ impl Keys<'_> {
         if command.contains(' ') && !own_folder.join(&whole).exists() && !whole.contains('\\') {
             words = attach::shell_words(command);
         }
-        words.extend(self.list(&["args"])?);
+        words.extend(self.list("args")?);
         let mut expand = |word: &str| match word {
             "." | "./" if cwd.is_none() => Ok(places.working_folder.display().to_string()),
             word => variables.expand_path(word),

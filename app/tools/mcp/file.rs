@@ -26,7 +26,8 @@ pub fn read_entries(places: &Places) -> (Option<Vec<Entry>>, Vec<Diagnostic>) {
         Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => String::new(),
         Err(error) => return (None, vec![crate::config::unreadable(path, &error)]),
     };
-    // A README often shows only the inside of the outer braces.
+    // A copy from a README may have its code fence, or lack the outer braces.
+    let text: String = text.lines().flat_map(|line| [if line.starts_with("```") { "" } else { line }, "\n"]).collect();
     let text = if text.trim_start().starts_with('"') { format!("{{{text}\n}}") } else { text };
     let mut reader = Reader { places, text: &text, entries: Vec::new(), mistakes: Vec::new() };
     // A missing comma could join two arguments, and other escapes would change a Windows path.

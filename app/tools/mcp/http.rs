@@ -91,7 +91,7 @@ impl StreamableHttpClient for Http {
         if body.len() > MESSAGE_LIMIT {
             return Err(Error::Client(Problem::too_long()));
         }
-        self.link.count(body.len(), 1);
+        self.link.count(body.len(), None);
         let message = serde_json::from_str(&encoding_rs::UTF_8.decode(&body).0).map_err(|_| {
             let message = format!("It answered with something that is not MCP ({kind}).");
             Error::Client(Problem::new(message, "Check its url in mcp.json. It usually ends in /mcp."))
@@ -212,13 +212,14 @@ impl Http {
             if counter.fetch_add(piece.len(), Relaxed) > MESSAGE_LIMIT {
                 link.fail(Problem::too_long());
             }
-            link.count(piece.len(), 0);
+            link.count(piece.len(), None);
             link.fault().map_or(Ok(io::Cursor::new(piece)), Err)
         });
         let link = self.link.clone();
-        let events = SseStream::from_bytes_stream(pieces).inspect(move |_| {
+        let events = SseStream::from_bytes_stream(pieces).inspect(move |event| {
             unfinished.store(0, Relaxed);
-            link.count(0, 1);
+            let data = event.as_ref().ok().and_then(|event| event.data.as_deref()).unwrap_or_default();
+            link.count(0, Some(&serde_json::from_str(data).unwrap_or_default()));
         });
         Ok(events.boxed())
     }

@@ -9,6 +9,7 @@ use rmcp::ServiceError;
 use rmcp::transport::DynamicTransportError;
 use rmcp::transport::streamable_http_client::StreamableHttpError;
 use sconce_session::format;
+use serde_json::Value;
 use tokio::sync::watch;
 
 use super::secrets::Secrets;
@@ -18,10 +19,12 @@ use crate::tools::output::shortened;
 pub const MESSAGE_LIMIT: usize = 16_000_000;
 pub const CHECK: &str = "Check its entry in mcp.json. In the chat, /tools starts it again.";
 
-/// A server that writes more than these bytes or messages within the window is stopped.
+/// A server that writes more than these bytes, messages or requests within the window is stopped.
 const FLOOD_WINDOW: Duration = Duration::from_secs(10);
 const FLOOD_BYTES: usize = 64_000_000;
 const FLOOD_MESSAGES: usize = 20_000;
+/// Each request of a server takes an answer, which waits in memory until the server reads it.
+const FLOOD_REQUESTS: usize = 100;
 /// How much of a server's log is kept, and how much of that is quoted.
 const LOG_BYTES: usize = 8192;
 const QUOTED_LINES: usize = 8;
@@ -67,12 +70,14 @@ struct Traffic {
     window_start: Instant,
     bytes: usize,
     messages: usize,
+    requests: usize,
     log: VecDeque<u8>,
 }
 
 impl Link {
     pub fn new(secrets: Secrets) -> Self {
-        let traffic = Traffic { window_start: Instant::now(), bytes: 0, messages: 0, log: VecDeque::new() };
+        let traffic =
+            Traffic { window_start: Instant::now(), bytes: 0, messages: 0, requests: 0, log: VecDeque::new() };
         Self(Arc::new(Shared { fault: watch::Sender::new(None), secrets, traffic: Mutex::new(traffic) }))
     }
 
@@ -98,17 +103,23 @@ impl Link {
         fault.expect("the link holds the sender")
     }
 
-    /// Counts what the server has written, and ends the link if that is a flood. Returns whether to read on.
-    pub fn count(&self, bytes: usize, messages: usize) -> bool {
+    /// Counts what the server has written, and ends the link if that is a flood. Returns whether to read on. A message that
+    /// is not JSON is given as null.
+    pub fn count(&self, bytes: usize, message: Option<&Value>) -> bool {
         let mut traffic = self.traffic();
         if traffic.window_start.elapsed() > FLOOD_WINDOW {
-            (traffic.window_start, traffic.bytes, traffic.messages) = (Instant::now(), 0, 0);
+            traffic.window_start = Instant::now();
+            (traffic.bytes, traffic.messages, traffic.requests) = (0, 0, 0);
         }
         traffic.bytes += bytes;
-        traffic.messages += messages;
+        if let Some(message) = message {
+            traffic.messages += 1;
+            traffic.requests += usize::from(message.get("method").is_some() && message.get("id").is_some());
+        }
         let excess = match *traffic {
             Traffic { bytes, .. } if bytes > FLOOD_BYTES => format::bytes(FLOOD_BYTES as u64),
             Traffic { messages, .. } if messages > FLOOD_MESSAGES => format::plural(FLOOD_MESSAGES, "message"),
+            Traffic { requests, .. } if requests > FLOOD_REQUESTS => format::plural(FLOOD_REQUESTS, "request"),
             _ => return true,
         };
         drop(traffic);

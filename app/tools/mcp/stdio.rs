@@ -110,21 +110,21 @@ async fn read_messages(output: ChildStdout, received: &Sender<ServerJsonRpcMessa
         if length > MESSAGE_LIMIT {
             return link.fail(Problem::too_long());
         }
-        if !link.count(length, 1) {
+        // A server on Windows may write a byte order mark, or its own code page.
+        let value: Value =
+            serde_json::from_str(&encoding_rs::UTF_8.decode_with_bom_removal(&line).0).unwrap_or_default();
+        if !link.count(length, Some(&value)) {
             return;
         }
-        match parse(&line, link) {
+        match sort(value, &line, link) {
             Some(message) => drop(received.send(message).await),
             None => yield_now().await,
         }
     }
 }
 
-/// Reads a line as a message for the SDK. The server's log goes to the link, in whatever form it comes.
-fn parse(line: &[u8], link: &Link) -> Option<ServerJsonRpcMessage> {
-    // A server on Windows may write a byte order mark, or its own code page.
-    let text = encoding_rs::UTF_8.decode_with_bom_removal(line).0;
-    let value: Value = serde_json::from_str(&text).unwrap_or_default();
+/// Returns the line's message if it is one for the SDK. The server's log goes to the link, in whatever form it comes.
+fn sort(value: Value, line: &[u8], link: &Link) -> Option<ServerJsonRpcMessage> {
     match value["method"].as_str() {
         Some("notifications/progress") => None,
         Some("notifications/message") => {
@@ -153,7 +153,7 @@ async fn read_errors(mut errors: ChildStderr, link: Link) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok(length @ 1..) = errors.read(&mut buffer).await {
         link.log(&buffer[..length]);
-        if !link.count(length, 0) {
+        if !link.count(length, None) {
             return;
         }
     }

@@ -115,13 +115,20 @@ def events() -> Iterator[bytes]:
         yield b"".join(b"data: %s\n\n" % compact(chunk) for chunk in [*chunks, last]) + b"data: [DONE]\n\n"
 
 
+def calls() -> Iterator[bytes]:
+    """Replies with calls, each after every byte that chooses a format."""
+    for case in json.loads((ROOT / "tests/reference/tool_templates/own.json").read_text()):
+        reply = case["replies"][-1]["reply"].replace('"time"', '"g"').replace("files__write-2", "f")
+        yield from (bytes([choice]) + reply.encode()[:399] for choice in range(32))
+
+
 def markdown() -> Iterator[bytes]:
     for page in sorted(ROOT.glob("docs/*.md")):
         for section in page.read_bytes().split(b"\n#"):
             yield b"(#" + section[:400]
 
 
-for target in [gguf, folder, tokenizer, events, markdown]:
+for target in [gguf, folder, tokenizer, events, calls, markdown]:
     corpus = ROOT / "tests/fuzz/corpus" / target.__name__
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(target()):

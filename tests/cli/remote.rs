@@ -259,4 +259,13 @@ fn real_llama_server_answers() {
     let cut = ask("Write a long story.", "3").expect(0).json();
     assert_eq!((&cut["finish_reason"], &cut["usage"]["completion_tokens"]), (&json!("length"), &json!(3)));
     assert_has(&ask(&"word ".repeat(20_000), "1").expect(1).diagnostic("server-failed"), &["400", "context"]);
+
+    sandbox.write("s.json", r#"{"type": "array", "items": {"enum": ["zebra"]}, "minItems": 2, "maxItems": 2}"#);
+    let bound = sandbox.run(&["ask", "-m", "far", "Hi", "--schema", "s.json"]).expect(0).json();
+    assert_eq!(bound, json!(["zebra", "zebra"]));
+    // SmolLM2's template has no tools, and the server would answer as if none had been sent.
+    sandbox
+        .run(&["ask", "-m", "far", "Hi", "--allow-tool", "files", "--json"])
+        .expect(1)
+        .diagnostic("tools-unsupported");
 }

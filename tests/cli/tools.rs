@@ -205,3 +205,17 @@ fn a_bad_schema_file_is_refused_before_any_request() {
     sandbox.write("s.json", utf16);
     assert_eq!(ask(&sandbox, "--schema s.json").expect(0).stdout, "{}");
 }
+
+#[test]
+fn a_local_answer_obeys_its_schema_or_is_not_printed() {
+    let (sandbox, model) = (Sandbox::new(), smollm2());
+    sandbox.write("s.json", r#"{"type": "integer", "minimum": 1000, "maximum": 9999}"#);
+    let ask = |tokens| {
+        sandbox.run(&["ask", "-m", model.to_str().unwrap(), "Hi", "--schema", "s.json", "--max-tokens", tokens])
+    };
+    assert!((1000..=9999).contains(&ask("30").expect(0).json().as_i64().unwrap()));
+    // The first digits are JSON too.
+    let cut = ask("2").expect(1);
+    assert_eq!(cut.stdout, "");
+    assert_has(&cut.stderr, &["schema-unmet"]);
+}

@@ -197,9 +197,11 @@ fn round_json(round: &Round) -> Value {
 
 /// Fails unless the answer is whole and obeys the schema. The start of a number is a number, so a cut answer never does.
 fn require_valid(runner: &Runner<'_>, schema: &Value, answer: &str, reason: FinishReason) -> Result<(), CommandError> {
-    let is_unmet = runner.console.diagnostics().iter().any(|it| it.code == Code::SchemaUnmet);
+    if runner.console.diagnostics().iter().any(|it| it.code == Code::SchemaUnmet) {
+        return Err(CommandError::Failed);
+    }
     let problem = match check_answer(schema, answer) {
-        _ if reason == FinishReason::Length || is_unmet => "it was cut short".to_owned(),
+        _ if reason == FinishReason::Length => "it was cut short".to_owned(),
         Ok(()) => return Ok(()),
         Err(problem) => problem,
     };

@@ -116,6 +116,7 @@ impl ReplyRequest {
     pub fn for_last_turn(conversation: &Conversation, model_defaults: &Settings) -> Self {
         let mut view = View::of(&conversation.path());
         let has_text = view.messages.pop_if(|message| is_blank(message)).is_none();
+        view.turns.truncate(view.messages.len());
         let mut request = Self::of_view(conversation, view, &conversation.settings(model_defaults));
         request.options.continue_last = has_text;
         request

@@ -75,11 +75,15 @@ def cost(command: list[str], cases: list[dict[str, Any]]) -> bool:
 
 
 def show(name: str, tokens: int, decode: float, sampling: float) -> None:
-    print(f"| {name} | {tokens} | {decode / tokens:.1f} | {sampling / tokens:.2f} | {sampling / decode:.2%} |", flush=True)
+    print(
+        f"| {name} | {tokens} | {decode / tokens:.1f} | {sampling / tokens:.2f} | {sampling / decode:.2%} |", flush=True
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("measure", choices=["valid", "cost"])
     parser.add_argument("sconce")
     parser.add_argument("model")

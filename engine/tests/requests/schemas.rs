@@ -132,14 +132,36 @@ fn only_the_start_of_a_valid_answer_can_be_continued() {
 }
 
 #[test]
-fn a_loop_inside_a_string_is_cut_and_called_invalid() {
-    let mut options = at_most(2000);
-    options.schema = Some(json!({"type": "string"}));
+fn a_value_in_which_the_model_loops_is_closed_with_a_warning() {
+    let then_b = |a: Value| json!({"type": "array", "prefixItems": [a, {"const": "b"}], "minItems": 2, "maxItems": 2});
+    let nested = json!({"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "string"}]}});
+    for (schema, script) in [
+        (json!({"type": "string"}), r#":~"~again \"and ~again], and ~again \"and "#),
+        (then_b(json!({"type": "string"})), r#":~["~again and ~again, and ~again and "#),
+        (then_b(json!({"type": "array"})), r#":~[["~again"~, "~once more"~,"~again""#),
+        (then_b(json!({"type": "number"})), ":~[0.~12~345~12"),
+        (json!({"type": "integer"}), ":~12~345~12"),
+        (nested, r#":~["~again and again"~,["~again and again""#),
+    ] {
+        // Once its script is masked, the model takes the lowest token, a line break.
+        let (mut session, mut options) = (saying(TEMPLATE, &[script, "\n~]~]"]).load(), at_most(3000));
+        options.schema = Some(schema.clone());
+        let run = session.reply(&[user("Hi")], options.clone());
+        assert!(run.only(Code::ReplyRepeats).message.contains("was closed") && run.ending().0 == FinishReason::Stop);
+        let answer: Value = serde_json::from_str(&run.answer()).unwrap_or_else(|error| panic!("{error}: {run:?}"));
+        assert!(schema.get("prefixItems").is_none() || answer[1] == "b", "{answer}");
+
+        (options.loop_guard, options.max_tokens) = (Some(false), Some(400));
+        assert_eq!(session.reply(&[user("Hi")], options).codes(), [Code::SchemaUnmet], "{script}");
+    }
+}
+
+#[test]
+fn a_loop_that_the_schema_does_not_let_end_is_cut_and_called_invalid() {
+    let mut options = at_most(3000);
+    options.schema = Some(json!({"type": "string", "minLength": 100_000}));
     let run = saying(TEMPLATE, &[":~\"~again and ~again, and ~again and "]).load().reply(&[user("Hi")], options);
-    assert_eq!(
-        (run.usage().cut_by, run.codes()),
-        (Some(Limit::LoopGuard), vec![Code::ReplyRepeats, Code::SchemaUnmet])
-    );
+    assert_eq!((run.usage().cut_by, run.codes().last()), (Some(Limit::LoopGuard), Some(&Code::SchemaUnmet)));
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod arguments;
 mod calls;
 mod grammar;
 mod lark;
+mod nesting;
 mod schema;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,8 @@ use std::sync::OnceLock;
 use calls::Callable;
 use grammar::{Grammar, Start};
 use llguidance::Matcher;
+use nesting::Nesting;
+pub use nesting::RUNAWAY_DIGITS;
 pub use schema::SCHEMA_BYTES;
 pub use schema::pattern::pattern_as_regex;
 use sconce_protocol::{Code, Diagnostic, ReplyOptions, ToolChoice};
@@ -134,6 +137,8 @@ pub struct Constraint<'a> {
     following: Option<Matcher>,
     /// The end of the free text.
     tail: Vec<u8>,
+    /// The open values of the answer, while the reply may be one that has a schema.
+    nesting: Option<Nesting>,
 }
 
 impl<'a> Constraint<'a> {
@@ -165,7 +170,8 @@ impl<'a> Constraint<'a> {
             single_call: options.single_call,
         };
         let (state, part) = (State::Free, beginning.part);
-        let mut constraint = Self { language, grammar, is_strict, state, part, following: None, tail: Vec::new() };
+        let mut constraint =
+            Self { language, grammar, is_strict, state, part, following: None, tail: Vec::new(), nesting: None };
         if is_strict {
             constraint.begin(&beginning)?;
         }
@@ -196,8 +202,28 @@ impl<'a> Constraint<'a> {
             let hint = "Ask for a new reply, or continue this one without the schema.";
             return Err(Diagnostic::new(Code::InputInvalid, "schema", message, hint));
         }
-        self.state = State::Bound(Box::new(matcher));
+        self.bind(matcher, beginning.answer.as_bytes());
         Ok(())
+    }
+
+    /// Hands the reply to a `matcher` that has read `answer`.
+    fn bind(&mut self, matcher: Matcher, answer: &[u8]) {
+        self.state = State::Bound(Box::new(matcher));
+        self.nesting = self.grammar.answer.is_some().then(Nesting::default);
+        if let Some(nesting) = &mut self.nesting {
+            nesting.push(answer);
+        }
+    }
+
+    /// Whether the answer ends in a number of [`RUNAWAY_DIGITS`] that is not being closed yet.
+    pub fn has_runaway_number(&self) -> bool {
+        self.nesting.as_ref().is_some_and(Nesting::has_runaway_number)
+    }
+
+    /// Makes the model close the value of its answer whose last so many `bytes` are a loop. Returns false if the reply
+    /// is not inside such a value.
+    pub fn close_loop(&mut self, bytes: usize) -> bool {
+        self.nesting.as_mut().is_some_and(|nesting| nesting.close(bytes))
     }
 
     /// Whether an answer or a call has to follow the reasoning.
@@ -212,7 +238,7 @@ impl<'a> Constraint<'a> {
 
     pub fn next(&mut self) -> Result<Next, Diagnostic> {
         let next = match &mut self.state {
-            State::Bound(matcher) => mask(matcher, &self.language),
+            State::Bound(matcher) => mask(matcher, self.nesting.as_ref(), &self.language),
             State::Reasoning => self.guard(self.language.reasoning.close()),
             State::Free => self.guard_calls(),
             State::Failed(cause) => Err(cause.clone()),
@@ -258,21 +284,29 @@ impl<'a> Constraint<'a> {
         match &mut self.state {
             State::Failed(_) => return Ok(()),
             State::Bound(_) if self.part == Part::Reasoning && calls.is_none() => {
-                self.state = State::Reasoning;
+                (self.state, self.nesting) = (State::Reasoning, None);
                 return Ok(());
             }
-            State::Bound(matcher) => return matcher.consume_token(token).map_err(reason),
+            State::Bound(matcher) => {
+                self.nesting.take_if(|_| calls.is_some());
+                if let Some(nesting) = &mut self.nesting {
+                    nesting.push(&tokenizer.bytes(token));
+                }
+                return matcher.consume_token(token).map_err(reason);
+            }
             State::Free | State::Reasoning => {}
         }
         self.tail.extend(tokenizer.bytes(token));
         if self.tail.len() > 2 * TAIL_BYTES {
             self.tail.drain(..self.tail.len() - TAIL_BYTES);
         }
+        let mut answer = Vec::new();
         let tokens = match (&self.state, calls) {
             (State::Reasoning, _) if self.part != Part::Reasoning => {
                 let close = self.language.reasoning.close().as_bytes();
                 let start = self.tail.windows(close.len()).rposition(|window| window == close);
-                self.language.vocabulary()?.spell(start.map_or(&[], |start| &self.tail[start + close.len()..]))
+                answer = self.tail.split_off(start.map_or(self.tail.len(), |start| start + close.len()));
+                self.language.vocabulary()?.spell(&answer)
             }
             (State::Free, Some(calls)) => self.language.vocabulary()?.spell_markup(tokenizer, calls),
             _ => return Ok(()),
@@ -281,7 +315,7 @@ impl<'a> Constraint<'a> {
         tokens
             .and_then(|tokens| matcher.consume_tokens(&tokens).ok())
             .ok_or("it began in a way that is not foreseen")?;
-        self.state = State::Bound(Box::new(matcher));
+        self.bind(matcher, &answer);
         Ok(())
     }
 
@@ -373,11 +407,21 @@ impl<'a> Constraint<'a> {
     }
 }
 
-fn mask(matcher: &mut Matcher, language: &Language<'_>) -> Result<Next, String> {
+fn mask(matcher: &mut Matcher, nesting: Option<&Nesting>, language: &Language<'_>) -> Result<Next, String> {
     let allowed = matcher.compute_mask_or_eos().map_err(reason)?;
     let mut mask = TokenMask::from_words(allowed.as_slice().to_vec());
     let may_end = mask.allows(language.size as u32);
     mask.truncate(language.size);
+    let vocabulary = language.vocabulary()?;
+    let fits = |bytes: &[u8]| {
+        vocabulary
+            .spell(bytes)
+            .is_some_and(|tokens| matcher.validate_tokens(&tokens).is_ok_and(|it| it == tokens.len()))
+    };
+    let narrowed = nesting.and_then(|nesting| nesting.narrow(&mask, vocabulary.trie(), fits));
+    if let Some(narrowed) = narrowed.filter(|narrowed| may_end || narrowed.count() > 0) {
+        mask = narrowed;
+    }
     if mask.count() == 0 {
         return if may_end { Ok(Next::End) } else { Err("the model has no token that fits".into()) };
     }

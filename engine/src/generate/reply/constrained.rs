@@ -4,10 +4,15 @@ use std::time::Instant;
 
 use sconce_protocol::{Code, Diagnostic, HintPhrase, Limit};
 
-use super::Reply;
 use super::ending::{Ending, another_reply};
-use crate::generate::constraint::{Constraint, Next};
+use super::{LoopGuard, Reply};
+use crate::generate::constraint::{Constraint, Next, RUNAWAY_DIGITS};
+use crate::generate::window::opening_words;
 use crate::text::Part;
+
+/// After so many loops in one answer, the next one cuts it.
+const CLOSED_LOOPS: usize = 4;
+const BOUND_THE_SCHEMA: &str = "Or bound the schema's lists and strings with maxItems and maxLength";
 
 impl<'a> Reply<'a, '_> {
     /// Calls on the constraint, if there is one. Its time counts as sampling.
@@ -56,6 +61,30 @@ impl<'a> Reply<'a, '_> {
         is_too_soon
     }
 
+    /// Closes the value in which an answer with a schema loops. To cut the reply there would leave it invalid.
+    pub(super) fn close_loop_in_answer(&mut self) {
+        let (Some(guard), Some(constraint)) = (&mut self.loop_guard, &mut self.constraint) else { return };
+        let (what, bytes, advice) = match guard.found_loop() {
+            _ if self.closed_loops == CLOSED_LOOPS => return,
+            _ if constraint.has_runaway_number() => {
+                (format!("has a number that runs past {RUNAWAY_DIGITS} digits"), 0, String::new())
+            }
+            Some((passage, bytes)) => {
+                let what = format!("keeps repeating one passage, {}", opening_words(passage));
+                (what, bytes, format!(" {BOUND_THE_SCHEMA}."))
+            }
+            None => return,
+        };
+        if constraint.close_loop(bytes) {
+            *guard = LoopGuard::default();
+            self.closed_loops += 1;
+            let tokens = self.usage.completion_tokens;
+            let message = format!("The answer {what}, so that value was closed for the model after {tokens} tokens.");
+            let hint = format!("{}.{advice} If this is wanted, set loop-guard to off.", another_reply(&self.sampling));
+            self.job.report(Diagnostic::new(Code::ReplyRepeats, "loop-guard", message, hint));
+        }
+    }
+
     pub(super) fn schema_unmet(&self, ending: Ending) -> Option<Diagnostic> {
         let is_answer = self.constraint.as_ref().is_some_and(|it| it.is_strict() && !it.must_call());
         let (cause, remedy) = match ending {
@@ -66,10 +95,7 @@ impl<'a> Reply<'a, '_> {
                 ("max-tokens", format!("Raise max-tokens. {} finishes this answer", HintPhrase::Continue))
             }
             Ending::Cut(Limit::Context) => ("the end of the context", self.more_room()),
-            Ending::Cut(_) => {
-                let bounds = "Or bound the schema's lists and strings with maxItems and maxLength";
-                ("the loop guard", format!("{}. {bounds}", another_reply(&self.sampling)))
-            }
+            Ending::Cut(_) => ("the loop guard", format!("{}. {BOUND_THE_SCHEMA}", another_reply(&self.sampling))),
         };
         let message = format!("The answer is not valid by the schema, because {cause} cut it short.");
         Some(Diagnostic::new(Code::SchemaUnmet, "schema", message, format!("{remedy}.")))

@@ -27,7 +27,8 @@ pub struct LoopGuard {
     /// The character of the fence that opened the current code block.
     fence: Option<u8>,
     unchecked: usize,
-    passage: Option<String>,
+    /// The passage that repeats, and the bytes that its copies take.
+    found: Option<(String, usize)>,
 }
 
 /// How the current line starts, after its indentation.
@@ -58,12 +59,17 @@ impl LoopGuard {
     }
 
     pub fn has_found_loop(&self) -> bool {
-        self.passage.is_some()
+        self.found.is_some()
+    }
+
+    /// The passage that repeats, and the bytes that all its copies but the first take.
+    pub(super) fn found_loop(&self) -> Option<(&str, usize)> {
+        self.found.as_ref().map(|(passage, run)| (passage.as_str(), run - passage.len()))
     }
 
     /// The warning for a reply that was cut after so many `tokens`, or `None` if no loop has been found.
     pub fn warning(&self, tokens: usize, sampling: &Sampling) -> Option<Diagnostic> {
-        let passage = opening_words(self.passage.as_ref()?);
+        let passage = opening_words(self.found_loop()?.0);
         let message = format!("The reply keeps repeating one passage, {passage}, so it was cut after {tokens} tokens.");
         let penalty = match sampling.presence_penalty.unwrap_or(0.0) {
             ..1.0 => "set presence-penalty to 1",
@@ -81,10 +87,10 @@ impl LoopGuard {
         for byte in text.bytes() {
             self.add(byte);
             self.unchecked += 1;
-            if self.unchecked >= CHECK_BYTES && self.passage.is_none() && !self.is_in_number() {
+            if self.unchecked >= CHECK_BYTES && self.found.is_none() && !self.is_in_number() {
                 self.unchecked = 0;
                 self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
-                self.passage = self.find_passage();
+                self.found = self.find_passage();
             }
         }
     }
@@ -118,7 +124,7 @@ impl LoopGuard {
         };
     }
 
-    fn find_passage(&self) -> Option<String> {
+    fn find_passage(&self) -> Option<(String, usize)> {
         let backwards: Vec<u8> = self.tail.iter().rev().copied().collect();
         let matched = z_array(&backwards);
         // The shortest passage whose copies fill a long enough run at the end.
@@ -129,7 +135,7 @@ impl LoopGuard {
         let passage = copies.find(|text| !text.is_empty())?.get(..period)?;
         let letters: usize = passage.chars().filter(|it| it.is_alphabetic()).map(char::len_utf8).sum();
         let is_prose = self.fence.is_none() && 2 * letters >= period && !passage.contains(['|', '│', '║']);
-        (is_prose || run >= DATA_BYTES).then(|| passage.to_owned())
+        (is_prose || run >= DATA_BYTES).then(|| (passage.to_owned(), run))
     }
 }
 

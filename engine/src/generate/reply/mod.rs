@@ -116,6 +116,7 @@ pub fn reply(
         earlier_exchanges: conversation.droppable_after(dropped),
         reasoned: false,
         has_ended_reasoning: false,
+        closed_loops: 0,
         answered: !answer_so_far.trim().is_empty(),
         called: false,
         last_token_at: start,
@@ -179,6 +180,8 @@ struct Reply<'a, 'job> {
     reasoned: bool,
     /// Whether the model wanted to end inside its reasoning, and has to go on to an answer.
     has_ended_reasoning: bool,
+    /// How many looping values of an answer with a schema have been closed for the model.
+    closed_loops: usize,
     /// Whether the reply has text or has begun a call.
     answered: bool,
     /// Whether the reply has a complete call.
@@ -264,6 +267,7 @@ impl<'a> Reply<'a, '_> {
         } else if self.stop_strings.found().is_some() {
             Some(Ending::StopString)
         } else {
+            self.close_loop_in_answer();
             self.loop_guard.as_ref()?.has_found_loop().then_some(Ending::Cut(Limit::LoopGuard))
         }
     }

@@ -1,0 +1,105 @@
+//! Follows which values of a JSON answer are open, so that one in which the model loops can be closed.
+
+use llguidance::toktrie::TokTrie;
+
+use crate::backend::sampling::TokenMask;
+
+/// A number with this many digits in a row has run away.
+pub const RUNAWAY_DIGITS: usize = 100;
+
+#[derive(Default)]
+pub struct Nesting {
+    /// The offset at which each open object, list or string began, outermost first.
+    open: Vec<usize>,
+    length: usize,
+    quoting: Quoting,
+    /// How many digits of a number have come in a row.
+    digits: usize,
+    closing: Option<Closing>,
+}
+
+/// Where the text is, with regard to strings.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Quoting {
+    #[default]
+    Outside,
+    Inside,
+    AfterBackslash,
+}
+
+impl Quoting {
+    fn after(self, byte: u8) -> Self {
+        match (self, byte) {
+            (Self::Outside, b'"') | (Self::AfterBackslash, _) => Self::Inside,
+            (Self::Inside, b'"') => Self::Outside,
+            (Self::Inside, b'\\') => Self::AfterBackslash,
+            _ => self,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Closing {
+    Number,
+    /// The value at this index of the open ones, and all inside it.
+    Value(usize),
+}
+
+impl Nesting {
+    pub fn push(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            let after = self.quoting.after(byte);
+            match (self.quoting, byte) {
+                (Quoting::Inside, b'"') | (Quoting::Outside, b']' | b'}') => _ = self.open.pop(),
+                (Quoting::Outside, b'"' | b'[' | b'{') => self.open.push(self.length),
+                _ => {}
+            }
+            self.quoting = after;
+            self.digits = if byte.is_ascii_digit() && after == Quoting::Outside { self.digits + 1 } else { 0 };
+            self.length += 1;
+            self.closing = self.closing.filter(|&closing| match closing {
+                Closing::Number => self.digits > 0,
+                Closing::Value(index) => index < self.open.len(),
+            });
+        }
+    }
+
+    pub fn has_runaway_number(&self) -> bool {
+        self.digits >= RUNAWAY_DIGITS && self.closing != Some(Closing::Number)
+    }
+
+    /// Starts to close the innermost value that holds the last so many `bytes`. Returns false if none is open.
+    pub fn close(&mut self, bytes: usize) -> bool {
+        let holding = self.open.iter().rposition(|start| self.length - start >= bytes);
+        self.closing = match holding {
+            _ if self.digits >= RUNAWAY_DIGITS => Some(Closing::Number),
+            _ if self.open.is_empty() => None,
+            index => Some(Closing::Value(index.unwrap_or(0))),
+        };
+        self.closing.is_some()
+    }
+
+    /// The tokens of `mask` that do not prolong the value that is being closed, if one is. What the schema requires is
+    /// still written, and by the model. `fits` says whether the grammar allows some bytes next.
+    pub fn narrow(&self, mask: &TokenMask, trie: &TokTrie, mut fits: impl FnMut(&[u8]) -> bool) -> Option<TokenMask> {
+        let closing = self.closing?;
+        let closes_string =
+            self.quoting == Quoting::Inside && closing == Closing::Value(self.open.len() - 1) && fits(b"\"");
+        let mut may_close_after = |bytes: &[u8]| [b"]", b"}"].iter().any(|close| fits(&[bytes, *close].concat()));
+        // One token may end an item and begin the next, so each of its bytes is looked at.
+        let mut prolongs = |bytes: &[u8]| {
+            let mut quoting = self.quoting;
+            bytes.iter().enumerate().any(|(index, byte)| {
+                let before = quoting;
+                quoting = quoting.after(*byte);
+                before == Quoting::Outside && b",[{\"".contains(byte) && may_close_after(&bytes[..index])
+            })
+        };
+        let is_kept = |token: &u32| match trie.token(*token) {
+            bytes if closing == Closing::Number => !bytes.first().is_some_and(u8::is_ascii_digit),
+            bytes if closes_string => bytes.starts_with(b"\""),
+            bytes => !prolongs(bytes),
+        };
+        Some((0..trie.vocab_size() as u32).filter(|&token| mask.allows(token)).filter(is_kept).collect())
+    }
+}

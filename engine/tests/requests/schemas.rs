@@ -141,6 +141,7 @@ fn a_value_in_which_the_model_loops_is_closed_with_a_warning() {
         (then_b(json!({"type": "array"})), r#":~[["~again"~, "~once more"~,"~again""#),
         (then_b(json!({"type": "number"})), ":~[0.~12~345~12"),
         (json!({"type": "integer"}), ":~12~345~12"),
+        (json!({"type": "string"}), ":~\"~12~3~12"),
         (nested, r#":~["~again and again"~,["~again and again""#),
     ] {
         // Once its script is masked, the model takes the lowest token, a line break.
@@ -154,6 +155,15 @@ fn a_value_in_which_the_model_loops_is_closed_with_a_warning() {
         (options.loop_guard, options.max_tokens) = (Some(false), Some(400));
         assert_eq!(session.reply(&[user("Hi")], options).codes(), [Code::SchemaUnmet], "{script}");
     }
+}
+
+#[test]
+fn after_a_second_loop_the_whole_answer_is_closed() {
+    let mut options = at_most(3000);
+    options.schema = Some(json!({"type": "array", "items": {"type": "number"}}));
+    let run = saying(TEMPLATE, &[":~[0.~12~345~12", "\n~,0.~12"]).load().reply(&[user("Hi")], options);
+    assert_eq!(run.codes(), [Code::ReplyRepeats; 2]);
+    assert_eq!(serde_json::from_str::<Vec<f64>>(&run.answer()).unwrap().len(), 2);
 }
 
 #[test]

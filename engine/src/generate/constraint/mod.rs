@@ -20,7 +20,6 @@ use calls::Callable;
 use grammar::{Grammar, Start};
 use llguidance::Matcher;
 use nesting::Nesting;
-pub use nesting::RUNAWAY_DIGITS;
 pub use schema::SCHEMA_BYTES;
 pub use schema::pattern::pattern_as_regex;
 use sconce_protocol::{Code, Diagnostic, ReplyOptions, ToolChoice};
@@ -37,6 +36,8 @@ const NAMED_FAULTS: usize = 5;
 const TAIL_BYTES: usize = 2048;
 /// Forced text is looked for only under a mask this narrow, as that takes a copy of the parser.
 const FEW_TOKENS: usize = 32;
+/// After so many loops in one answer, the next one is left to cut it.
+const CLOSED_LOOPS: usize = 4;
 
 /// Checks that an answer can be held to a JSON Schema, for any model. A reply's request is refused in the same way.
 pub fn check_schema(schema: &Value) -> Result<(), Diagnostic> {
@@ -215,15 +216,15 @@ impl<'a> Constraint<'a> {
         }
     }
 
-    /// Whether the answer ends in a number of [`RUNAWAY_DIGITS`] that is not being closed yet.
-    pub fn has_runaway_number(&self) -> bool {
-        self.nesting.as_ref().is_some_and(Nesting::has_runaway_number)
+    /// The length of the run of digits that the answer ends in, if it has just become too long.
+    pub fn runaway_digits(&self) -> Option<usize> {
+        self.nesting.as_ref()?.runaway_digits()
     }
 
     /// Makes the model close the value of its answer whose last so many `bytes` are a loop. Returns false if the reply
-    /// is not inside such a value.
+    /// is not inside such a value, or has looped too often.
     pub fn close_loop(&mut self, bytes: usize) -> bool {
-        self.nesting.as_mut().is_some_and(|nesting| nesting.close(bytes))
+        self.nesting.as_mut().is_some_and(|nesting| nesting.closed() < CLOSED_LOOPS && nesting.close(bytes))
     }
 
     /// Whether an answer or a call has to follow the reasoning.

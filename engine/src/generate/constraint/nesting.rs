@@ -4,8 +4,9 @@ use llguidance::toktrie::TokTrie;
 
 use crate::backend::sampling::TokenMask;
 
-/// A number with this many digits in a row has run away.
-pub const RUNAWAY_DIGITS: usize = 100;
+/// So many digits in a row have run away, in a number and in a string. They need not repeat exactly.
+const NUMBER_DIGITS: usize = 100;
+const STRING_DIGITS: usize = 1000;
 
 #[derive(Default)]
 pub struct Nesting {
@@ -13,9 +14,11 @@ pub struct Nesting {
     open: Vec<usize>,
     length: usize,
     quoting: Quoting,
-    /// How many digits of a number have come in a row.
+    /// How many digits have come in a row.
     digits: usize,
     closing: Option<Closing>,
+    /// How many values have been closed. From the second on, every list and object ends as soon as it may.
+    closed: usize,
 }
 
 /// Where the text is, with regard to strings.
@@ -55,7 +58,7 @@ impl Nesting {
                 _ => {}
             }
             self.quoting = after;
-            self.digits = if byte.is_ascii_digit() && after == Quoting::Outside { self.digits + 1 } else { 0 };
+            self.digits = if byte.is_ascii_digit() { self.digits + 1 } else { 0 };
             self.length += 1;
             self.closing = self.closing.filter(|&closing| match closing {
                 Closing::Number => self.digits > 0,
@@ -64,25 +67,35 @@ impl Nesting {
         }
     }
 
-    pub fn has_runaway_number(&self) -> bool {
-        self.digits >= RUNAWAY_DIGITS && self.closing != Some(Closing::Number)
+    pub fn closed(&self) -> usize {
+        self.closed
+    }
+
+    /// The length of the run of digits that the text ends in, if it has just become too long.
+    pub fn runaway_digits(&self) -> Option<usize> {
+        let (limit, is_closing) = match self.quoting {
+            Quoting::Outside => (NUMBER_DIGITS, self.closing == Some(Closing::Number)),
+            _ => (STRING_DIGITS, self.closing == Some(Closing::Value(self.open.len() - 1))),
+        };
+        (self.digits >= limit && !is_closing).then_some(self.digits)
     }
 
     /// Starts to close the innermost value that holds the last so many `bytes`. Returns false if none is open.
     pub fn close(&mut self, bytes: usize) -> bool {
         let holding = self.open.iter().rposition(|start| self.length - start >= bytes);
         self.closing = match holding {
-            _ if self.digits >= RUNAWAY_DIGITS => Some(Closing::Number),
+            _ if self.quoting == Quoting::Outside && self.digits >= NUMBER_DIGITS => Some(Closing::Number),
             _ if self.open.is_empty() => None,
             index => Some(Closing::Value(index.unwrap_or(0))),
         };
+        self.closed += usize::from(self.closing.is_some());
         self.closing.is_some()
     }
 
     /// The tokens of `mask` that do not prolong the value that is being closed, if one is. What the schema requires is
     /// still written, and by the model. `fits` says whether the grammar allows some bytes next.
     pub fn narrow(&self, mask: &TokenMask, trie: &TokTrie, mut fits: impl FnMut(&[u8]) -> bool) -> Option<TokenMask> {
-        let closing = self.closing?;
+        let closing = self.closing.or((self.closed > 1 && !self.open.is_empty()).then_some(Closing::Value(0)))?;
         let closes_string =
             self.quoting == Quoting::Inside && closing == Closing::Value(self.open.len() - 1) && fits(b"\"");
         let mut may_close_after = |bytes: &[u8]| [b"]", b"}"].iter().any(|close| fits(&[bytes, *close].concat()));

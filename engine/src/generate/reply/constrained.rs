@@ -6,12 +6,10 @@ use sconce_protocol::{Code, Diagnostic, HintPhrase, Limit};
 
 use super::ending::{Ending, another_reply};
 use super::{LoopGuard, Reply};
-use crate::generate::constraint::{Constraint, Next, RUNAWAY_DIGITS};
+use crate::generate::constraint::{Constraint, Next};
 use crate::generate::window::opening_words;
 use crate::text::Part;
 
-/// After so many loops in one answer, the next one cuts it.
-const CLOSED_LOOPS: usize = 4;
 const BOUND_THE_SCHEMA: &str = "Or bound the schema's lists and strings with maxItems and maxLength";
 
 impl<'a> Reply<'a, '_> {
@@ -64,20 +62,16 @@ impl<'a> Reply<'a, '_> {
     /// Closes the value in which an answer with a schema loops. To cut the reply there would leave it invalid.
     pub(super) fn close_loop_in_answer(&mut self) {
         let (Some(guard), Some(constraint)) = (&mut self.loop_guard, &mut self.constraint) else { return };
-        let (what, bytes, advice) = match guard.found_loop() {
-            _ if self.closed_loops == CLOSED_LOOPS => return,
-            _ if constraint.has_runaway_number() => {
-                (format!("has a number that runs past {RUNAWAY_DIGITS} digits"), 0, String::new())
-            }
-            Some((passage, bytes)) => {
+        let (what, bytes, advice) = match (constraint.runaway_digits(), guard.found_loop()) {
+            (Some(digits), _) => (format!("has run into {digits} digits in a row"), digits, String::new()),
+            (None, Some((passage, bytes))) => {
                 let what = format!("keeps repeating one passage, {}", opening_words(passage));
                 (what, bytes, format!(" {BOUND_THE_SCHEMA}."))
             }
-            None => return,
+            (None, None) => return,
         };
         if constraint.close_loop(bytes) {
             *guard = LoopGuard::default();
-            self.closed_loops += 1;
             let tokens = self.usage.completion_tokens;
             let message = format!("The answer {what}, so that value was closed for the model after {tokens} tokens.");
             let hint = format!("{}.{advice} If this is wanted, set loop-guard to off.", another_reply(&self.sampling));

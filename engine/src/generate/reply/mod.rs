@@ -116,7 +116,6 @@ pub fn reply(
         earlier_exchanges: conversation.droppable_after(dropped),
         reasoned: false,
         has_ended_reasoning: false,
-        closed_loops: 0,
         answered: !answer_so_far.trim().is_empty(),
         called: false,
         last_token_at: start,
@@ -180,8 +179,6 @@ struct Reply<'a, 'job> {
     reasoned: bool,
     /// Whether the model wanted to end inside its reasoning, and has to go on to an answer.
     has_ended_reasoning: bool,
-    /// How many looping values of an answer with a schema have been closed for the model.
-    closed_loops: usize,
     /// Whether the reply has text or has begun a call.
     answered: bool,
     /// Whether the reply has a complete call.

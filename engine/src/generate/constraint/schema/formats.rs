@@ -24,8 +24,9 @@ pub fn pattern(format: &str) -> Option<String> {
             format!("P(?:(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)(?:{time})?|{time}|[0-9]+W)")
         }
         "email" => {
-            let atom = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+";
-            format!(r"{atom}(?:\.{atom})*@{label}(?:\.{label})+")
+            let atom = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]{1,64}";
+            // A string cannot be closed before its `@`, so a model that loops there has to be led to one.
+            format!(r"{atom}(?:\.{atom}){{0,7}}@{label}(?:\.{label}){{1,7}}")
         }
         "hostname" => format!(r"{label}(?:\.{label})*"),
         "ipv4" => {
@@ -39,7 +40,7 @@ pub fn pattern(format: &str) -> Option<String> {
             let (user, name, segment, path, query) = (of(":"), of(""), of(":@"), of(":@/"), of(":@/?"));
             let authority = format!(r"//(?:{user}*@)?(?:{name}*|\[{}\])(?::[0-9]{{1,5}})?", ipv6());
             let middle = format!("(?:{authority}(?:/{path}*)?|/?{segment}{path}*)");
-            format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:{middle}(?:\?{query}*)?(?:#{query}*)?")
+            format!(r"[a-zA-Z][a-zA-Z0-9+.-]{{0,40}}:{middle}(?:\?{query}*)?(?:#{query}*)?")
         }
         _ => return None,
     };

@@ -167,6 +167,20 @@ fn after_a_second_loop_the_whole_answer_is_closed() {
 }
 
 #[test]
+fn a_long_answer_that_could_not_be_continued_is_closed_before_the_context_ends() {
+    let mut options = at_most(3000);
+    (options.schema, options.loop_guard) = (Some(json!({"type": "array", "items": {"type": "string"}})), Some(false));
+    let mut session = saying(TEMPLATE, &[":~[\"~on and ~on, and ~on and ", "\n~]"]).load_with_context(1500);
+    let run = session.reply(&[user("Hi")], options.clone());
+    assert!(run.only(Code::ReplyCut).message.contains("incomplete"));
+    assert_eq!((run.ending().0, run.usage().cut_by), (FinishReason::Length, Some(Limit::Context)));
+    assert_eq!(serde_json::from_str::<Vec<String>>(&run.answer()).unwrap().len(), 1);
+
+    let run = session.reply(&[user("Hi"), assistant("", "[]"), user("More")], options);
+    assert_eq!(run.codes(), [Code::ReplyCut, Code::SchemaUnmet]);
+}
+
+#[test]
 fn a_loop_that_the_schema_does_not_let_end_is_cut_and_called_invalid() {
     let mut options = at_most(3000);
     options.schema = Some(json!({"type": "string", "minLength": 100_000}));

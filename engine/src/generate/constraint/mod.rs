@@ -36,8 +36,6 @@ const NAMED_FAULTS: usize = 5;
 const TAIL_BYTES: usize = 2048;
 /// Forced text is looked for only under a mask this narrow, as that takes a copy of the parser.
 const FEW_TOKENS: usize = 32;
-/// After so many loops in one answer, the next one is left to cut it.
-const CLOSED_LOOPS: usize = 4;
 
 /// Checks that an answer can be held to a JSON Schema, for any model. A reply's request is refused in the same way.
 pub fn check_schema(schema: &Value) -> Result<(), Diagnostic> {
@@ -222,9 +220,14 @@ impl<'a> Constraint<'a> {
     }
 
     /// Makes the model close the value of its answer whose last so many `bytes` are a loop. Returns false if the reply
-    /// is not inside such a value, or has looped too often.
+    /// is not inside such a value, or cannot be made to leave it.
     pub fn close_loop(&mut self, bytes: usize) -> bool {
-        self.nesting.as_mut().is_some_and(|nesting| nesting.closed() < CLOSED_LOOPS && nesting.close(bytes))
+        self.nesting.as_mut().is_some_and(|nesting| nesting.close(bytes))
+    }
+
+    /// Makes the model end its answer as briefly as the schema allows. Returns whether that is a change.
+    pub fn close_answer(&mut self) -> bool {
+        self.nesting.as_mut().is_some_and(Nesting::close_all)
     }
 
     /// Whether an answer or a call has to follow the reasoning.

@@ -19,6 +19,8 @@ pub struct Nesting {
     closing: Option<Closing>,
     /// How many values have been closed. From the second on, every list and object ends as soon as it may.
     closed: usize,
+    /// Whether every string does so too.
+    closes_all: bool,
 }
 
 /// Where the text is, with regard to strings.
@@ -67,10 +69,6 @@ impl Nesting {
         }
     }
 
-    pub fn closed(&self) -> usize {
-        self.closed
-    }
-
     /// The length of the run of digits that the text ends in, if it has just become too long.
     pub fn runaway_digits(&self) -> Option<usize> {
         let (limit, is_closing) = match self.quoting {
@@ -80,24 +78,32 @@ impl Nesting {
         (self.digits >= limit && !is_closing).then_some(self.digits)
     }
 
-    /// Starts to close the innermost value that holds the last so many `bytes`. Returns false if none is open.
+    /// Starts to close the innermost value that holds the last so many `bytes`. Returns false if none is open, or if
+    /// closing that value has been tried already.
     pub fn close(&mut self, bytes: usize) -> bool {
         let holding = self.open.iter().rposition(|start| self.length - start >= bytes);
-        self.closing = match holding {
-            _ if self.quoting == Quoting::Outside && self.digits >= NUMBER_DIGITS => Some(Closing::Number),
-            _ if self.open.is_empty() => None,
-            index => Some(Closing::Value(index.unwrap_or(0))),
+        let closing = match holding {
+            _ if self.quoting == Quoting::Outside && self.digits >= NUMBER_DIGITS => Closing::Number,
+            _ if self.open.is_empty() => return false,
+            index => Closing::Value(index.unwrap_or(0)),
         };
-        self.closed += usize::from(self.closing.is_some());
-        self.closing.is_some()
+        self.closed += 1;
+        self.closing.replace(closing) != Some(closing)
+    }
+
+    /// From now on, ends every value as soon as it may end. Returns false if none is open, or if that is so already.
+    pub fn close_all(&mut self) -> bool {
+        !self.open.is_empty() && !std::mem::replace(&mut self.closes_all, true)
     }
 
     /// The tokens of `mask` that do not prolong the value that is being closed, if one is. What the schema requires is
     /// still written, and by the model. `fits` says whether the grammar allows some bytes next.
     pub fn narrow(&self, mask: &TokenMask, trie: &TokTrie, mut fits: impl FnMut(&[u8]) -> bool) -> Option<TokenMask> {
-        let closing = self.closing.or((self.closed > 1 && !self.open.is_empty()).then_some(Closing::Value(0)))?;
-        let closes_string =
-            self.quoting == Quoting::Inside && closing == Closing::Value(self.open.len() - 1) && fits(b"\"");
+        let closes_containers = (self.closed > 1 || self.closes_all) && !self.open.is_empty();
+        let closing = self.closing.or(closes_containers.then_some(Closing::Value(0)))?;
+        let closes_string = self.quoting == Quoting::Inside
+            && (self.closes_all || closing == Closing::Value(self.open.len() - 1))
+            && fits(b"\"");
         let mut may_close_after = |bytes: &[u8]| [b"]", b"}"].iter().any(|close| fits(&[bytes, *close].concat()));
         // One token may end an item and begin the next, so each of its bytes is looked at.
         let mut prolongs = |bytes: &[u8]| {

@@ -10,6 +10,9 @@ use crate::generate::constraint::{Constraint, Next};
 use crate::generate::window::opening_words;
 use crate::text::Part;
 
+/// The last tokens of the context, in which an answer of at least [`LONG_ANSWER`] tokens is closed.
+const CLOSING_ROOM: usize = 128;
+const LONG_ANSWER: usize = 8 * CLOSING_ROOM;
 const BOUND_THE_SCHEMA: &str = "Or bound the schema's lists and strings with maxItems and maxLength";
 
 impl<'a> Reply<'a, '_> {
@@ -76,6 +79,20 @@ impl<'a> Reply<'a, '_> {
             let message = format!("The answer {what}, so that value was closed for the model after {tokens} tokens.");
             let hint = format!("{}.{advice} If this is wanted, set loop-guard to off.", another_reply(&self.sampling));
             self.job.report(Diagnostic::new(Code::ReplyRepeats, "loop-guard", message, hint));
+        }
+    }
+
+    /// Closes a long answer that has only so much `room` left, if no old turn could make room to continue it.
+    pub(super) fn close_answer_at_end_of_context(&mut self, room: usize) {
+        let tokens = self.usage.completion_tokens - self.usage.reasoning_tokens;
+        let is_due = room < CLOSING_ROOM && tokens >= LONG_ANSWER && self.earlier_exchanges == 0;
+        if is_due && self.constraint.as_mut().is_some_and(Constraint::close_answer) {
+            self.usage.cut_by = Some(Limit::Context);
+            let message = format!(
+                "The context is nearly full, so the answer was closed for the model after {tokens} tokens. It is incomplete."
+            );
+            let hint = format!("{}. {BOUND_THE_SCHEMA}.", self.more_room());
+            self.job.report(Diagnostic::new(Code::ReplyCut, "context", message, hint));
         }
     }
 

@@ -38,6 +38,8 @@ impl Reply<'_, '_> {
             self.job.report(self.context_full());
         }
         self.job.report_all(self.schema_unmet(ending));
+        // An answer that had to be closed for the model has its limit noted already.
+        let ending = self.usage.cut_by.filter(|_| ending == Ending::EndToken).map_or(ending, Ending::Cut);
         let Ending::Cut(limit) = ending else {
             return if self.called { FinishReason::ToolCalls } else { FinishReason::Stop };
         };

@@ -224,6 +224,7 @@ impl<'a> Reply<'a, '_> {
                 self.cut_reasoning(closing);
                 next = self.next_allowed()?;
             }
+            self.close_answer_at_end_of_context(room);
             self.sampler.observe_reply(&unread);
             let (room, wants_logprobs) = (room.min(self.tokens_left() - 1), self.options.token_probabilities);
             let expected = self.expected_tokens(&next);

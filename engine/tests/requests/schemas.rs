@@ -161,9 +161,13 @@ fn a_value_in_which_the_model_loops_is_closed_with_a_warning() {
 fn after_a_second_loop_the_whole_answer_is_closed() {
     let mut options = at_most(3000);
     options.schema = Some(json!({"type": "array", "items": {"type": "number"}}));
-    let run = saying(TEMPLATE, &[":~[0.~12~345~12", "\n~,0.~12"]).load().reply(&[user("Hi")], options);
-    assert_eq!(run.codes(), [Code::ReplyRepeats; 2]);
-    assert_eq!(serde_json::from_str::<Vec<f64>>(&run.answer()).unwrap().len(), 2);
+    // In the second script, the token after the 100th digit would end the number and begin the next.
+    let hundred = format!(":~[0.~{0}~,0.~{0}", "1".repeat(100));
+    for script in [&[":~[0.~12~345~12", "\n~,0.~12"][..], &[&hundred]] {
+        let run = saying(TEMPLATE, script).load().reply(&[user("Hi")], options.clone());
+        assert_eq!(run.codes(), [Code::ReplyRepeats; 2]);
+        assert_eq!(serde_json::from_str::<Vec<f64>>(&run.answer()).unwrap().len(), 2);
+    }
 }
 
 #[test]

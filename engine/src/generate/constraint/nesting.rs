@@ -115,8 +115,9 @@ impl Nesting {
             })
         };
         let is_kept = |token: &u32| match trie.token(*token) {
-            bytes if closing == Closing::Number => !bytes.first().is_some_and(u8::is_ascii_digit),
-            bytes if closes_string => bytes.starts_with(b"\""),
+            [b'0'..=b'9', ..] if closing == Closing::Number => false,
+            bytes if closes_string && !bytes.starts_with(b"\"") => false,
+            _ if !closes_containers && (closes_string || closing == Closing::Number) => true,
             bytes => !prolongs(bytes),
         };
         Some((0..trie.vocab_size() as u32).filter(|&token| mask.allows(token)).filter(is_kept).collect())

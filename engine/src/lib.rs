@@ -56,5 +56,6 @@ pub use text::{check_call_parser, check_reasoning, check_tokenizer};
 pub use {
     generate::{LoopGuard, pattern_as_regex},
     load::{USUAL_CONTEXT, with_room_to_spare},
+    text::calls::exact_json,
     text::{Part, Splitter},
 };

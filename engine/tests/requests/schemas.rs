@@ -280,6 +280,8 @@ fn a_schema_that_is_huge_or_allows_nothing_is_refused() {
         let copy = json!({"type": "object", "$ref": next["$ref"]});
         json!({"properties": {"a": copy, "b": copy}})
     };
+    let keys = Vec::from_iter((0..10).map(|key| key.to_string()));
+    let patterns = Map::from_iter((0..501).map(|key| (key.to_string(), json!({"pattern": "a"}))));
     let either = json!({"anyOf": [{"minLength": 1}, {"maxLength": 9}]});
     for (schema, cause) in [
         (json!({"description": "a".repeat(SCHEMA_BYTES)}), "larger than the limit"),
@@ -288,6 +290,8 @@ fn a_schema_that_is_huge_or_allows_nothing_is_refused() {
         (chain(40, &doubling), "grows past"),
         (json!({"allOf": vec![either; 60]}), "grows past"),
         (json!({"properties": Map::from_iter((0..1001).map(|key| (key.to_string(), json!(true))))}), "limit of 1000"),
+        ((0..12).fold(json!({}), |inner, _| json!({"required": keys, "additionalProperties": inner})), "grows past"),
+        (json!({"properties": patterns}), "limit of 500 patterns"),
         (json!({"$ref": "#"}), "no value"),
         (json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}), "no value"),
         (json!(false), "no value"),
@@ -298,6 +302,8 @@ fn a_schema_that_is_huge_or_allows_nothing_is_refused() {
         let error = check_schema(&schema).expect_err(cause);
         assert!(error.message.contains(cause) && error.message.len() < 400, "{error}");
     }
+    let repeating = |inner: Value, _| json!({"properties": {"a": inner}, "required": vec!["a"; 10]});
+    assert_eq!(check_schema(&(0..12).fold(json!({}), repeating)), Ok(()));
     let wide = Map::from_iter((0..1000).map(|key| (key.to_string(), json!({"type": "string"}))));
     for schema in [json!({"properties": wide}), json!({"enum": Vec::from_iter((0..10_000).map(|it| format!("v{it}")))})]
     {

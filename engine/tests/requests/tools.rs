@@ -14,10 +14,10 @@ const WITH_TOOLS: &str = "{{ tools | tojson if tools }}{% set ns = namespace(que
     {% for m in messages %}{% if m.role == 'user' %}{% set ns.question = loop.index %}{% endif %}{% endfor %}\
     {% for m in messages %}<|im_start|>{{ m.role }}:\
     {% if m.reasoning_content and loop.index > ns.question %}<think>{{ m.reasoning_content }}</think>{% endif %}\
-    {{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\
+    {{ m.content }}{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}\
     <|im_end|>{% endfor %}<|im_start|>assistant:";
 
-const CALL: &str = r#"<tool_call>~{"name": "add", ~"arguments": {"a": 1}}~</tool_call>"#;
+const CALL: &str = "<tool_call>~\n{\"name\": \"add\", ~\"arguments\": {\"a\": 1}}\n~</tool_call>";
 
 fn add() -> Tool {
     Tool::new("add", "Adds.", json!({"type": "object", "properties": {"a": {"type": "integer"}}}))
@@ -102,7 +102,7 @@ fn a_call_inside_the_reasoning_is_reported() {
 
 #[test]
 fn a_call_of_gpt_oss_is_never_its_answer() {
-    let header = "assistant~<|channel|>~commentary to=~functions.add~ json~<|message|>~{}~<|call|>";
+    let header = "assistant~<|channel|>~commentary to=~functions.add~ ~json~<|message|>~{}~<|call|>";
     let files = saying("", &[header, "<|start|>", "<|end|>"]);
     let mut session = files.load();
     let run = session.reply(&[user("Q")], offering(40));
@@ -265,4 +265,17 @@ fn measured_tools_add_up_to_what_the_prompt_grows_by() {
     assert_eq!((tokens[1], overhead), (json.len() + 500, 50));
     let [with, without] = [options, at_most(4)].map(|options| files.prompt(&[user("Q")], options).prompt().1.len());
     assert_eq!(with - without, tokens[0] + tokens[1] + overhead);
+}
+
+#[test]
+fn a_reply_with_only_a_schema_leaves_the_markers_of_later_calls_tokens() {
+    let mut session = saying(WITH_TOOLS, &[&format!(":~S~o~{CALL}")]).load();
+    let mut options = at_most(100);
+    options.schema = Some(json!({"const": 1}));
+    assert_eq!(session.reply(&[user("Q")], options).answer().trim(), "1");
+    // Once its script is masked, the model takes the lowest token, and so would spell the marker if it could.
+    let mut options = offering(100);
+    options.tool_choice = ToolChoice::Required;
+    let run = session.reply(&[user("Q")], options);
+    assert!(matches!(calls(&run)[..], [CallEvent::Complete(_)]), "{run:?}");
 }

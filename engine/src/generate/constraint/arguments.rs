@@ -18,6 +18,12 @@ const TRACKED_KEYS: usize = 63;
 const NUMBER_KEYWORDS: [&str; 5] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
 /// The keywords of objects and lists that only llguidance's own compiler follows.
 const JSON_ONLY: [&str; 4] = ["patternProperties", "minProperties", "maxProperties", "prefixItems"];
+/// The other keywords that may rule out some values of an `enum`.
+#[rustfmt::skip]
+const LIMITS: [&str; 9] = [
+    "minLength", "maxLength", "pattern", "items", "minItems", "maxItems", "properties", "required",
+    "additionalProperties",
+];
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Syntax {
@@ -39,6 +45,8 @@ pub struct Arguments<'a, 'lark> {
     tags: Option<&'a Tags>,
     /// The rule of each definition. The schema that allows anything has no index.
     rules: HashMap<(Option<usize>, Types, Syntax), String>,
+    /// The types that each bare argument has where the schema first describes it.
+    bare_types: HashMap<String, Types>,
     /// The keywords that this syntax leaves out.
     unenforced: BTreeSet<&'static str>,
 }
@@ -52,7 +60,8 @@ impl<'a, 'lark> Arguments<'a, 'lark> {
             Body::Python => (Syntax::Keywords, None),
             Body::Tagged(tags) => (Syntax::Tagged, Some(tags)),
         };
-        let mut arguments = Self { lark, schema, tags, rules: HashMap::new(), unenforced: BTreeSet::new() };
+        let mut arguments =
+            Self { lark, schema, tags, rules: HashMap::new(), bare_types: HashMap::new(), unenforced: BTreeSet::new() };
         let rule = arguments.value(&schema.root, Types::OBJECT, syntax);
         (rule, arguments.unenforced.into_iter().collect())
     }
@@ -90,6 +99,9 @@ impl<'a, 'lark> Arguments<'a, 'lark> {
                 self.by_type(node, types, syntax)
             }
             Some(values) => {
+                let beside = LIMITS.into_iter().chain(NUMBER_KEYWORDS);
+                let beside = beside.chain(keywords.contains_key("const").then_some("enum"));
+                self.unenforced.extend(beside.filter(|&it| keywords.contains_key(it)));
                 values.iter().filter(|it| types.contains(Types::of(it))).map(|it| self.constant(it, syntax)).collect()
             }
             None => self.by_type(node, types, syntax),
@@ -221,10 +233,15 @@ impl<'a, 'lark> Arguments<'a, 'lark> {
     fn object(&mut self, node: &Value, syntax: Syntax) -> Option<String> {
         let additional = node.get("additionalProperties").filter(|_| node.get("patternProperties").is_none());
         let additional = additional.unwrap_or(&Value::Bool(true));
-        let required: BTreeSet<&str> = list(&node["required"]).iter().filter_map(Value::as_str).collect();
+        let mut required: BTreeSet<&str> = list(&node["required"]).iter().filter_map(Value::as_str).collect();
         let listed = node["properties"].as_object().into_iter().flat_map(|properties| properties.keys());
-        let keys: Vec<&str> =
+        let mut keys: Vec<&str> =
             required.iter().copied().chain(listed.map(String::as_str).filter(|key| !required.contains(key))).collect();
+        if !keys.iter().all(|key| self.can_write(key, syntax)) {
+            self.unenforced.insert("properties");
+            keys.retain(|key| self.can_write(key, syntax));
+            required.retain(|key| self.can_write(key, syntax));
+        }
         if required.len() > TRACKED_KEYS {
             self.unenforced.insert("required");
         }
@@ -281,6 +298,29 @@ impl<'a, 'lark> Arguments<'a, 'lark> {
         self.lark.one_of(choices)
     }
 
+    /// Whether the parser reads `key` back as it is. Only JSON has escapes for what ends a key.
+    fn can_write(&self, key: &str, syntax: Syntax) -> bool {
+        let ends_key = |character: char| match syntax {
+            Syntax::Gemma => ":,}".contains(character),
+            Syntax::Keywords => "=,)".contains(character),
+            _ => self.tags.is_some_and(|tags| tags.before_string.starts_with(character)),
+        };
+        matches!(syntax, Syntax::Json | Syntax::Python)
+            || (!key.is_empty() && key.trim() == key && !key.contains(ends_key))
+    }
+
+    /// Notes if the parser may read a bare string of `key` as a value of another type that `node` does not allow. It
+    /// looks only at types, and at those of all branches.
+    fn note_bare(&mut self, key: &str, node: &Value) {
+        let types = self.schema.types(node);
+        let first = *self.bare_types.entry(key.to_owned()).or_insert(types);
+        let has_limits = node.as_object().is_some_and(|keywords| keywords.keys().any(|keyword| keyword != "type"));
+        let is_mixed = has_limits && !(Types::STRING | Types::NULL).contains(types);
+        if (first | types).contains(Types::STRING) && (is_mixed || first != types) {
+            self.unenforced.insert("type");
+        }
+    }
+
     /// The rule for one `key` of an object, with a value of `node`.
     fn member(&mut self, key: &str, node: &Value, syntax: Syntax) -> Option<String> {
         let body = match syntax {
@@ -293,6 +333,9 @@ impl<'a, 'lark> Arguments<'a, 'lark> {
                 let tags = self.tags?;
                 let string = self.value(node, Types::STRING, Syntax::Bare);
                 let other = self.value(node, Types::ALL.without(Types::STRING), Syntax::Python);
+                if tags.before_string == tags.before_json && (string.is_some() || other.is_some()) {
+                    self.note_bare(key, node);
+                }
                 let exact = |marker| self.lark.exact(marker);
                 let string = string.map(|string| format!("{} {string}", exact(tags.before_string)));
                 let other =

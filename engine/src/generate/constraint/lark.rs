@@ -75,6 +75,10 @@ impl<'a> Lark<'a> {
     pub fn json(&mut self, mut schema: Value) -> String {
         // Without the second option, a model that began `\u00e9` would have to end it as a control character.
         schema["x-guidance"] = json!({"whitespace_pattern": SPACE_PATTERN, "json_allow_general_unicode_escapes": true});
+        // llguidance takes `"\u0061"` for another key than `"a"`, and would give it the schema of the other keys.
+        if has_open_object(&schema) {
+            schema["x-guidance"]["json_allowed_escapes"] = "nrbtf\\\"".into();
+        }
         self.rule(format!("%json {schema}"))
     }
 
@@ -95,6 +99,18 @@ impl<'a> Lark<'a> {
             return self.exact(marker);
         }
         format!("{} {} {}", space(marker.starts_with(is_space)), self.exact(core), space(marker.ends_with(is_space)))
+    }
+}
+
+/// Whether an object anywhere in `schema` describes some keys, and allows others.
+fn has_open_object(schema: &Value) -> bool {
+    match schema {
+        Value::Array(items) => items.iter().any(has_open_object),
+        Value::Object(members) => {
+            let describes_keys = schema["properties"].is_object() || schema["patternProperties"].is_object();
+            (describes_keys && schema["additionalProperties"] != false) || members.values().any(has_open_object)
+        }
+        _ => false,
     }
 }
 

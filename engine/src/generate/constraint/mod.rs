@@ -73,6 +73,7 @@ pub struct Language<'a> {
     pub trie: &'a TokenTrie,
     pub end_tokens: Vec<u32>,
     pub reasoning: ReasoningFormat,
+    /// The model's own, even if the request has no tools, as the trie that all requests share depends on it.
     pub call_format: Option<&'static CallFormat>,
 }
 
@@ -397,12 +398,24 @@ impl<'a> Constraint<'a> {
         Next::Among(mask)
     }
 
+    /// Whether the parser may take for a call what the grammar allowed as an answer.
+    fn answer_may_look_like_call(&self) -> bool {
+        let has_no_name = |schema: &Value| {
+            schema["additionalProperties"] == false
+                && schema.get("patternProperties").is_none()
+                && schema["properties"].get("name").is_none()
+        };
+        self.grammar.call_format.is_some_and(|format| format.place == Place::AnswerStart)
+            && self.grammar.answer.as_ref().is_some_and(|schema| !has_no_name(schema))
+    }
+
     /// The warning for a complete call of the tool of this `name`, if its arguments may break the tool's schema.
     pub fn warning(&self, name: &str) -> Option<Diagnostic> {
         let tool = self.grammar.tools.iter().find(|callable| callable.tool.name == name)?;
         let faults = match (&self.state, &tool.fault) {
             (State::Failed(cause), _) => format!("The grammar could not follow the call: {cause}."),
             (_, Some(fault)) => format!("The schema {fault}."),
+            _ if self.answer_may_look_like_call() => "An answer can have the form of this model's calls.".to_owned(),
             _ if tool.unenforced.is_empty() => return None,
             _ => sentences(&tool.unenforced),
         };

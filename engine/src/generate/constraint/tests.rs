@@ -92,7 +92,11 @@ impl Model {
         let mut constraint = Constraint::new(language, options, beginning).unwrap().unwrap();
         let delimiters = format.delimiters().flat_map(|text| tokenizer.added_spans(text, |_| true));
         let delimiters = delimiters.map(|(id, _)| tokenizer.spelling(id).to_owned()).collect();
-        let calls = CallParser::new(format, delimiters, CallRules { tools: &options.tools, ..CallRules::default() });
+        let calls = CallParser::new(
+            format,
+            delimiters,
+            CallRules { tools: &options.tools, has_schema: options.schema.is_some(), ..CallRules::default() },
+        );
         let calls = (!options.tools.is_empty()).then(|| calls.after(format.marker));
         let mut parser = ReplyParser::new(Splitter::new(*reasoning, ""), calls, true);
         let (mut detokenizer, mut out, mut written) =
@@ -408,6 +412,7 @@ fn an_answer_can_be_a_valid_value_and_cannot_be_an_invalid_one() {
     let joined = json!({"allOf": [kind("a"), {"properties": {"n": {"type": "integer"}}, "required": ["n"]}]});
     let old =
         json!({"$schema": "http://json-schema.org/draft-04/schema#", "const": [1], "items": [{"type": "integer"}]});
+    let open = json!({"properties": {"a": {"type": "integer"}}, "additionalProperties": {"type": "string"}});
     let model = Model::new(Kind::Tekken, &HERMES);
     for (schema, valid, invalid) in [
         (
@@ -434,6 +439,7 @@ fn an_answer_can_be_a_valid_value_and_cannot_be_an_invalid_one() {
         (union, r#"{"k": "a"} ; {"k":"c"}"#, r#"{"k": "b"} ; {}"#),
         (joined, r#"{"k": "a", "n": 1}"#, r#"{"k": "a"} ; {"k": "a", "n": "1"}"#),
         (old, "[1]", "[2]"),
+        (open, r#"{"a":1,"b":"é\n"}"#, r#"{"a":1,"\u0061":"x"}"#),
         (json!({"x-guidance": {"whitespace_pattern": "x"}, "type": "array"}), "[\n  1\n]", "[x1]"),
     ] {
         let options = options(Vec::new(), ToolChoice::Auto, Some(schema.clone()));
@@ -467,4 +473,28 @@ fn white_space_cannot_run_on() {
             model.reply(&options, prefers_space).unwrap();
         }
     }
+}
+
+#[test]
+fn a_call_that_the_parser_may_read_otherwise_than_the_grammar_has_a_warning() {
+    let property = |schema: Value| json!({"type": "object", "properties": {"k": schema}});
+    let zip = json!({"type": "string", "pattern": "^[0-9]{5}$"});
+    let model = Model::new(Kind::Pieces, &QWEN_CODER);
+    for (schema, named) in [
+        (property(json!({"anyOf": [zip, {"type": "integer", "maximum": -5}]})), Some("`type`")),
+        (json!({"anyOf": [property(zip.clone()), property(json!({"type": "integer"}))]}), Some("`type`")),
+        (property(json!({"enum": ["a", "90210"], "minLength": 3})), Some("`minLength`")),
+        (json!({"properties": {"k": zip, "a>b": true}, "required": ["a>b"]}), Some("`properties`")),
+        (property(json!({"anyOf": [zip, {"type": "null"}]})), None),
+    ] {
+        let auto = options(vec![Tool::new("odd", "", schema)], ToolChoice::Auto, None);
+        let reply = model.recite(&auto, &model.written(&[call("odd", json!({"k": "90210"}))])).unwrap();
+        assert_eq!((reply.calls.len(), reply.warnings.len()), (1, usize::from(named.is_some())), "{reply:?}");
+        assert!(named.is_none_or(|named| reply.warnings[0].contains(named)), "{reply:?}");
+    }
+
+    let model = Model::new(Kind::Pieces, &crate::text::calls::LLAMA_3);
+    let any_object = options(tools(), ToolChoice::Auto, Some(json!({"type": "object"})));
+    let reply = model.recite(&any_object, &model.written(&[call("edit", json!({}))])).unwrap();
+    assert!(reply.warnings[0].contains("An answer can have the form"), "{reply:?}");
 }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::buffer::{Buffer, Miss};
 use super::format::{Body, CDATA, CallFormat, GEMMA_QUOTE, Piece, Tags};
 use super::literal::{self, ENDS_PYTHON_STRING};
-use super::{MAX_DEPTH, MAX_NAME_BYTES, bare, is_deeper_than, is_name_character};
+use super::{MAX_DEPTH, MAX_NAME_BYTES, bare, exact_json, is_deeper_than, is_name_character};
 
 const MAX_KEY_BYTES: usize = 256;
 
@@ -112,8 +112,10 @@ impl CallReader {
         let range = brackets.start..brackets.at;
         (self.at, self.brackets) = (range.end, None);
         match body {
-            Body::Json => serde_json::from_str(&buffer.text[range])
-                .map_err(|error| malformed(format_args!("its JSON is not valid ({error})"))),
+            Body::Json => match exact_json(&buffer.text[range]).map_err(malformed)? {
+                Value::Object(object) => Ok(object),
+                _ => Err(malformed("its arguments are not a JSON object")),
+            },
             _ => literal::arguments(buffer, range, body).ok_or_else(|| malformed("its arguments cannot be read")),
         }
     }
@@ -137,7 +139,7 @@ impl CallReader {
             None => Some(Map::new()),
             Some(Value::Object(arguments)) => Some(arguments),
             // Models that were trained on OpenAI's form write the object as a string.
-            Some(Value::String(text)) => serde_json::from_str(&text).ok(),
+            Some(Value::String(text)) => exact_json(&text).map_err(malformed)?.as_object().cloned(),
             Some(_) => None,
         };
         self.arguments = arguments.ok_or_else(|| malformed("its arguments are not a JSON object"))?;

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use super::MAX_DEPTH;
 use super::buffer::Buffer;
 use super::format::{Body, GEMMA_QUOTE};
+use super::{MAX_DEPTH, exact_json};
 
 /// A quote ends a string only before one of these. LFM2's templates put a string between quotes without escaping it.
 pub const ENDS_PYTHON_STRING: [char; 5] = [',', ':', ')', ']', '}'];
@@ -14,7 +14,7 @@ pub const ENDS_PYTHON_STRING: [char; 5] = [',', ':', ')', ']', '}'];
 /// Reads all of `range` as one value of JSON or of Python.
 pub fn value(buffer: &Buffer, range: Range<usize>) -> Option<Value> {
     let mut reader = Reader { buffer, at: range.start, end: range.end, is_gemma: false };
-    serde_json::from_str(&buffer.text[range]).ok().or_else(|| reader.value(0).filter(|_| reader.is_done()))
+    exact_json(&buffer.text[range]).ok().or_else(|| reader.value(0).filter(|_| reader.is_done()))
 }
 
 /// Reads all of `range` as arguments, with their brackets.
@@ -78,7 +78,7 @@ impl<'a> Reader<'a> {
             "true" | "True" => Some(true.into()),
             "false" | "False" => Some(false.into()),
             "null" | "None" => Some(Value::Null),
-            number => number.parse().ok().map(Value::Number),
+            number => exact_json(number).ok().filter(Value::is_number),
         }
     }
 

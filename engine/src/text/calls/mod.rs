@@ -4,6 +4,7 @@ mod bare;
 mod buffer;
 mod call;
 mod format;
+mod json;
 mod literal;
 mod output;
 mod parser;
@@ -16,6 +17,7 @@ mod write;
 
 pub use buffer::TokenKind;
 pub use format::*;
+pub use json::exact_json;
 pub use output::{Output, Parsed};
 pub use parser::{CallParser, CallRules};
 pub use reply::ReplyParser;

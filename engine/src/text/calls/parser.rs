@@ -15,6 +15,8 @@ pub struct CallRules<'a> {
     pub tools: &'a [Tool],
     /// Whether the text after the first complete call is ignored.
     pub single: bool,
+    /// Whether the answer has a schema. The reply is then either calls or the answer, whose strings may spell a marker.
+    pub has_schema: bool,
     /// The ids that the conversation has already, which no new call gets.
     pub taken_ids: HashSet<String>,
     /// The seed of new ids. Some templates show ids to the model, so a reply that is repeatable needs the same ones.
@@ -51,6 +53,8 @@ pub struct CallParser<'a> {
     call_start: usize,
     /// Whether nothing but white space has followed the last call.
     is_after_call: bool,
+    /// Whether more than white space has been sent as the answer.
+    has_answered: bool,
 }
 
 impl<'a> CallParser<'a> {
@@ -67,6 +71,7 @@ impl<'a> CallParser<'a> {
             first_marker: None,
             call_start: 0,
             is_after_call: false,
+            has_answered: false,
         }
     }
 
@@ -177,6 +182,10 @@ impl<'a> CallParser<'a> {
             }
         }
         let found = match self.format.place {
+            _ if self.rules.has_schema && self.has_answered => {
+                self.searched = self.buffer.text.len();
+                false
+            }
             Place::Answer => self.buffer.seek(&mut self.searched, marker),
             Place::Recipient(user) => self.find_recipient(user, out),
             Place::AnswerStart if from == 0 && self.call_at_start() != Err(Miss::Wrong) => {
@@ -202,6 +211,9 @@ impl<'a> CallParser<'a> {
         let (start, _) = self.buffer.next_visible(0)?;
         let at = self.buffer.one_of(start, &[self.format.marker, r#"{"type": "function", "name": ""#])?;
         let name = self.buffer.word(at, MAX_NAME_BYTES, is_name_character)?;
+        if self.rules.has_schema && !self.rules.tools.iter().any(|tool| tool.name == self.buffer.text[name.clone()]) {
+            return Err(Miss::Wrong);
+        }
         self.buffer.one_of(name.end, &[r#"", "parameters""#, r#"", "arguments""#]).map(|_| start)
     }
 
@@ -286,6 +298,7 @@ impl<'a> CallParser<'a> {
         self.sent = end;
         if !text.is_empty() {
             self.is_after_call = false;
+            self.has_answered |= !text.trim().is_empty();
             out.push(Parsed::Answer(text));
         }
     }

@@ -195,3 +195,33 @@ fn damaged_calls_of_every_format_keep_the_properties() {
         }
     }
 }
+
+#[test]
+fn no_number_is_rounded_and_no_key_is_dropped() {
+    let valid = r#"{"a": [-0, 18446744073709551615, 1e-0, {"a": "\\"}], "b": "-0 \"b\": 89014103211118510720"}"#;
+    let expected = json!({"a": [0, u64::MAX, 1.0, {"a": "\\"}], "b": "-0 \"b\": 89014103211118510720"});
+    assert_eq!(exact_json(valid), Ok(expected));
+    assert!(exact_json(r#"{"x": 1, "\u0078": 2}"#).unwrap_err().contains("twice"));
+    let tools = tools();
+    for format in &FORMATS {
+        let written = format.write(&[ToolCall::new("123456789", "f", json!({"n": 777}))]);
+        let found = |number: &str| {
+            let parser = parser(format, CallRules { tools: &tools, ..CallRules::default() }, false);
+            complete_calls(&parse(parser, &written.replace("777", number))).pop().map(|call| call.arguments)
+        };
+        assert_eq!((found("-0"), found("89014103211118510720")), (Some(json!({"n": 0})), None), "{}", format.name);
+    }
+}
+
+#[test]
+fn an_answer_that_has_a_schema_holds_no_call() {
+    let tools = tools();
+    let rules = CallRules { tools: &tools, has_schema: true, ..CallRules::default() };
+    for (format, answer) in [
+        (&OLMO_3, r#"{"a": "<function_calls>f(n=1)</function_calls>"}"#),
+        (&LLAMA_3, r#"{"name": "h", "parameters": {}}"#),
+    ] {
+        let parsed = parse(parser(format, rules.clone(), false), answer);
+        assert!(matches!(&parsed[..], [Parsed::Answer(text)] if text == answer), "{parsed:?}");
+    }
+}

@@ -129,10 +129,15 @@ impl ChatFormat {
             }
             Place::Header | Place::Recipient(_) => true,
         };
-        let calls = self.call_format().filter(is_read).map(|format| {
+        // An answer that has a schema and has begun cannot turn into a call.
+        let has_begun = options.continue_last && messages.last().is_some_and(|last| !last.content.trim().is_empty());
+        let is_only_answer =
+            has_begun && options.schema.is_some() && matches!(options.tool_choice, ToolChoice::Auto | ToolChoice::None);
+        let calls = self.call_format().filter(|format| is_read(format) && !is_only_answer).map(|format| {
             let rules = CallRules {
                 tools,
                 single: options.single_call,
+                has_schema: options.schema.is_some(),
                 taken_ids: messages.iter().flat_map(|it| &it.tool_calls).map(|call| call.id.clone()).collect(),
                 seed: crc32fast::hash(prompt.text.as_bytes()).into(),
             };

@@ -1,11 +1,11 @@
 //! Goes through a schema keyword by keyword, and keeps, restates or lists each.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Map, Value, json};
 
 use super::one_of::Prover;
-use super::size::{DEPTH, too_deep};
+use super::size::{DEPTH, too_deep, unlisted_required};
 use super::{APPLICATORS, DEFINITIONS, Types, Unenforced, constants, excerpt, formats, list, pattern};
 
 /// The keywords that say nothing about which values are valid: the standard's, and those that common generators add.
@@ -35,6 +35,8 @@ const EXACT: f64 = 9_007_199_254_740_991.0;
 const PROPERTIES: usize = 1000;
 /// Every two patterns of `patternProperties` are compared.
 const PATTERNS: usize = 16;
+/// The limit on all the patterns of a schema. One can take milliseconds to compile.
+const ALL_PATTERNS: usize = 500;
 
 const INVALID: &str = "has a value that JSON Schema does not allow";
 const NOT_FOLLOWED: &str = "is invalid, or has a lookaround, a word boundary or a backreference";
@@ -47,13 +49,14 @@ pub struct Reader<'a> {
     prover: Prover<'a>,
     /// The index of the definition that was read from each place, with its objects closed or open.
     indices: HashMap<(String, bool), usize>,
+    patterns: usize,
     depth: usize,
     is_too_deep: bool,
     pub definitions: Vec<Value>,
     pub unenforced: Vec<Unenforced>,
     /// Whether two schemas describe the contents of one value anywhere.
     pub combines: bool,
-    /// Whether llguidance may have to copy a definition, to join it with other keywords.
+    /// Whether llguidance may have to copy a schema, to join it with other keywords or to give it to a required key.
     pub inlines: bool,
 }
 
@@ -64,6 +67,7 @@ impl<'a> Reader<'a> {
             closes_objects: true,
             prover: Prover::new(document),
             indices: HashMap::new(),
+            patterns: 0,
             depth: 0,
             is_too_deep: false,
             definitions: Vec::new(),
@@ -94,7 +98,7 @@ impl<'a> Reader<'a> {
         let mut out = Map::new();
         for (keyword, value) in keywords {
             if let Err(reason) = self.keyword(node, place, keyword, value, &mut out) {
-                self.unenforced.push(Unenforced { keyword: keyword.clone(), place: place.to_owned(), reason });
+                self.unenforced.push(Unenforced { keyword: keyword.clone(), place: excerpt(place), reason });
             }
         }
         let read = self.finish(node, out);
@@ -112,7 +116,7 @@ impl<'a> Reader<'a> {
         value: &'a Value,
         out: &mut Map<String, Value>,
     ) -> Result<(), String> {
-        let inner = format!("{place}/{keyword}");
+        let inner = || format!("{place}/{keyword}");
         let checked = |is_valid: bool| if is_valid { Ok(value.clone()) } else { Err(INVALID) };
         let mut name = keyword;
         let kept = match keyword {
@@ -123,7 +127,12 @@ impl<'a> Reader<'a> {
             "const" | "enum" if !is_exact(value) => return Err("has a number of 2⁵³ or more".into()),
             "const" => value.clone(),
             "enum" => checked(value.is_array())?,
-            "required" => checked(value.as_array().is_some_and(|keys| keys.iter().all(Value::is_string)))?,
+            "required" => {
+                // The schema of a property is walked once for each mention of its key.
+                let mut known = BTreeSet::new();
+                let keys = value.as_array().filter(|keys| keys.iter().all(Value::is_string)).ok_or(INVALID)?;
+                keys.iter().filter(|&key| known.insert(key.as_str())).cloned().collect::<Value>()
+            }
             "minProperties" | "maxProperties" if node.get("properties").is_some() => {
                 return Err("cannot be enforced beside `properties`".into());
             }
@@ -144,7 +153,10 @@ impl<'a> Reader<'a> {
                 }
             }
             "multipleOf" => checked(value.as_f64() > Some(0.0))?,
-            "pattern" => pattern::translate(value.as_str().ok_or(INVALID)?).ok_or(NOT_FOLLOWED)?.into(),
+            "pattern" => {
+                self.count_patterns(1)?;
+                pattern::translate(value.as_str().ok_or(INVALID)?).ok_or(NOT_FOLLOWED)?.into()
+            }
             "format" => {
                 let format = value.as_str().ok_or(INVALID)?;
                 if formats::pattern(format).is_none() && formats::bounds(format).is_none() {
@@ -155,24 +167,27 @@ impl<'a> Reader<'a> {
             // Before draft 2020-12, `items` could be a list, and `additionalItems` described the items after those.
             "items" if value.is_array() => {
                 name = "prefixItems";
-                self.each(value, &inner)?
+                self.each(value, &inner())?
             }
             "items" | "additionalItems" => {
                 name = "items";
-                self.one(value, &inner)?
+                self.one(value, &inner())?
             }
-            "additionalProperties" => self.one(value, &inner)?,
-            "prefixItems" | "allOf" | "anyOf" => self.each(value, &inner)?,
+            "additionalProperties" => self.one(value, &inner())?,
+            "prefixItems" | "allOf" | "anyOf" => self.each(value, &inner())?,
             "oneOf" if node.get("anyOf").is_some() => return Err("cannot be enforced beside `anyOf`".into()),
             "oneOf" => {
-                out.insert("anyOf".into(), self.each(value, &inner)?);
+                out.insert("anyOf".into(), self.each(value, &inner())?);
                 return match self.prover.are_disjoint(node, list(value)) {
                     true => Ok(()),
                     false => Err("has branches that one value might both fit, which only `anyOf` allows".into()),
                 };
             }
-            "properties" => self.by_key(value, &inner, PROPERTIES, |key| Some(key.to_owned()))?,
-            "patternProperties" => self.by_key(value, &inner, PATTERNS, pattern::translate)?,
+            "properties" => self.by_key(value, &inner(), PROPERTIES, |key| Some(key.to_owned()))?,
+            "patternProperties" => {
+                self.count_patterns(value.as_object().map_or(0, Map::len).min(PATTERNS))?;
+                self.by_key(value, &inner(), PATTERNS, pattern::translate)?
+            }
             "$ref" => format!("{DEFINITIONS}{}", self.define(value, place)?).into(),
             // This is how some generators write a schema that nothing fits.
             "not" if allows_all(value) => true.into(),
@@ -180,6 +195,14 @@ impl<'a> Reader<'a> {
             _ => return Err("is not a keyword of JSON Schema".into()),
         };
         out.insert(name.to_owned(), kept);
+        Ok(())
+    }
+
+    fn count_patterns(&mut self, count: usize) -> Result<(), String> {
+        self.patterns += count;
+        if self.patterns > ALL_PATTERNS {
+            return Err(format!("is past the limit of {ALL_PATTERNS} patterns in one schema"));
+        }
         Ok(())
     }
 
@@ -251,6 +274,8 @@ impl<'a> Reader<'a> {
         }
 
         self.inlines |= applied(node) > 1 || (applied(node) == 1 && out.len() > 1);
+        let describes_others = node["additionalProperties"].is_object() || node["patternProperties"].is_object();
+        self.inlines |= describes_others && unlisted_required(node) > 0;
 
         let is_listed = |key: &Value| key.as_str().is_some_and(|key| node["properties"].get(key).is_some());
         if self.closes_objects

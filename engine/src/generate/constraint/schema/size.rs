@@ -52,6 +52,15 @@ pub fn check_expanded(schema: &Schema, combines: bool) -> Result<(), String> {
     Ok(())
 }
 
+/// How many required keys `properties` does not list. Each gets a copy of the schema of the other keys.
+pub fn unlisted_required(node: &Value) -> usize {
+    list(&node["required"])
+        .iter()
+        .filter_map(Value::as_str)
+        .filter(|&key| node["properties"].get(key).is_none())
+        .count()
+}
+
 #[derive(Clone, Copy)]
 struct Expansion {
     size: f64,
@@ -60,11 +69,12 @@ struct Expansion {
 
 fn expand(schema: &Schema, node: &Value, known: &mut [Option<Expansion>]) -> Expansion {
     let mut all = Expansion { size: 1.0 + list(&node["enum"]).len() as f64, ways: 1.0 };
-    let children = members(&node["properties"]).chain(members(&node["patternProperties"]));
-    let others = ["items", "additionalProperties"].into_iter().filter_map(|keyword| node.get(keyword));
-    for child in children.chain(list(&node["prefixItems"])).chain(others) {
+    let once = members(&node["properties"]).chain(list(&node["prefixItems"])).chain(node.get("items"));
+    let of_other_keys = members(&node["patternProperties"]).chain(node.get("additionalProperties"));
+    let copies = 1.0 + unlisted_required(node) as f64;
+    for (child, copies) in once.map(|child| (child, 1.0)).chain(of_other_keys.map(|child| (child, copies))) {
         let child = expand(schema, child, known);
-        all = Expansion { size: all.size + child.size, ways: all.ways.max(child.ways) };
+        all = Expansion { size: all.size + child.size * copies, ways: all.ways.max(child.ways) };
     }
     let mut parts: Vec<_> = list(&node["allOf"]).iter().map(|part| expand(schema, part, known)).collect();
     let branches = list(&node["anyOf"]).iter().map(|branch| expand(schema, branch, known));

@@ -2,6 +2,8 @@
 //!
 //! It is apart from `sconce-test-support` so that the engine's tests need no C compiler.
 
+pub mod scripted;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};

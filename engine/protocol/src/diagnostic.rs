@@ -114,6 +114,12 @@ pub enum Code {
     TowerNotCopied,
     UpdateSkipped,
     WriteFailed,
+
+    // Serving other programs.
+    AccessDenied,
+    FieldUnsupported,
+    QueueFull,
+    ServeFailed,
 }
 
 impl Code {

@@ -35,7 +35,7 @@ pub enum Event {
 pub struct TokenChoice {
     /// The token that was sampled.
     pub chosen: Candidate,
-    /// The five likeliest other tokens, likeliest first.
+    /// The likeliest other tokens, likeliest first.
     pub alternatives: Vec<Candidate>,
 }
 
@@ -46,6 +46,9 @@ pub struct TokenChoice {
 pub struct Candidate {
     /// The token's text. A byte that is only part of a character is spelled as `<0xF0>`.
     pub text: String,
+    /// The bytes that the token stands for.
+    #[serde(skip)]
+    pub bytes: Vec<u8>,
     /// The token's probability, from 0 to 1.
     pub probability: f32,
     /// Whether the token is no part of the reply's text, as one that ends the reply or its reasoning.
@@ -56,7 +59,8 @@ pub struct Candidate {
 impl Candidate {
     /// Creates a candidate.
     pub fn new(text: impl Into<String>, probability: f32) -> Self {
-        Self { text: text.into(), probability, is_marker: false }
+        let text = text.into();
+        Self { bytes: text.clone().into(), text, probability, is_marker: false }
     }
 }
 
@@ -350,6 +354,9 @@ pub struct Usage {
     pub accepted_tokens: usize,
     /// The limit that ended the reply, if the finish reason is `Length`.
     pub cut_by: Option<Limit>,
+    /// The stop string of the request that ended the reply, if one did.
+    #[serde(skip)]
+    pub stop_string: Option<String>,
 }
 
 /// The median speeds of a benchmark, in tokens a second.

@@ -23,8 +23,8 @@ pub use hint::HintPhrase;
 pub use message::{Message, Role};
 pub use picture::{Picture, PictureDetail, PictureSize, PlacedPicture, Vision};
 pub use request::{
-    BenchPlan, Device, Kernels, LoadOptions, ReasoningEffort, ReplyOptions, Request, ScoreInput, UnsentMessage,
-    check_stop,
+    BenchPlan, Device, Kernels, LoadOptions, MAX_ALTERNATIVES, RawPrompt, ReasoningEffort, ReplyOptions, Request,
+    ScoreInput, UnsentMessage, check_stop,
 };
 pub use sampling::{SAMPLER_SETTINGS, SamplerField, SamplerSetting, Sampling, SamplingSource};
 pub use tool::{BrokenCall, CallEvent, Tool, ToolCall, ToolChoice};

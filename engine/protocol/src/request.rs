@@ -21,6 +21,9 @@ pub enum Request {
     /// Generates the next reply of a conversation. Always send the whole conversation: the engine reuses the prefix
     /// that its KV cache already holds.
     Reply { messages: Vec<Message>, options: ReplyOptions },
+    /// Continues a text without a chat template, and ends as `Reply` does. All of it comes as `Text`. The options for
+    /// conversations, reasoning and tools do not apply.
+    Complete { prompt: RawPrompt, options: ReplyOptions },
     /// Prefills what is settled of a prompt that is still being written, so that its `Reply` starts sooner. It changes no
     /// reply. Cancel it as soon as there is other work: the KV cache keeps all but its last, short step.
     ReadAhead(UnsentMessage),
@@ -166,6 +169,8 @@ pub struct ReplyOptions {
     pub continue_last: bool,
     /// Whether to send an [`Event::Token`](crate::Event::Token) for each generated token.
     pub token_probabilities: bool,
+    /// How many alternatives each such event lists, up to [`MAX_ALTERNATIVES`]. The default is five.
+    pub alternatives: Option<usize>,
     /// Whether to use speculative decoding, which verifies several drafted tokens in one step. It changes the speed, and
     /// not the distribution. The default is on.
     pub speculate: Option<bool>,
@@ -183,6 +188,24 @@ pub struct ReplyOptions {
     pub pinned: Vec<usize>,
     /// Whether to end with [`Outcome::Overflowed`](crate::Outcome::Overflowed) rather than drop an exchange.
     pub keep_all: bool,
+    /// Whether to drop no exchange, and fail with `context-exceeded` if the whole prompt does not fit.
+    pub refuse_overflow: bool,
+    /// Whether the request is one of several callers'. The engine then keeps the KV caches of their conversations side by
+    /// side, and apart from the one that all other requests use.
+    pub shared_cache: bool,
+}
+
+/// The most that [`ReplyOptions::alternatives`] may be.
+pub const MAX_ALTERNATIVES: usize = 20;
+
+/// The input of [`Request::Complete`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum RawPrompt {
+    /// A text, which gets the tokenizer's start tokens if it lacks them. A control token that it spells is that token.
+    Text(String),
+    /// Token ids, which are read as they are.
+    Tokens(Vec<u32>),
 }
 
 /// The input of [`Request::ReadAhead`].

@@ -2,6 +2,7 @@
 
 mod constraint;
 pub mod logits;
+mod parked;
 mod penalties;
 mod pictures;
 pub mod prefill;
@@ -11,6 +12,7 @@ mod speculation;
 pub mod window;
 
 pub use constraint::{SCHEMA_BYTES, TokenTrie, check_schema, pattern_as_regex};
+pub use parked::ParkedCaches;
 pub use pictures::{PictureEncoder, PromptPictures};
-pub use reply::{LoopGuard, Model, reply};
+pub use reply::{LoopGuard, Model, complete, reply};
 pub use speculation::Drafters;

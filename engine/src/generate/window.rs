@@ -31,6 +31,8 @@ pub struct Conversation<'a> {
     starts: Vec<usize>,
     /// Whether each message is never dropped, as a system prompt or a part of a pinned exchange.
     stays: Vec<bool>,
+    /// Whether nothing may be dropped, so that all the messages count as one exchange.
+    is_indivisible: bool,
 }
 
 /// How many tokens a prompt needs, when they are too many.
@@ -54,7 +56,8 @@ impl<'a> Conversation<'a> {
         if messages.is_empty() {
             return Err(invalid("messages", "The conversation is empty.", "Send at least one message."));
         }
-        let starts = (0..messages.len()).filter(|&index| index == 0 || messages[index].role == Role::User);
+        let starts = (0..messages.len())
+            .filter(|&index| index == 0 || messages[index].role == Role::User && !options.refuse_overflow);
         let mut starts: Vec<_> = starts.collect();
         if starts.len() > 1 && messages[..starts[1]].iter().all(|message| message.role == Role::System) {
             starts.remove(0);
@@ -83,6 +86,7 @@ impl<'a> Conversation<'a> {
             detail: options.picture_detail,
             starts,
             stays,
+            is_indivisible: options.refuse_overflow,
         })
     }
 
@@ -93,8 +97,8 @@ impl<'a> Conversation<'a> {
 
     /// How many times the model has called tools since the user's last message.
     pub fn rounds(&self) -> usize {
-        let last_exchange = &self.messages[self.starts[self.starts.len() - 1]..];
-        last_exchange.iter().filter(|message| !message.tool_calls.is_empty()).count()
+        let last_exchange = self.messages.iter().rev().take_while(|message| message.role != Role::User);
+        last_exchange.filter(|message| !message.tool_calls.is_empty()).count()
     }
 
     /// The indices of the messages that are left without the first `dropped` exchanges.
@@ -275,6 +279,7 @@ impl<'a> Conversation<'a> {
         };
         let in_pictures = in_pictures_at(self.detail);
         let remedy = match in_pictures {
+            _ if self.is_indivisible => "Shorten the conversation",
             _ if self.continued.is_some() => "Ask for the rest in a new message",
             _ if self.rounds() > 0 => "Ask again for less at a time, so that the results are fewer or shorter",
             0 if !self.tools.is_empty() => "Shorten the message, offer fewer tools",
@@ -289,6 +294,7 @@ impl<'a> Conversation<'a> {
             Need::AtLeast(tokens) => format!("at least {tokens}"),
         };
         let what = match self.rounds() {
+            _ if self.is_indivisible => "the messages".to_owned(),
             _ if self.continued.is_some() => "the last message and its reply".to_owned(),
             0 => "the last message".to_owned(),
             1 => "the last message with its round of calls and results".to_owned(),

@@ -35,10 +35,19 @@ impl CacheGrowth {
         Self { gauge, weights_bytes, stride, bytes, granted: 0 }
     }
 
+    /// The bytes that a cache of so many `tokens` takes beyond those that have passed a check.
+    fn more_bytes(&self, tokens: usize) -> u64 {
+        self.bytes[tokens.div_ceil(self.stride)].saturating_sub(self.bytes[self.granted])
+    }
+
+    pub fn spare_bytes(&self, tokens: usize) -> Option<i64> {
+        (self.gauge)()?.checked_signed_diff(self.weights_bytes + self.more_bytes(tokens) + SPARE_BYTES)
+    }
+
     /// Fails if the memory for a cache of so many `tokens`, which are within the context, is no longer there.
     pub fn make_room(&mut self, tokens: usize) -> Result<(), Diagnostic> {
         let strides = tokens.div_ceil(self.stride).max(self.granted);
-        let more = self.bytes[strides].saturating_sub(self.bytes[self.granted]);
+        let more = self.more_bytes(tokens);
         if more > 0
             && let Some(available) = (self.gauge)()
             && available < self.weights_bytes + more + SPARE_BYTES

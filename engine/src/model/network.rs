@@ -1,7 +1,10 @@
 //! What all the sequences of one model share.
 
+use sconce_protocol::{Code, Diagnostic};
+
 use super::weights::Weights;
 use super::{CacheGrowth, Prefetcher, SharedBackend, StepCosts, state};
+use crate::backend::Cpu;
 use crate::checkpoint::MappedFiles;
 use crate::family::Spec;
 
@@ -41,6 +44,22 @@ impl Network {
     /// Rounds `length` down to whole blocks if the model decodes by block diffusion.
     pub fn whole_blocks(&self, length: usize) -> usize {
         length - self.spec.diffusion.map_or(0, |it| length % it.block)
+    }
+
+    pub fn check_vocabulary(&self, tokens: &[u32]) -> Result<(), Diagnostic> {
+        let vocabulary = self.spec.vocabulary;
+        let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) else { return Ok(()) };
+        let message = format!("Token {token} is outside the model's vocabulary of {vocabulary}.");
+        let hint = "Use ids below that size, and the tokenizer that belongs to these weights.";
+        Err(Diagnostic::new(Code::InputInvalid, "tokens", message, hint))
+    }
+
+    /// About the bytes of an exported KV cache of so many `tokens`, with its snapshots.
+    pub fn cache_bytes(&self, tokens: usize) -> u64 {
+        [&self.weights.layers[..], self.weights.draft_layers()]
+            .map(|it| state::bytes::<Cpu>(it, tokens, 0))
+            .iter()
+            .sum()
     }
 
     /// Whether a rewind may keep far fewer tokens than asked for, unless the sequence has a snapshot.

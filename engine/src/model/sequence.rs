@@ -247,6 +247,11 @@ impl Sequence {
         self.network.files.check().inspect_err(|_| self.rewind(0))
     }
 
+    /// The host's memory that would be left if the cache grew to so many `tokens`, if that is known. It may be negative.
+    pub fn spare_bytes(&self, tokens: usize) -> Option<i64> {
+        self.growth.as_ref()?.spare_bytes(tokens.min(self.network.context))
+    }
+
     fn make_room(&mut self, tokens: usize) -> Result<(), Diagnostic> {
         self.growth.as_mut().map_or(Ok(()), |growth| growth.make_room(tokens))
     }
@@ -257,12 +262,8 @@ impl Sequence {
 
     /// Checks `tokens` that are to follow `held` others.
     fn check_tokens(&self, held: usize, tokens: &[u32]) -> Result<(), Diagnostic> {
-        let (vocabulary, context) = (self.network.spec.vocabulary, self.network.context);
-        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            let message = format!("Token {token} is outside the model's vocabulary of {vocabulary}.");
-            let hint = "Use ids below that size, and the tokenizer that belongs to these weights.";
-            return Err(Diagnostic::new(Code::InputInvalid, "tokens", message, hint));
-        }
+        let context = self.network.context;
+        self.network.check_vocabulary(tokens)?;
         if self.network.whole_blocks(tokens.len()) != tokens.len() {
             let message = format!("{} tokens are not whole blocks, which block diffusion needs.", tokens.len());
             return Err(Diagnostic::new(Code::InputInvalid, "tokens", message, "Ask this model for a reply instead."));

@@ -3,13 +3,14 @@
 use std::path::Path;
 use std::time::Instant;
 
-use sconce_protocol::{Code, Diagnostic, LoadOptions, LoadReport, Message, Outcome, ReplyOptions, Stage};
+use sconce_protocol::{Code, Diagnostic, LoadOptions, LoadReport, Message, Outcome, ReplyOptions, Stage, format_bytes};
 
 use super::cache_file::Identity;
 use super::{Engine, Loaded, sampling_defaults};
 use crate::checkpoint::{Checkpoint, Source};
 use crate::generate::Drafters;
-use crate::generate::window::Conversation;
+use crate::generate::ParkedCaches;
+use crate::generate::window::{Conversation, MAX_COUNTED_BYTES};
 use crate::job::{Abort, Job, invalid};
 use crate::load::{Plan, Sight, Started};
 use crate::text::{ChatFormat, Prompt};
@@ -80,6 +81,7 @@ pub fn load(engine: &mut Engine, path: &Path, options: &LoadOptions, job: &mut J
     describe_chat(&mut report, chat.as_ref(), options);
     engine.loaded = Some(Loaded {
         identity: Identity::new(path, &report, network.uses_long_rope).with_head(network, options.draft.as_deref()),
+        parked: ParkedCaches::new(&report, options.memory_free),
         drafters: Drafters::new(network, draft),
         trie: Default::default(),
         sequence,
@@ -125,7 +127,13 @@ pub fn whole_prompt(
     job: &mut Job<'_>,
 ) -> Result<Prompt, Abort> {
     let conversation = Conversation::new(messages, options)?;
-    let prompt = chat.encode(conversation.render(chat, 0)?)?;
+    let rendered = conversation.render(chat, 0)?;
+    // Tokenizing cannot be cancelled, and takes some 50 times the text's memory.
+    if options.refuse_overflow && rendered.text.len() > MAX_COUNTED_BYTES {
+        let message = format!("The prompt has over {}, which is not counted.", format_bytes(MAX_COUNTED_BYTES as u64));
+        return Err(Diagnostic::new(Code::ContextExceeded, "context", message, "Shorten the conversation.").into());
+    }
+    let prompt = chat.encode(rendered)?;
     conversation.report_omissions(chat, 0, job);
     job.report_dropped(prompt.dropped);
     Ok(prompt)

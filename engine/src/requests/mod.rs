@@ -12,7 +12,7 @@ mod score;
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Outcome, Request, Sampling};
+use sconce_protocol::{Code, Diagnostic, Event, FinishReason, Outcome, ReplyOptions, Request, Sampling};
 
 use self::read_ahead::ReadAhead;
 use crate::generate;
@@ -49,9 +49,6 @@ impl Engine {
     /// engine is caught, and reported as an `internal-error` diagnostic.
     pub fn run(&mut self, request: Request, control: &Control, mut emit: impl FnMut(Event)) -> Outcome {
         let mut job = Job { control, emit: &mut emit };
-        if let Some(loaded) = &mut self.loaded {
-            loaded.sequence.use_head(!matches!(request, Request::Score { .. } | Request::Bench(_)));
-        }
         let result = catch_unwind(AssertUnwindSafe(|| self.dispatch(request, &mut job))).unwrap_or_else(|panic| {
             // The step that panicked may have left the KV cache half written.
             if let Some(loaded) = &mut self.loaded {
@@ -73,6 +70,12 @@ impl Engine {
     }
 
     fn dispatch(&mut self, request: Request, job: &mut Job<'_>) -> Result<Outcome, Abort> {
+        if let Some(loaded) = &mut self.loaded {
+            if uses_own_cache(&request) && !loaded.parked.switch_to_own(&mut loaded.sequence, job) {
+                self.read_ahead.cache_replaced();
+            }
+            loaded.sequence.use_head(!matches!(request, Request::Score { .. } | Request::Bench(_)));
+        }
         let loaded = self.loaded.as_mut().ok_or_else(|| invalid("model", "No model is loaded.", "Load a model first."));
         let read_ahead = &mut self.read_ahead;
         match request {
@@ -83,19 +86,10 @@ impl Engine {
             }
             Request::Check { path, options } => load::check(&path, &options, job),
             Request::Prompt { path, messages, options } => load::prompt(&path, &messages, &options, job),
-            Request::Reply { messages, options } => loaded?.with_weights(job, |loaded, job| {
-                read_ahead.around_reply(loaded, &options, job, |loaded, job| {
-                    let model = generate::Model {
-                        sequence: &mut loaded.sequence,
-                        drafters: &mut loaded.drafters,
-                        trie: &loaded.trie,
-                        picture_encoder: loaded.picture_encoder.as_mut(),
-                        chat: loaded.chat.as_ref().map_err(Diagnostic::clone)?,
-                        defaults: &loaded.sampling,
-                    };
-                    generate::reply(model, &messages, &options, job)
-                })
-            }),
+            Request::Reply { messages, options } => loaded?
+                .generate(read_ahead, &options, job, |model, job| generate::reply(model, &messages, &options, job)),
+            Request::Complete { prompt, options } => loaded?
+                .generate(read_ahead, &options, job, |model, job| generate::complete(model, prompt, &options, job)),
             Request::ReadAhead(unsent) => loaded?.with_weights(job, |loaded, job| read_ahead.run(loaded, unsent, job)),
             Request::Score { input, chunk } => {
                 loaded?.with_weights(job, |loaded, job| score::score(loaded, input, chunk, job))
@@ -143,9 +137,19 @@ impl Engine {
     }
 }
 
+fn uses_own_cache(request: &Request) -> bool {
+    match request {
+        Request::Reply { options, .. } | Request::Complete { options, .. } => !options.shared_cache,
+        Request::ReadAhead(_) | Request::Score { .. } | Request::Bench(_) => true,
+        Request::SaveCache { .. } | Request::RestoreCache { .. } => true,
+        _ => false,
+    }
+}
+
 /// The model that an engine has loaded.
 struct Loaded {
     sequence: Sequence,
+    parked: generate::ParkedCaches,
     drafters: generate::Drafters,
     trie: generate::TokenTrie,
     /// It is absent if the model cannot see.
@@ -161,6 +165,32 @@ struct Loaded {
 impl Loaded {
     fn chat(&self) -> Result<&ChatFormat, Diagnostic> {
         self.chat.as_ref().map_err(Diagnostic::clone)
+    }
+
+    /// Runs a reply or a completion. What has been read ahead concerns only the engine's own cache.
+    fn generate(
+        &mut self,
+        read_ahead: &mut ReadAhead,
+        options: &ReplyOptions,
+        job: &mut Job<'_>,
+        generate: impl FnOnce(generate::Model<'_>, &mut Job<'_>) -> Result<Outcome, Abort>,
+    ) -> Result<Outcome, Abort> {
+        let run = |loaded: &mut Self, job: &mut Job<'_>| {
+            let model = generate::Model {
+                sequence: &mut loaded.sequence,
+                parked: &mut loaded.parked,
+                drafters: &mut loaded.drafters,
+                trie: &loaded.trie,
+                picture_encoder: loaded.picture_encoder.as_mut(),
+                chat: loaded.chat.as_ref().map_err(Diagnostic::clone)?,
+                defaults: &loaded.sampling,
+            };
+            generate(model, job)
+        };
+        if options.shared_cache {
+            return self.with_weights(job, run);
+        }
+        self.with_weights(job, |loaded, job| read_ahead.around_reply(loaded, options, job, run))
     }
 
     /// Runs `work` only if the model's files are as they were at load, and fails it if they changed meanwhile.

@@ -28,6 +28,7 @@ mod replies;
 mod same_bits;
 mod schemas;
 mod scripted;
+mod shared_cache;
 mod speculation;
 mod support;
 mod tools;

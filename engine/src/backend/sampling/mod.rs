@@ -14,7 +14,7 @@ pub use mask::TokenMask;
 use sconce_protocol::Sampling;
 
 /// How many of the likeliest tokens [`Logprobs`] lists.
-pub const TOP_LOGPROBS: usize = 6;
+pub const TOP_LOGPROBS: usize = sconce_protocol::MAX_ALTERNATIVES + 1;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SamplingParams {

@@ -1,160 +1,31 @@
-//! Generates one reply: reads what is new in the prompt, then samples, detokenizes and feeds one token at a time.
+//! Generates one reply: samples, detokenizes and feeds one token at a time.
 
 mod blocks;
 mod calls;
 mod constrained;
 mod ending;
 mod loops;
+mod start;
 mod stop_strings;
 
 use std::time::Instant;
 
 use ending::Ending;
 pub use loops::LoopGuard;
-use sconce_protocol::{
-    Candidate, Code, Diagnostic, Event, Limit, Message, Outcome, ReplyOptions, Role, Sampling, TokenChoice, Usage,
-    check_stop,
-};
+use sconce_protocol::{Candidate, Diagnostic, Event, Limit, Outcome, ReplyOptions, Sampling, TokenChoice, Usage};
+pub use start::{Model, complete, reply};
 use stop_strings::StopStrings;
 
-use super::constraint::{Beginning, Constraint, Language, Next, TokenTrie};
-use super::prefill::prefill;
+use super::constraint::{Constraint, Next};
 use super::sampler::Sampler;
 use super::speculation::{Drafters, Speculation, Speculator};
-use super::window::Conversation;
-use super::{PictureEncoder, PromptPictures};
-use crate::backend::sampling::{Choice, Logprobs, TOP_LOGPROBS};
-use crate::job::{Abort, Job, invalid};
+use crate::backend::sampling::{Choice, Logprobs};
+use crate::job::{Abort, Job};
 use crate::model::Sequence;
-use crate::picture;
 use crate::text::calls::{Output, Parsed, ReplyParser, TokenKind};
 use crate::text::{ChatFormat, Detokenizer, Part, unencodable};
 
-const ALTERNATIVES: usize = TOP_LOGPROBS - 1;
-
-/// The parts of a loaded model that a reply uses.
-pub struct Model<'a> {
-    pub sequence: &'a mut Sequence,
-    pub drafters: &'a mut Drafters,
-    pub trie: &'a TokenTrie,
-    /// It is absent if the model cannot see.
-    pub picture_encoder: Option<&'a mut PictureEncoder>,
-    pub chat: &'a ChatFormat,
-    /// The sampler settings for those that a request leaves unset.
-    pub defaults: &'a Sampling,
-}
-
-pub fn reply(
-    model: Model<'_>,
-    messages: &[Message],
-    options: &ReplyOptions,
-    job: &mut Job<'_>,
-) -> Result<Outcome, Abort> {
-    let start = Instant::now();
-    let Model { sequence, drafters, trie, picture_encoder, chat, defaults } = model;
-    options.sampling.check().map_err(|reason| invalid("sampling", format!("{reason}."), "Choose a value in range."))?;
-    check_stop(&options.stop).map_err(|reason| invalid("stop", format!("{reason}."), "Change the stop strings."))?;
-    let conversation = Conversation::new(messages, options)?;
-    let (prompt, dropped) = conversation.window(chat, sequence.network(), options.max_tokens, job)?;
-    if options.keep_all && dropped > 0 {
-        return Ok(Outcome::Overflowed);
-    }
-    conversation.report_unseen(chat, sequence.network(), dropped, job);
-    if prompt.dropped > 0 {
-        job.report_dropped(newly_dropped(chat, messages));
-    }
-    job.report_all(animation_notes(messages));
-
-    let continues = messages.last().filter(|_| options.continue_last);
-    let answer_so_far = continues.map_or("", |continued| &continued.content);
-    let (part, reasoning) = (prompt.splitter.part(), prompt.splitter.format());
-    let cannot_switch_off = conversation.think() == Some(false) && !chat.reasoning_modes().switch;
-    // Templates drop the reasoning of earlier replies, and a model that sees those may follow suit and skip its own.
-    let must_reason = conversation.think().unwrap_or_else(|| chat.reasoning_modes().by_default)
-        && continues.is_none()
-        && part == Part::Undecided
-        && messages.iter().any(|message| message.role == Role::Assistant)
-        && chat.reasoning_modes().switch;
-    let mut constraint = None;
-    if options.schema.is_some() || !options.tools.is_empty() {
-        let call_format = if options.tools.is_empty() { None } else { chat.call_format() };
-        let (size, end_tokens) = (sequence.network().spec.vocabulary, chat.end_tokens().collect());
-        let language = Language { tokenizer: &chat.tokenizer, size, trie, end_tokens, reasoning, call_format };
-        let is_off = conversation.think() == Some(false) || prompt.text.trim_end().ends_with(reasoning.close());
-        let may_reason = must_reason || (chat.reasoning_modes().reasons && !is_off);
-        constraint = Constraint::new(language, options, Beginning { part, may_reason, answer: answer_so_far })?;
-    }
-
-    let mut usage = Usage::default();
-    let (whole_blocks, rest) = prompt.tokens.split_at(sequence.network().whole_blocks(prompt.tokens.len()));
-    usage.prompt_tokens = prompt.tokens.len();
-    usage.first_seen = conversation.first_seen(dropped);
-    let pictures = PromptPictures::new(picture_encoder, &prompt.views);
-    prefill(sequence, &prompt.segments(whole_blocks.len()), conversation.rounds() > 0, pictures, &mut usage, job)?;
-    let sampling = options.sampling.or(defaults);
-    let mut sampler = Sampler::new(&sampling);
-    sampler.suppress(&chat.generation.suppressed);
-    if let Some(view) = prompt.views.first() {
-        // The placeholder has no meaning as a token of its own.
-        sampler.suppress(&view.blank.tokens[..1]);
-    }
-    let so_far = continues.map_or(0, |continued| token_count(chat, continued));
-    let text = prompt.contents().text_tokens();
-    let (before_reply, reply_so_far) = text.split_at(text.len().saturating_sub(so_far));
-    sampler.observe_prompt(before_reply);
-    sampler.observe_reply(reply_so_far);
-
-    let opening = if must_reason { reasoning.opening() } else { String::new() };
-    let mut reply = Reply {
-        opening: chat.tokenizer.encode_following(&opening).map_err(unencodable)?.into_iter(),
-        detokenizer: Detokenizer::new(&chat.tokenizer, continues.is_none()),
-        parser: chat.reply_parser(&prompt, messages, options),
-        budget: if cannot_switch_off { Some(0) } else { options.think_budget },
-        stop_strings: StopStrings::new(options.stop.iter().chain(&chat.generation.stop), answer_so_far),
-        loop_guard: options.loop_guard.unwrap_or(true).then(|| LoopGuard::new(continues)),
-        sampling,
-        earlier_exchanges: conversation.droppable_after(dropped),
-        reasoned: false,
-        has_ended_reasoning: false,
-        answered: !answer_so_far.trim().is_empty(),
-        called: false,
-        last_token_at: start,
-        sequence,
-        chat,
-        options,
-        sampler,
-        constraint,
-        usage,
-        job,
-    };
-    let ending = match reply.sequence.network().spec.diffusion {
-        Some(diffusion) => reply.generate_blocks(diffusion, rest.to_vec()),
-        None => reply.generate(drafters),
-    };
-    Ok(reply.finish(ending))
-}
-
-fn token_count(chat: &ChatFormat, message: &Message) -> usize {
-    let count = |text| chat.tokenizer.encode_plain(text).map_or(0, |it| it.tokens.len());
-    count(&message.reasoning_content) + count(&message.content)
-}
-
-/// Counts the characters without a token in the messages since the last reply, so that a conversation warns once for
-/// each message.
-fn newly_dropped(chat: &ChatFormat, messages: &[Message]) -> usize {
-    let newest = messages.iter().rev().take_while(|message| message.role != Role::Assistant);
-    newest.filter_map(|message| chat.tokenizer.encode_plain(&message.content).ok()).map(|it| it.dropped).sum()
-}
-
-/// Notes the animations in the messages since the last reply, so that a conversation tells of each once.
-fn animation_notes(messages: &[Message]) -> impl Iterator<Item = Diagnostic> {
-    let newest = messages.iter().rev().take_while(|message| message.role != Role::Assistant);
-    newest.flat_map(|message| (1..).zip(&message.pictures)).filter_map(|(number, placed)| {
-        let format = picture::probe(placed.picture.bytes()).ok().filter(|header| header.animated)?.format;
-        let message = format!("Picture {number} is an animated {format}. The model sees only its first frame.");
-        Some(Diagnostic::new(Code::PictureAnimated, "picture", message, ""))
-    })
-}
+const DEFAULT_ALTERNATIVES: usize = 5;
 
 struct Reply<'a, 'job> {
     sequence: &'a mut Sequence,
@@ -305,11 +176,13 @@ impl<'a> Reply<'a, '_> {
         let tokenizer = &self.chat.tokenizer;
         let candidate = |id, logit| {
             let mut candidate = Candidate::new(tokenizer.label(id), logprobs.probability(logit) as f32);
+            candidate.bytes = tokenizer.bytes(id);
             candidate.is_marker =
                 tokenizer.is_control(id) || self.chat.ends_reply(id) || self.parser.heeds(tokenizer.spelling(id));
             candidate
         };
-        let others = logprobs.best.iter().filter(|other| other.id != token).take(ALTERNATIVES);
+        let count = self.options.alternatives.unwrap_or(DEFAULT_ALTERNATIVES);
+        let others = logprobs.best.iter().filter(|other| other.id != token).take(count);
         let mut choice = TokenChoice::default();
         choice.chosen = candidate(token, logprobs.logit);
         choice.alternatives = others.map(|other| candidate(other.id, other.score)).collect();
@@ -393,6 +266,8 @@ impl<'a> Reply<'a, '_> {
         }
         // The parser may have held back the end of a stop string.
         let ending = ending.map(|ending| if self.stop_strings.found().is_some() { Ending::StopString } else { ending });
+        let requested = |found: &&str| self.options.stop.iter().any(|stop| stop == found);
+        self.usage.stop_string = self.stop_strings.found().filter(requested).map(str::to_owned);
         let finish_reason = self.conclude(ending);
         Outcome::Replied { finish_reason, usage: self.usage }
     }

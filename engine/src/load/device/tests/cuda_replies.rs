@@ -98,7 +98,7 @@ fn cost_of_eight_tokens(work: impl Fn(&mut Session, usize)) -> [usize; 5] {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU or the simulator"]
-fn a_token_takes_one_graph_and_one_wait_and_sends_back_sixteen_words() {
+fn a_token_takes_one_graph_and_one_wait_and_sends_back_only_its_answer() {
     let in_a_reply = cost_of_eight_tokens(|session, tokens| {
         let mut options = reply_options(tokens, 0.8, 0, 0.9, 1.3);
         options.speculate = Some(false);
@@ -110,7 +110,7 @@ fn a_token_takes_one_graph_and_one_wait_and_sends_back_sixteen_words() {
         assert!(matches!(session.run(Request::Bench(plan)), Outcome::Benched(_)));
     });
     // The model's launches, and then the sampler's three or two.
-    assert_eq!([in_a_reply, in_a_benchmark], [3, 2].map(|sampler| [8, 8, 8 * (15 + sampler), 0, 8 * 64]));
+    assert_eq!([in_a_reply, in_a_benchmark], [3, 2].map(|sampler| [8, 8, 8 * (15 + sampler), 0, 8 * 184]));
 }
 
 #[test]

@@ -97,7 +97,7 @@ struct EventLoop {
     storage: Storage,
     file_index: FileIndex,
     /// While this is set, the next frame waits for the journal's answer, at most until the given time.
-    held_frame: Option<(oneshot::Receiver<()>, Instant)>,
+    held_frame: Option<(oneshot::Receiver<bool>, Instant)>,
     wants_suspension: bool,
     exit_status: Option<u8>,
 }

@@ -19,7 +19,7 @@ struct HeldCall {
     call: ToolCall,
     room: Option<usize>,
     /// The journal's answer, which comes once the call's turn would outlast a kill.
-    saved: oneshot::Receiver<()>,
+    saved: oneshot::Receiver<bool>,
 }
 
 impl Tools {
@@ -27,7 +27,7 @@ impl Tools {
         Self { toolbox: Toolbox::for_chat(), held: None, control: Control::default() }
     }
 
-    pub fn run_once_saved(&mut self, call: ToolCall, room: Option<usize>, saved: oneshot::Receiver<()>) {
+    pub fn run_once_saved(&mut self, call: ToolCall, room: Option<usize>, saved: oneshot::Receiver<bool>) {
         self.held = Some(HeldCall { call, room, saved });
     }
 
@@ -44,10 +44,13 @@ impl Tools {
         loop {
             tokio::select! {
                 biased;
-                Some(_) = async { Some((&mut self.held.as_mut()?.saved).await) } => {
-                    if let Some(HeldCall { call, room, .. }) = self.held.take() {
-                        self.control = self.toolbox.run(call, room);
+                Some(saved) = async { Some((&mut self.held.as_mut()?.saved).await) } => {
+                    let Some(HeldCall { call, room, .. }) = self.held.take() else { continue };
+                    if saved != Ok(true) {
+                        let text = "The call was not run, because the history could not save that it starts.".to_owned();
+                        return Input::CallEnded(CallResult { status: CallStatus::Failed, text }, Vec::new());
                     }
+                    self.control = self.toolbox.run(call, room);
                 }
                 event = self.toolbox.next() => return match event {
                     ToolEvent::Servers(servers) => Input::ToolServers(servers),

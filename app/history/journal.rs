@@ -247,6 +247,10 @@ impl Journal {
         Ok(())
     }
 
+    pub fn has_written_all_turns(&self) -> bool {
+        !self.unwritten.iter().any(|number| matches!(*self.changes[number], Change::Save { .. }))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty() && self.attachments.is_empty() && self.draft.trim().is_empty()
     }

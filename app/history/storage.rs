@@ -31,8 +31,9 @@ enum Message {
         last: u64,
         unsaved: BTreeSet<u64>,
     },
-    /// Asks for an answer once all earlier messages are in the journal, or have failed to get there.
-    Sync(oneshot::Sender<()>),
+    /// Asks for an answer once all earlier messages are in the journal, or have failed to get there. It says
+    /// whether all the turns are there.
+    Sync(oneshot::Sender<bool>),
     /// Closes the journal. The answer tells the user where the text is, if it is not where it belongs.
     Finish {
         is_saved: bool,
@@ -128,8 +129,8 @@ impl Storage {
         move || senders.send(Message::Job(Job::TrimCaches))
     }
 
-    /// Returns a future that resolves once all that was sent so far would outlast a kill.
-    pub fn sync(&self) -> oneshot::Receiver<()> {
+    /// Returns a future that resolves once all that was sent so far would outlast a kill, to false if a turn would not.
+    pub fn sync(&self) -> oneshot::Receiver<bool> {
         let (answer, synced) = oneshot::channel();
         self.senders.send(Message::Sync(answer));
         synced
@@ -214,7 +215,7 @@ fn write_journal(
         let flushed = journal.flush();
         drop(discarded);
         for answer in waiting {
-            let _ = answer.send(());
+            let _ = answer.send(journal.has_written_all_turns());
         }
         for job in jobs {
             if database_thread.send(job).is_err() && !std::mem::replace(&mut database_thread_is_lost, true) {

@@ -18,6 +18,7 @@ const CASES: &str = r##"[
         [{"b": 1, "a": 2}], [{}, {"a": "x"}, {"a": 1, "c": 1}]],
     [{"patternProperties": {"^x": {"type": "integer"}}, "additionalProperties": {"type": "string"}, "maxProperties": 2},
         [{"x1": 1, "y": "a"}], [{"x1": "a"}, {"y": 1}, {"x1": 1, "x2": 2, "x3": 3}]],
+    [{"maximum": 9007199254740992}, [9007199254740992], [9007199254740993]],
     [{"oneOf": [{"type": "integer"}, {"minimum": 2}]}, [1, 2.5], [3, 1.5]],
     [{"allOf": [{"minimum": 1}, {"anyOf": [{"maximum": 2}, {"const": 9}]}]}, [2, 9], [0, 3]],
     [{"$defs": {"a b": {"type": "array", "items": {"$ref": "#"}}}, "$ref": "#/$defs/a%20b"}, [[[], [[]]]], [[[1]]]]

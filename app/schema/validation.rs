@@ -3,11 +3,13 @@
 //! The engine's grammar cannot do this: it admits only some spellings of a valid value, such as one order of the keys.
 //! `format` is an annotation here, as it is by default in the specification.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 
 use fancy_regex::Regex;
 use percent_encoding::percent_decode_str;
 use sconce_engine::pattern_as_regex;
+use serde_json::Number;
 use serde_json::{Map, Value};
 
 /// The most schemas that may be open at once, which keeps a chain of `$ref`s from overflowing the stack.
@@ -57,7 +59,7 @@ impl<'a> Validator<'a> {
         require(self.depth < DEEPEST, || "is nested too deeply to be checked".to_owned())?;
         self.depth += 1;
         let verdict = self.check_any(schema, value).and_then(|()| match value {
-            Value::Number(number) => check_number(schema, number.as_f64().unwrap_or_default()),
+            Value::Number(number) => check_number(schema, number),
             Value::String(text) => self.check_string(schema, text),
             Value::Array(items) => self.check_array(schema, items),
             Value::Object(fields) => self.check_object(schema, fields),
@@ -155,18 +157,30 @@ impl<'a> Validator<'a> {
     }
 }
 
-fn check_number(schema: &Value, number: f64) -> Result<(), Fault> {
-    let bound = |keyword: &str, holds: fn(f64, f64) -> bool| match schema[keyword].as_f64() {
-        Some(bound) => require(holds(number, bound), || format!("is {number}, and the schema's {keyword} is {bound}")),
+fn check_number(schema: &Value, number: &Number) -> Result<(), Fault> {
+    let real = |number: &Number| number.as_f64().unwrap_or_default();
+    let check = |keyword: &str, holds: &dyn Fn(&Number) -> bool| match schema[keyword].as_number() {
+        Some(bound) => require(holds(bound), || format!("is {number}, and the schema's {keyword} is {bound}")),
         None => Ok(()),
     };
+    // Beyond 2⁵³, neighbouring integers are one float.
+    let wholes = |bound: &Number| number.as_i128().zip(bound.as_i128());
+    let compare = |bound: &Number| match wholes(bound) {
+        Some((number, bound)) => number.cmp(&bound),
+        None => real(number).partial_cmp(&real(bound)).unwrap_or(Ordering::Equal),
+    };
+    let bound = |keyword, holds: fn(Ordering) -> bool| check(keyword, &|bound| holds(compare(bound)));
     // In draft 4, the exclusive keywords are switches on the other two.
-    bound("minimum", if schema["exclusiveMinimum"] == true { |x, bound| x > bound } else { |x, bound| x >= bound })?;
-    bound("maximum", if schema["exclusiveMaximum"] == true { |x, bound| x < bound } else { |x, bound| x <= bound })?;
-    bound("exclusiveMinimum", |x, bound| x > bound)?;
-    bound("exclusiveMaximum", |x, bound| x < bound)?;
-    // A decimal such as 0.01 has no exact float, so the quotient may be a few roundings off.
-    bound("multipleOf", |x, step| (x / step - (x / step).round()).abs() <= (x / step).abs() * 4.0 * f64::EPSILON)
+    bound("minimum", if schema["exclusiveMinimum"] == true { Ordering::is_gt } else { Ordering::is_ge })?;
+    bound("maximum", if schema["exclusiveMaximum"] == true { Ordering::is_lt } else { Ordering::is_le })?;
+    bound("exclusiveMinimum", Ordering::is_gt)?;
+    bound("exclusiveMaximum", Ordering::is_lt)?;
+    check("multipleOf", &|step| {
+        // A decimal such as 0.01 has no exact float, so the quotient may be a few roundings off.
+        let quotient = real(number) / real(step);
+        let is_close = (quotient - quotient.round()).abs() <= quotient.abs() * 4.0 * f64::EPSILON;
+        wholes(step).map_or(is_close, |(number, step)| number.checked_rem(step) == Some(0))
+    })
 }
 
 fn check_size(schema: &Value, [least, most]: [&str; 2], size: usize) -> Result<(), Fault> {

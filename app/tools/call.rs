@@ -27,7 +27,8 @@ pub struct Call {
 /// What the user's approval of a call was based on.
 pub struct Shown {
     version: String,
-    edit: Option<Edit>,
+    /// The planned change, or why it cannot be made.
+    edit: Option<Result<Edit, String>>,
 }
 
 pub fn failed(text: impl Into<String>) -> CallResult {
@@ -55,8 +56,11 @@ impl Call {
                     (format!("every call of {name} in the working folder"), String::new())
                 }
                 Task::Change(change) => {
-                    let planned = self.in_folder(|folder, _| Edit::plan(folder, change)).await.map_err(failed)?;
-                    let path = edit.insert(planned).path();
+                    // A fault that depends on the file's text waits for the approval, or calls that fail could read it.
+                    let plan =
+                        |folder: &Folder, _: &Control| Ok((folder.resolve(change.path())?, Edit::plan(folder, change)));
+                    let (place, planned) = self.in_folder(plan).await.map_err(failed)?;
+                    let path = edit.insert(planned).as_ref().map_or_else(|_| place.to_string(), Edit::path);
                     (format!("every call of {name} on {path}"), path)
                 }
                 Task::Command(text) => ("this exact command".to_owned(), text),
@@ -64,7 +68,10 @@ impl Call {
         };
         let version = self.offer.version.clone();
         let scope_key = names::hash(&serde_json::json!([name, version, subject]).to_string());
-        let diff = edit.as_ref().map(|edit| edit.diff.clone());
+        let diff = edit.as_ref().map(|edit| match edit {
+            Ok(edit) => edit.diff.clone(),
+            Err(fault) => format!("The call will fail, and tell the model: {fault}\n"),
+        });
         Ok((CallPreview { diff, scope, scope_key }, Shown { version, edit }))
     }
 
@@ -79,7 +86,7 @@ impl Call {
         output.finish(&self.offer.tool.name, self.size)
     }
 
-    async fn output(&self, edit: Option<Edit>, control: &Control) -> Result<Output, String> {
+    async fn output(&self, edit: Option<Result<Edit, String>>, control: &Control) -> Result<Output, String> {
         let stop = self.stop(control);
         let task = match &self.offer.handler {
             Handler::BuiltIn(tool) => tool.task(&self.arguments)?,
@@ -98,7 +105,7 @@ impl Call {
             },
             // A write is never left half way, so its result is always the truth.
             Task::Change(change) => {
-                self.in_folder(|folder, _| edit.map_or_else(|| Edit::plan(folder, change), Ok)?.apply(folder)).await
+                self.in_folder(|folder, _| edit.unwrap_or_else(|| Edit::plan(folder, change))?.apply(folder)).await
             }
             Task::Command(text) => builtin::run_command(&text, &self.places, size.bytes, stop).await,
         }

@@ -21,7 +21,16 @@ pub fn for_command() -> impl Iterator<Item = (OsString, OsString)> {
     let plain_terminal = ("TERM".into(), "dumb".into());
     filtered(|name| name == "SSH_AUTH_SOCK" || !(names_secret(name) || TERMINAL.contains(&name)))
         .filter(|(_, value)| !crate::attach::holds_secret(&value.to_string_lossy()))
+        .filter(|(name, value)| {
+            name.to_string_lossy().to_uppercase().ends_with("_PROXY") || !has_password(&value.to_string_lossy())
+        })
         .chain([plain_terminal])
+}
+
+/// Whether a text has an address of the form `scheme://user:password@host`.
+fn has_password(text: &str) -> bool {
+    let mut authorities = text.split("://").skip(1).filter_map(|rest| rest.split(['/', ' ']).next());
+    authorities.any(|authority| authority.rsplit_once('@').is_some_and(|(user, _)| user.contains(':')))
 }
 
 fn filtered(keeps: impl Fn(&str) -> bool) -> impl Iterator<Item = (OsString, OsString)> {
@@ -36,6 +45,6 @@ pub fn names_secret(name: &str) -> bool {
     let name = name.to_uppercase();
     let mut words = name.split(|c: char| !c.is_ascii_alphanumeric());
     // Git refuses to start if its GIT_CONFIG_COUNT counts a GIT_CONFIG_KEY_0 that is missing.
-    !name.starts_with("GIT_CONFIG_")
-        && words.any(|word| WORDS.contains(&word) || ENDINGS.iter().any(|ending| word.ends_with(ending)))
+    let is_secret = |word: &str| WORDS.contains(&word) || ENDINGS.iter().any(|ending| word.ends_with(ending));
+    !name.starts_with("GIT_CONFIG_") && (name.ends_with("_PWD") || words.any(is_secret))
 }

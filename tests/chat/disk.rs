@@ -15,7 +15,7 @@ fn open_with_limit(sandbox: &Sandbox, blocks: &str, argument: &str) -> Pty {
     chat
 }
 
-fn limit_files(chat: &mut Pty, bytes: libc::rlim_t) -> &mut Pty {
+pub fn limit_files(chat: &mut Pty, bytes: libc::rlim_t) -> &mut Pty {
     let limit = libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the new limit outlives the call, and the old one is not asked for.
     assert_eq!(unsafe { libc::prlimit(chat.id() as libc::pid_t, libc::RLIMIT_FSIZE, &limit, std::ptr::null_mut()) }, 0);

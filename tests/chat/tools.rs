@@ -139,3 +139,13 @@ fn a_newcomer_switches_a_built_in_tool_on_and_approves_a_diff() {
     answer(&mut chat, "y").see("Edited.");
     assert_eq!(fs::read_to_string(&note).unwrap(), "a flame\n");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_call_whose_start_cannot_be_saved_is_not_run() {
+    let (sandbox, model, mock) = with_mock([echo("one"), says("Sorry.")]);
+    let mut chat = open(&sandbox, &["script"]);
+    answer(crate::disk::limit_files(chat.send("Echo.").see(READY), 0), "y");
+    chat.wait_until("the model has the result", |_| !results(&model).is_empty());
+    assert!(results(&model)[0].contains("could not save") && mock.calls().is_empty());
+}

@@ -42,9 +42,14 @@ fn no_descendant_outlives_the_program_however_it_ends() {
 fn a_child_has_no_terminal_and_a_command_gets_no_secret() {
     let mut sandbox = Sandbox::new();
     sandbox.set("VIRTUAL_ENV", "toolchain").set("OPENAI_API_KEY", "a-secret").set("GPG_TTY", "a-terminal");
+    sandbox.set("MYSQL_PWD", "a-secret").set("DATABASE_URL", "postgres://me:secret@db/x");
     let draw = "(echo DRAWN >/dev/tty) 2>/dev/null || echo 'no terminal'";
     let mock = Mock::answering("notifications/initialized", vec![Act::Shell(format!("{draw}; echo DRAWN >&2"))]);
-    let model = running(&sandbox, &mock, &format!("{draw}; echo \"$VIRTUAL_ENV/$OPENAI_API_KEY/$GPG_TTY\""));
+    let model = running(
+        &sandbox,
+        &mock,
+        &format!("{draw}; echo \"$VIRTUAL_ENV/$OPENAI_API_KEY$MYSQL_PWD$DATABASE_URL/$GPG_TTY\""),
+    );
     let mut terminal = support::pty::Pty::start(&sandbox, &ASK);
     terminal.see("All done.").exits_with(0);
     assert!(!terminal.output().contains("DRAWN"));

@@ -69,7 +69,9 @@ fn an_edit_that_cannot_be_made_is_refused_before_the_user_is_asked() {
         (b"a\0", edit("a", "b"), "binary"),
     ] {
         bench.sandbox.write("work/a.txt", bytes);
-        assert_has(&bench.preview("edit_file", arguments).unwrap_err().text, &[expected]);
+        // The model learns nothing of the file until the user has been asked.
+        assert_has(&bench.preview("edit_file", arguments.clone()).unwrap().diff.unwrap(), &["will fail", expected]);
+        assert_has(&bench.failed("edit_file", arguments), &[expected]);
     }
     fs::set_permissions(bench.sandbox.write("work/a.txt", "a"), fs::Permissions::from_mode(0o444)).unwrap();
     assert_has(&bench.failed("edit_file", edit("a", "b")), &["read-only"]);

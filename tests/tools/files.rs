@@ -29,7 +29,10 @@ fn no_path_leads_out_of_the_working_folder() {
             assert_has(&bench.failed(tool, arguments), &["cannot be used"]);
         }
     }
-    for glob in ["../outside/*", "up/*", "**", "/**/note.txt"] {
+    for glob in ["../outside/*", "/**/note.txt"] {
+        bench.failed("search_files", json!({"pattern": "private", "glob": glob}));
+    }
+    for glob in ["up/*", "**"] {
         let found = bench.done("search_files", json!({"pattern": "private", "glob": glob}));
         assert!(found.starts_with("[No line matches.]"), "{found}");
     }
@@ -60,8 +63,11 @@ fn credentials_and_settings_are_not_given_to_a_model() {
     for glob in ["**", ".*", "*.json"] {
         assert!(!bench.done("search_files", json!({"pattern": "Ab1", "glob": glob})).contains("Ab1"));
     }
-    for path in [".git/hooks/pre-commit", "sconce/mcp.json", "sconce/config.toml"] {
+    for path in [".git/hooks/pre-commit", "sconce/mcp.json", "sconce/config.toml", "sconce/personas/p.md"] {
         assert_has(&bench.failed("write_file", json!({"path": path, "text": "x"})), &["cannot be used"]);
+    }
+    for glob in ["/*", "../*"] {
+        assert_has(&bench.failed("list_files", json!({"glob": glob})), &["a glob starts at"]);
     }
 }
 

@@ -7,6 +7,7 @@ use crate::Turn;
 
 /// What the model reads as the result of a call that has none, since every template and server expects one.
 const NOT_RUN: &str = "This call was not run, because the reply was stopped first.";
+const ALSO_BROKEN: &str = "\n\n[Another call of that message was malformed, and was not run.]";
 const REFUSED: &str = "The user did not allow this call, so it was not run. Do not repeat it unless the user asks.";
 const STARTED: &str = "This call was started, but the program ended before its result came. It may or may not have \
                        taken effect. Do not repeat it unless the user asks.";
@@ -21,6 +22,9 @@ pub struct Round {
     /// The usage of the request that wrote `message`.
     #[serde(default)]
     pub usage: Usage,
+    /// Whether the message had a further call, which was broken.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_broken_call: bool,
 }
 
 /// How a call ended, and what the model reads of it.
@@ -67,7 +71,12 @@ impl Round {
         let result = |(call, result): (_, Option<&CallResult>)| {
             Message::tool_result(call, result.map_or(NOT_RUN, |it| &it.text))
         };
-        std::iter::once(self.message.clone()).chain(self.calls().map(result))
+        let mut messages: Vec<_> = std::iter::once(self.message.clone()).chain(self.calls().map(result)).collect();
+        // The model is not shown a broken call again, and would otherwise take it for done.
+        if let Some(last) = messages.last_mut().filter(|_| self.has_broken_call) {
+            last.content += ALSO_BROKEN;
+        }
+        messages.into_iter()
     }
 
     /// The round as text alone, for a search or a copy.
@@ -87,7 +96,11 @@ impl Turn {
         match event {
             CallEvent::Text(_) => {}
             CallEvent::Complete(call) => self.message.tool_calls.push(call),
-            CallEvent::Broken(broken) => self.reply.get_or_insert_default().broken_calls.push(broken),
+            CallEvent::Broken(broken) => {
+                let reply = self.reply.get_or_insert_default();
+                reply.broken_calls.push(broken);
+                reply.has_untold_broken_call = true;
+            }
         }
     }
 
@@ -98,7 +111,8 @@ impl Turn {
             return false;
         }
         let message = std::mem::replace(&mut self.message, Message::new(Role::Assistant, ""));
-        self.rounds.push(Round { message, results: Vec::new(), usage: usage.clone() });
+        let has_broken_call = std::mem::take(&mut self.reply.get_or_insert_default().has_untold_broken_call);
+        self.rounds.push(Round { message, results: Vec::new(), usage: usage.clone(), has_broken_call });
         true
     }
 

@@ -92,6 +92,9 @@ pub struct ReplyMetadata {
     /// What the model began as calls, and what was not run.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub broken_calls: Vec<BrokenCall>,
+    /// Whether one of those came after the last round.
+    #[serde(skip)]
+    pub has_untold_broken_call: bool,
     /// The name of the schema under which the answer was written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<String>,

@@ -44,9 +44,16 @@ pub struct Edit {
     pub diff: String,
 }
 
+impl Change {
+    pub fn path(&self) -> &str {
+        let (Self::Passage(Passage { path, .. }) | Self::Whole(Whole { path, .. })) = self;
+        path
+    }
+}
+
 impl Edit {
     pub fn plan(folder: &Folder, change: Change) -> Result<Self, String> {
-        let (Change::Passage(Passage { path, .. }) | Change::Whole(Whole { path, .. })) = &change;
+        let path = change.path();
         let place = folder.resolve(path)?;
         let refuse = |reason: String| format!("{place} was not changed: {reason}.");
         if path.ends_with(std::path::is_separator) {
@@ -69,7 +76,7 @@ impl Edit {
         let old_name = if before.is_some() { format!("a/{place}") } else { "/dev/null".to_owned() };
         let lines = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new);
         let diff = format!("--- {old_name}\n+++ b/{place}\n{}", lines.unified_diff());
-        Ok(Self { typed: path.clone(), place, before, after, diff })
+        Ok(Self { typed: path.to_owned(), place, before, after, diff })
     }
 
     /// The path of the file that changes, which a link may have led to.

@@ -13,7 +13,7 @@ use crate::tools::Places;
 
 pub struct Folder {
     root: PathBuf,
-    /// sconce's own settings. They hold secrets, and say which programs it starts.
+    /// sconce's own settings and drafts. They hold secrets, and say which programs it starts and what models are told.
     settings: Vec<PathBuf>,
 }
 
@@ -37,7 +37,10 @@ impl Folder {
     pub fn open(places: &Places) -> Result<Self, String> {
         let root = fs::canonicalize(&places.working_folder);
         let root = root.map_err(|error| format!("The working folder cannot be opened: {error}."))?;
-        let settings = [&places.mcp_file, &places.config_file, &places.config_file.with_file_name("models.toml")];
+        let beside = |name| places.config_file.with_file_name(name);
+        let unsent = crate::paths::history_file().with_file_name("unsent");
+        let settings =
+            [places.mcp_file.clone(), places.config_file.clone(), beside("models.toml"), beside("personas"), unsent];
         Ok(Self { root, settings: settings.iter().filter_map(|file| real_path(file).ok()).collect() })
     }
 
@@ -59,7 +62,7 @@ impl Folder {
         if inside.iter().any(|name| name.eq_ignore_ascii_case(".git")) {
             return Err("it is part of git's own data");
         }
-        if self.settings.iter().any(|file| file.as_os_str().eq_ignore_ascii_case(&real)) {
+        if self.settings.iter().any(|own| real.ancestors().any(|path| own.as_os_str().eq_ignore_ascii_case(path))) {
             return Err("it holds sconce's own settings");
         }
         if inside.file_name().is_some_and(|name| attach::is_secret_name(&name.to_string_lossy())) && !real.is_dir() {

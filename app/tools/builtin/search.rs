@@ -79,6 +79,9 @@ impl Findings {
         }
         let glob = glob.filter(|glob| !glob.is_empty());
         let pattern = match glob {
+            Some(glob) if glob.starts_with(['/', '~']) || glob.split(['/', '\\']).any(|part| part == "..") => {
+                return Err(format!("{glob} cannot be used: a glob starts at `path`, and stays under it."));
+            }
             Some(glob) => Pattern::under(root, glob).map_err(|reason| format!("{glob} cannot be used: {reason}."))?,
             None => Pattern::everything_in(root),
         };

@@ -40,7 +40,7 @@ impl Connection {
             answer = self.exchange(request) => answer,
             _ = self.link.failed() => Err(ServiceError::TransportClosed),
         };
-        match (answer, self.fault()) {
+        let mut output = match (answer, self.fault()) {
             (Ok(output), _) => output,
             (Err(ServiceError::McpError(error)), _) => {
                 let details = error.data.map(|data| format!(" {data}")).unwrap_or_default();
@@ -54,7 +54,12 @@ impl Connection {
                 output.alerts.push((Code::ToolServerFailed, message, hint));
                 output
             }
+        };
+        // A failed request is often quoted, with its key.
+        if output.is_error {
+            output.text = self.link.hide(&output.text);
         }
+        output
     }
 
     async fn exchange(&self, mut request: CallToolRequestParams) -> Result<Output, ServiceError> {

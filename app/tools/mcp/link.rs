@@ -155,7 +155,12 @@ impl Link {
 
     /// Makes a problem that quotes the server fit for a diagnostic.
     pub fn redacted(&self, problem: Problem) -> Problem {
-        Problem { message: shortened(&self.0.secrets.hide(&problem.message), PROBLEM_BYTES), ..problem }
+        Problem { message: shortened(&self.hide(&problem.message), PROBLEM_BYTES), ..problem }
+    }
+
+    /// Replaces the entry's secrets in a text.
+    pub fn hide(&self, text: &str) -> String {
+        self.0.secrets.hide(text)
     }
 }
 

@@ -22,6 +22,7 @@ Examples:
   sconce smollm3-3b                      Chat with a model of the catalogue
   sconce --continue                      Reopen the last conversation
   git diff | sconce ask 'Review this.'   Print one answer
+  sconce serve                           Let editors and agents use the models
   sconce history search tokio            Find saved conversations
   sconce pull Qwen/Qwen3-4B-GGUF:Q4_K_M  Download one quantization
   sconce inspect ./model                 Find out why a model is refused
@@ -39,6 +40,14 @@ Examples:
   sconce ask --schema invoice.json -f invoice.pdf 'Extract the invoice.'
   sconce ask --allow-tool files 'Where is the config file read?'
   sconce ask -c 'Why not?'";
+
+const SERVE_EXAMPLES: &str = "\
+A request may name any model of `sconce list`, which is then loaded.
+If SCONCE_API_KEY is set, each request must carry that key.
+
+Examples:
+  sconce serve
+  sconce serve smollm3-3b --port 8080 --context 32768";
 
 const QUANTIZE_EXAMPLES: &str = "\
 q8_0 halves a 16-bit model and changes its answers very little.
@@ -97,6 +106,9 @@ pub enum Command {
     /// Print one answer
     #[command(after_help = ASK_EXAMPLES, allow_negative_numbers = true)]
     Ask(Box<Ask>),
+    /// Let other programs use the models, through OpenAI's and Anthropic's APIs
+    #[command(after_help = SERVE_EXAMPLES)]
+    Serve(Serve),
     /// List, search, export or delete saved conversations
     #[command(after_help = HISTORY_EXAMPLES, disable_help_subcommand = true)]
     History(History),
@@ -188,6 +200,20 @@ pub struct Ask {
     pub dry_run: bool,
     #[command(flatten)]
     pub format: Format,
+    #[command(flatten)]
+    pub load: LoadFlags,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// The model to load at once, and to answer the requests that name none
+    pub model: Option<String>,
+    /// The address to listen on; any but a loopback address needs SCONCE_API_KEY
+    #[arg(long, value_name = "H", default_value = crate::serve::LOOPBACK)]
+    pub host: String,
+    /// The port to listen on; 0 takes a free one [default: the one in config.toml, else 11435]
+    #[arg(long, value_name = "N")]
+    pub port: Option<u16>,
     #[command(flatten)]
     pub load: LoadFlags,
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use toml_edit::{DocumentMut, Value};
 
-use crate::{files, paths};
+use crate::{files, paths, serve};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -30,6 +30,7 @@ pub struct Config {
     /// The limit on the saved KV caches of all conversations together.
     pub cache_limit_bytes: u64,
     pub keys: Keymap,
+    pub serve: serve::Options,
     pub tools: ToolSettings,
 }
 
@@ -94,6 +95,7 @@ impl Config {
             model_folders: Vec::new(),
             cache_limit_bytes: 4_000_000_000,
             keys: Keymap::default(),
+            serve: serve::Options::default(),
             tools: ToolSettings::default(),
         };
         let warnings = read(path, |table| {
@@ -106,6 +108,7 @@ impl Config {
             config.model_folders = table.checked("model_folders", folders).unwrap_or_default();
             config.cache_limit_bytes = table.checked("cache_limit_gb", gigabytes).unwrap_or(config.cache_limit_bytes);
             table.table("keys", |keys| config.keys = Keymap::read(keys));
+            table.table("serve", |table| config.serve = serve::Options::read(table));
             config.tools.read(table);
         });
         (config, warnings)

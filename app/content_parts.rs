@@ -1,5 +1,5 @@
 //! OpenAI's form of a message's `content`: a text, or a list of text and image parts with `data:` URLs. `ask --messages`
-//! reads it, and exports and requests to servers write it.
+//! and the server read it, and exports and requests to servers write it.
 
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use base64::prelude::BASE64_STANDARD;
@@ -56,7 +56,7 @@ pub fn read(part: &Value) -> Result<Part<'_>, String> {
 }
 
 /// Decodes a `data:` URL. Its media type is ignored, since the bytes show the format and the label is often wrong.
-fn decode_data_url(url: &str) -> Result<Vec<u8>, String> {
+pub fn decode_data_url(url: &str) -> Result<Vec<u8>, String> {
     let url = url.trim();
     let is_data = url.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:"));
     let Some((label, data)) = url.split_once(',').filter(|_| is_data) else {

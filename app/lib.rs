@@ -26,6 +26,7 @@ mod openai;
 mod paths;
 mod personas;
 mod schema;
+mod serve;
 mod setting_flags;
 pub mod tools;
 mod worker;

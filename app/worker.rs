@@ -1,12 +1,14 @@
-//! The one background task that owns the model, local or remote. The commands and the chat both speak to it.
+//! The one background task that owns the model, local or remote. The commands, the chat and the server speak to it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex, mpsc};
 
 use sconce_engine::{Control, Engine};
-use sconce_protocol::{Code, Diagnostic, Event, LoadOptions, Outcome, Request, SamplingSource};
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use sconce_protocol::{
+    Code, Diagnostic, Event, LoadOptions, LoadReport, Outcome, Progress, Request, SamplingSource, Stage,
+};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::abort::Abort;
 use crate::models::{Model, Source};
@@ -21,36 +23,69 @@ pub struct RequestId(u64);
 pub struct RequestHandle {
     pub id: RequestId,
     pub control: Control,
+    /// The job, until the worker begins it or it is withdrawn.
+    job: Waiting,
 }
+
+type Waiting = Arc<Mutex<Option<Job>>>;
 
 pub type Events = UnboundedReceiver<(RequestId, Event)>;
 
+/// The model that the worker has loaded, with what its load reported.
+pub struct LoadedModel {
+    pub model: Model,
+    pub report: LoadReport,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
 /// Runs requests in order. Each ends in exactly one [`Event::Finished`].
 pub struct Worker {
-    jobs: mpsc::Sender<(RequestHandle, Job)>,
+    client: Client,
+    events: UnboundedSender<(RequestId, Event)>,
     next_id: AtomicU64,
 }
 
+/// A second user of the worker, whose jobs take turns with the owner's and have channels of their own.
+#[derive(Clone)]
+pub struct Client {
+    jobs: mpsc::Sender<(Waiting, Control, EventSink)>,
+    loaded: Arc<Mutex<Option<Arc<LoadedModel>>>>,
+}
+
+/// A [`Client`]'s job. Dropping it cancels the job.
+pub struct Running {
+    pub control: Control,
+    pub events: UnboundedReceiver<Event>,
+}
+
+/// Takes a job's events, and returns false once nobody listens.
+type EventSink = Box<dyn Fn(Event) -> bool + Send>;
+
 enum Job {
     Load(Box<Model>, Box<LoadOptions>),
-    Run(Box<Request>),
+    /// A request, and the load that must still be in place for it, if it depends on one.
+    Run(Box<Request>, Option<Arc<LoadedModel>>),
+    Release,
 }
 
 impl Worker {
-    /// Starts the worker on the current tokio runtime. Its task ends when the worker is dropped and its requests are
-    /// done.
+    /// Starts the worker on the current tokio runtime. Its task ends when the worker and its clients are dropped and
+    /// their requests are done.
     pub fn start() -> (Self, Events) {
-        let (jobs, queue) = mpsc::channel::<(RequestHandle, Job)>();
+        let (jobs, queue) = mpsc::channel::<(Waiting, Control, EventSink)>();
         let (sender, events) = unbounded_channel();
+        let client = Client { jobs, loaded: Arc::default() };
+        let loaded = client.loaded.clone();
         tokio::task::spawn_blocking(move || {
-            let mut active = ActiveModel { engine: new_engine(), remote: None };
-            for (RequestHandle { id, control }, job) in queue {
+            let mut active = ActiveModel { engine: new_engine(), remote: None, loaded };
+            for (waiting, control, sink) in queue {
+                let Some(job) = waiting.lock().unwrap().take() else { continue };
                 let loads = matches!(job, Job::Load(..));
                 let mut emit = |event| {
                     if loads {
                         memory::follow_load(&event);
                     }
-                    if sender.send((id, hints::reword_event(event))).is_err() {
+                    if !sink(hints::reword_event(event)) {
                         control.cancel();
                     }
                 };
@@ -58,7 +93,7 @@ impl Worker {
                 emit(Event::Finished(outcome));
             }
         });
-        (Self { jobs, next_id: AtomicU64::new(0) }, events)
+        (Self { client, events: sender, next_id: AtomicU64::new(0) }, events)
     }
 
     /// Switches to a model that is on this machine or on a server. If that is refused, the old model stays loaded.
@@ -67,15 +102,62 @@ impl Worker {
     }
 
     pub fn send(&self, request: Request) -> RequestHandle {
-        self.queue(Job::Run(Box::new(request)))
+        self.queue(Job::Run(Box::new(request), None))
+    }
+
+    /// Ends a request at once if the worker has not begun it.
+    pub fn withdraw(&self, handle: &RequestHandle) {
+        if handle.job.lock().unwrap().take().is_some() {
+            let _ = self.events.send((handle.id, Event::Finished(Outcome::Cancelled)));
+        }
+    }
+
+    pub fn client(&self) -> Client {
+        self.client.clone()
     }
 
     fn queue(&self, job: Job) -> RequestHandle {
-        let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
-        let handle = RequestHandle { id, control: Control::default() };
+        let (id, events) = (RequestId(self.next_id.fetch_add(1, Ordering::Relaxed)), self.events.clone());
+        let (job, control) = self.client.queue(job, Box::new(move |event| events.send((id, event)).is_ok()));
+        RequestHandle { id, control, job }
+    }
+}
+
+impl Client {
+    pub fn loaded(&self) -> Option<Arc<LoadedModel>> {
+        self.loaded.lock().unwrap().clone()
+    }
+
+    pub fn load(&self, model: &Model, options: LoadOptions) -> Running {
+        self.start(Job::Load(Box::new(model.clone()), Box::new(options)))
+    }
+
+    /// Sends a request that fails if, by its turn, another load has replaced the one that it is meant `for_load`.
+    pub fn send(&self, for_load: Option<Arc<LoadedModel>>, request: Request) -> Running {
+        self.start(Job::Run(Box::new(request), for_load))
+    }
+
+    /// Unloads the model, and frees its memory.
+    pub async fn release(&self) {
+        self.start(Job::Release).events.recv().await;
+    }
+
+    fn start(&self, job: Job) -> Running {
+        let (sender, events) = unbounded_channel();
+        Running { control: self.queue(job, Box::new(move |event| sender.send(event).is_ok())).1, events }
+    }
+
+    fn queue(&self, job: Job, sink: EventSink) -> (Waiting, Control) {
+        let (job, control) = (Arc::new(Mutex::new(Some(job))), Control::default());
         // The task outlives this sender, unless the runtime is shutting down.
-        let _ = self.jobs.send((handle.clone(), job));
-        handle
+        let _ = self.jobs.send((job.clone(), control.clone(), sink));
+        (job, control)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.control.cancel();
     }
 }
 
@@ -89,6 +171,7 @@ struct ActiveModel {
     engine: Engine,
     /// The model on a server, if one is chosen. It then answers in the engine's place.
     remote: Option<RemoteModel>,
+    loaded: Arc<Mutex<Option<Arc<LoadedModel>>>>,
 }
 
 impl ActiveModel {
@@ -109,14 +192,50 @@ impl ActiveModel {
 
     fn run(&mut self, job: Job, control: &Control, emit: &mut dyn FnMut(Event)) -> Result<Outcome, Abort> {
         match job {
-            Job::Load(model, options) => self.load(&model, *options, control, emit),
-            Job::Run(request) => match (&*request, &self.remote) {
+            Job::Load(model, options) => self.load_and_publish(*model, *options, control, emit),
+            Job::Release => {
+                (self.engine, self.remote, *self.loaded.lock().unwrap()) = (new_engine(), None, None);
+                memory::note_release();
+                Ok(Outcome::Cancelled)
+            }
+            Job::Run(_, Some(meant))
+                if !self.loaded.lock().unwrap().as_ref().is_some_and(|it| Arc::ptr_eq(it, &meant)) =>
+            {
+                let message = "The chat loaded another model while the request waited.";
+                Err(Diagnostic::new(Code::ModelChanged, "model", message, "Ask again.").into())
+            }
+            Job::Run(request, _) => match (&*request, &self.remote) {
                 (Request::Check { .. } | Request::Prompt { .. }, _) | (_, None) => {
                     Ok(self.engine.run(*request, control, emit))
                 }
                 (_, Some(remote)) => remote.run(*request, control, emit),
             },
         }
+    }
+
+    /// Loads the model, and keeps what the clients know of the loaded one up to date.
+    fn load_and_publish(
+        &mut self,
+        model: Model,
+        options: LoadOptions,
+        control: &Control,
+        emit: &mut dyn FnMut(Event),
+    ) -> Result<Outcome, Abort> {
+        let (loaded, mut diagnostics) = (self.loaded.clone(), Vec::new());
+        let mut watch = |event: Event| {
+            match &event {
+                Event::Diagnostic(diagnostic) => diagnostics.push(hints::reword(diagnostic.clone())),
+                // The engine has let go of the old model.
+                Event::Progress(Progress { stage: Stage::Loading, .. }) => *loaded.lock().unwrap() = None,
+                _ => {}
+            }
+            emit(event);
+        };
+        let outcome = self.load(&model, options, control, &mut watch)?;
+        if let Outcome::Loaded(report) = &outcome {
+            *loaded.lock().unwrap() = Some(Arc::new(LoadedModel { model, report: (**report).clone(), diagnostics }));
+        }
+        Ok(outcome)
     }
 
     fn load(
@@ -129,7 +248,7 @@ impl ActiveModel {
         if let Source::Server(server) = &model.source {
             let remote = RemoteModel::connect(server, control)?;
             let report = remote.report();
-            *self = Self { engine: new_engine(), remote: Some(remote) };
+            (self.engine, self.remote) = (new_engine(), Some(remote));
             return Ok(Outcome::Loaded(Box::new(report)));
         }
         let hint = "Download it with `sconce pull`.";

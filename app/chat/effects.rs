@@ -44,6 +44,8 @@ impl EventLoop {
             Effect::AnswerNow => self.work.answer_now(),
             Effect::SaveCache(id) => self.work.save_cache(id),
             Effect::RestoreCache(id) => self.work.restore_cache(id),
+            Effect::Serve(port) => self.work.serve(port)?,
+            Effect::StopServing => self.work.stop_serving(),
             Effect::ListModels(settings) => self.work.list_models(&settings),
             Effect::ListQuantizations { of, settings } => self.work.list_quantizations(of, &settings),
             Effect::ForgetPath(path) => self.work.forget_model(path),

@@ -84,9 +84,7 @@ impl Console {
     }
 
     pub fn report(&mut self, diagnostic: Diagnostic) {
-        let Diagnostic { severity, code, subject, message, hint, .. } = &diagnostic;
-        let hint = if hint.is_empty() { String::new() } else { format!("\n  Hint: {hint}") };
-        self.tell(&format!("{severity} {code} · {subject}\n  {message}{hint}"));
+        self.tell(&describe(&diagnostic));
         self.diagnostics.push(diagnostic);
     }
 
@@ -168,6 +166,11 @@ impl Console {
     }
 }
 
+pub fn describe(Diagnostic { severity, code, subject, message, hint, .. }: &Diagnostic) -> String {
+    let hint = if hint.is_empty() { String::new() } else { format!("\n  Hint: {hint}") };
+    format!("{severity} {code} · {subject}\n  {message}{hint}")
+}
+
 fn to_stdout(text: &str) -> Result<(), CommandError> {
     let mut stdout = io::stdout().lock();
     stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
@@ -177,7 +180,7 @@ fn to_stdout(text: &str) -> Result<(), CommandError> {
 }
 
 /// Writes to standard error. A failure is ignored, since there is nowhere left to report it.
-fn to_stderr(text: &str) {
+pub fn to_stderr(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 

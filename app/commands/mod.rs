@@ -7,6 +7,7 @@ mod manage;
 mod measure;
 mod quantize;
 mod runner;
+mod serve;
 
 use std::process::ExitCode;
 
@@ -62,6 +63,7 @@ fn internal(problem: impl std::fmt::Display) -> CommandError {
 pub fn run(command: Command) -> ExitCode {
     let mut console = Console::new(match &command {
         Command::Ask(ask) => ask.format.json,
+        Command::Serve(_) => false,
         Command::History(history) => history.json,
         Command::List(list) => list.format.json,
         Command::Inspect(Inspect { target, .. })
@@ -86,6 +88,7 @@ async fn dispatch(command: Command, console: &mut Console) -> Result<(), Command
     let runner = &mut Runner::start(console)?;
     match command {
         Command::Ask(arguments) => ask::run(runner, &arguments).await,
+        Command::Serve(arguments) => serve::run(runner, &arguments).await,
         Command::History(arguments) => history::run(runner, arguments),
         Command::Inspect(arguments) => measure::inspect(runner, &arguments).await,
         Command::Score(arguments) => measure::score(runner, arguments).await,

@@ -17,6 +17,11 @@ pub fn follow_load(event: &Event) {
     }
 }
 
+/// Notes that the model has been unloaded, with no other in its place.
+pub fn note_release() {
+    WIRED.store(0, Ordering::Relaxed);
+}
+
 /// The wired bytes after `event`. Returns `None` if the event changes nothing, as when a model is refused.
 fn wired_after(event: &Event) -> Option<u64> {
     match event {

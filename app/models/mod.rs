@@ -29,7 +29,7 @@ use seeing::Projector;
 pub use seeing::report_of;
 pub use speed::{Speeds, Stopwatch};
 use stores::Modelfile;
-pub use stores::{InstalledModel, quantized};
+pub use stores::{InstalledModel, all as in_stores, quantized};
 
 use crate::files;
 use crate::models::hub::{HubId, cache};
@@ -70,7 +70,7 @@ impl Model {
 
     /// The name without its folder or owner.
     pub fn label(&self) -> &str {
-        file_name_or_all(&self.name).trim_end_matches(".gguf")
+        label(&self.name)
     }
 
     /// The folder or file to load, if it is on this machine.
@@ -95,6 +95,7 @@ impl Model {
     }
 }
 
-fn file_name_or_all(name: &str) -> &str {
-    Some(files::file_name(Path::new(name))).filter(|last| !last.is_empty()).unwrap_or(name)
+/// A model's name without its folder or owner.
+pub fn label(name: &str) -> &str {
+    Some(files::file_name(Path::new(name))).filter(|last| !last.is_empty()).unwrap_or(name).trim_end_matches(".gguf")
 }

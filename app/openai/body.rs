@@ -14,6 +14,8 @@ pub enum Dialect {
     /// vLLM or SGLang.
     Vllm,
     Ollama,
+    /// `sconce serve`, which takes every setting as a local model does.
+    Sconce,
     /// Any other server. It is sent every spelling of a setting.
     Unknown,
 }
@@ -25,6 +27,7 @@ impl Dialect {
         // Ollama names a model [HOST/]OWNER/NAME:TAG, and leaves out its own `library`.
         let tagged_owner = id.rsplit('/').nth(1).filter(|_| id.contains(':'));
         match card["owned_by"].as_str() {
+            Some("sconce") => Self::Sconce,
             Some("llamacpp") => Self::LlamaCpp,
             Some("vllm" | "sglang") => Self::Vllm,
             Some(owner) if owner == tagged_owner.unwrap_or("library") => Self::Ollama,
@@ -42,7 +45,7 @@ pub fn build(
     picture_urls: &PictureUrls,
     options: &ReplyOptions,
 ) -> (Value, Vec<&'static str>) {
-    use Dialect::{LlamaCpp, Ollama, Vllm};
+    use Dialect::{LlamaCpp, Ollama, Sconce, Vllm};
     const ALL: &[Dialect] = &[LlamaCpp, Vllm, Ollama];
     const LONGEST_WINDOW: u64 = 1 << 20;
 
@@ -95,11 +98,11 @@ pub fn build(
         let mut turn = json!({"role": message.role, "content": content_parts::write(message, image_url)});
         call_form::write_calls(message, &mut turn);
         // A model goes on from its reasoning after a result, and some servers refuse a call that comes back without it.
-        if !message.tool_calls.is_empty() && !message.reasoning_content.is_empty() {
+        if (dialect == Sconce || !message.tool_calls.is_empty()) && !message.reasoning_content.is_empty() {
             let keys: &[&str] = match dialect {
                 Ollama => &["reasoning"],
                 Vllm => &["reasoning", "reasoning_content"],
-                LlamaCpp | Dialect::Unknown => &["reasoning_content"],
+                LlamaCpp | Sconce | Dialect::Unknown => &["reasoning_content"],
             };
             keys.iter().for_each(|key| turn[key] = json!(message.reasoning_content));
         }
@@ -110,6 +113,14 @@ pub fn build(
         json!({"model": model, "messages": turns, "stream": true, "stream_options": {"include_usage": true}});
     let mut sent = Vec::new();
     let mut ignored = tools::add_to_body(&mut body, dialect, options);
+    if options.continue_last {
+        body["continue_final_message"] = json!(true);
+        body["add_generation_prompt"] = json!(false);
+    }
+    if dialect == Sconce {
+        add_own_settings(&mut body, options);
+        return (body, ignored);
+    }
     for (flag, field, value, known_to) in fields {
         match value {
             Some(value) if dialect == Dialect::Unknown || known_to.contains(&dialect) => {
@@ -128,10 +139,6 @@ pub fn build(
     if detail.is_some() && dialect != Dialect::Unknown {
         ignored.push("picture-detail");
     }
-    if options.continue_last {
-        body["continue_final_message"] = json!(true);
-        body["add_generation_prompt"] = json!(false);
-    }
     // A sampler setting that has no field above is named too, and is not dropped in silence.
     let given = SAMPLER_SETTINGS.iter().filter(|setting| setting.show(sampling).is_some()).map(|setting| setting.flag);
     let without_field: Vec<_> = given.filter(|flag| !ignored.contains(flag)).collect();
@@ -139,6 +146,25 @@ pub fn build(
     ignored.retain(|flag| !sent.contains(flag));
     ignored.dedup();
     (body, ignored)
+}
+
+/// Adds the settings by sconce's own names. Those that are unset go as null.
+fn add_own_settings(body: &mut Value, options: &ReplyOptions) {
+    for setting in &SAMPLER_SETTINGS {
+        body[setting.key()] = setting.show(&options.sampling).and_then(|text| text.parse().ok()).unwrap_or_default();
+    }
+    for (key, value) in [
+        ("max_tokens", json!(options.max_tokens)),
+        ("stop", json!(options.stop)),
+        ("loop_guard", json!(options.loop_guard)),
+        ("think", json!(options.think)),
+        ("reasoning_effort", json!(options.reasoning_effort)),
+        ("think_budget", json!(options.think_budget)),
+        ("speculate", json!(options.speculate)),
+        ("picture_detail", json!(options.picture_detail)),
+    ] {
+        body[key] = value;
+    }
 }
 
 #[cfg(test)]

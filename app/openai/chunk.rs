@@ -12,6 +12,8 @@ pub struct Chunk {
     pub calls: Vec<CallPiece>,
     /// The next pieces of OpenRouter's `reasoning_details`.
     pub reasoning_details: Vec<Value>,
+    /// The diagnostics of `sconce serve`.
+    pub warnings: Vec<Value>,
     pub finish_reason: Result<Option<FinishReason>, String>,
     usage_json: Value,
 }
@@ -59,6 +61,7 @@ impl ChunkParser {
             reasoning_details: items("delta", "reasoning_details").to_vec(),
             reasoning: if self.streamed_reasoning { delta.reasoning } else { whole.reasoning },
             content: if self.streamed_content { delta.content } else { whole.content },
+            warnings: event["warnings"].as_array().cloned().unwrap_or_default(),
             finish_reason,
             usage_json,
         })

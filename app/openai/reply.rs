@@ -32,7 +32,9 @@ pub(super) fn run(
         let (message, hint) = ("The server says that this model cannot use tools.", "Choose a model that takes tools.");
         return Err(Diagnostic::new(Code::ToolsUnsupported, &remote.model, message, hint).into());
     }
-    let told = tools::with_schema_told(messages, options.schema.as_ref());
+    // Another sconce does with schemas, budgets and continued reasoning just what the engine here would do.
+    let is_sconce = remote.dialect == body::Dialect::Sconce;
+    let told = tools::with_schema_told(messages, options.schema.as_ref().filter(|_| !is_sconce));
     let mut messages = &*told;
     let bytes = room::bytes(messages, &options.tools);
     let may_overflow = options.keep_all && remote.room.borrow().holds_last(messages);
@@ -59,7 +61,8 @@ pub(super) fn run(
         loop_guard,
         usage: Usage::default(),
     };
-    if let Some((_, earlier)) = messages.split_last().filter(|(cut, _)| options.continue_last && cut.content.is_empty())
+    if let Some((_, earlier)) =
+        messages.split_last().filter(|(cut, _)| options.continue_last && cut.content.is_empty() && !is_sconce)
     {
         (messages, options.continue_last) = (earlier, false);
         let message = "A server cannot go on inside reasoning, so the model starts its reply again.";
@@ -72,15 +75,18 @@ pub(super) fn run(
     };
     // Most servers bind the whole reply to a schema, so that the model could call no tool. It is first asked without
     // one, and its text is held back until it has proved to be a valid answer or the start of a round.
-    let unbound_schema =
-        if tools::callable(&options).is_empty() || options.continue_last { None } else { options.schema.take() };
+    let unbound_schema = if tools::callable(&options).is_empty() || options.continue_last || is_sconce {
+        None
+    } else {
+        options.schema.take()
+    };
     reply.is_holding = unbound_schema.is_some();
     let (body, ignored) = build(&options);
     if !ignored.is_empty() {
         let hint = "Leave it unset for this model, or set it where the server is started.";
         reply.warn(Code::SettingIgnored, &ignored.join(", "), "This server cannot be asked for that.", hint);
     }
-    let budget = options.think_budget.unwrap_or(usize::MAX);
+    let budget = options.think_budget.filter(|_| !is_sconce).unwrap_or(usize::MAX);
     let mut ending = reply.read(&body, |usage| usage.reasoning_tokens >= budget || control.wants_answer());
     if may_overflow && matches!(&ending, Err(Abort::Failed(refusal)) if room::is_too_long(refusal)) {
         return Ok(Outcome::Overflowed);
@@ -189,6 +195,7 @@ impl Reply<'_> {
             };
             let chunk = chunks.parse(&data).map_err(|problem| broken(&problem))?;
             self.take_text(&chunk);
+            self.pass_on_warnings(&chunk);
             self.take_calls(&chunk).map_err(|problem| broken(&problem))?;
             chunk.update_usage(&mut self.usage, earlier_tokens);
             self.reasoning_details.extend(chunk.reasoning_details);
@@ -200,6 +207,21 @@ impl Reply<'_> {
             let is_reasoning = self.reasoned && !self.answered && self.calls.is_empty();
             if is_reasoning && finish_reason.is_none() && enough(&self.usage) {
                 return Ok(None);
+            }
+        }
+    }
+
+    /// Passes on the warnings of another sconce, but for those that `explain` gives for any server.
+    fn pass_on_warnings(&mut self, chunk: &Chunk) {
+        if self.remote.dialect != body::Dialect::Sconce {
+            return;
+        }
+        for warning in &chunk.warnings {
+            let text = |key: &str| warning[key].as_str().unwrap_or_default();
+            // A later release may have codes that this one lacks.
+            let code = serde_json::from_value(warning["code"].clone()).unwrap_or(Code::SettingIgnored);
+            if !matches!(code, Code::AnswerEmpty | Code::ReplyCut) {
+                self.warn(code, text("subject"), text("message"), text("hint"));
             }
         }
     }

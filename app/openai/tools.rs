@@ -15,8 +15,8 @@ pub fn callable(options: &ReplyOptions) -> &[Tool] {
 
 /// Adds the tools and the schema to a request's body, and returns the names of the options that it cannot carry.
 pub fn add_to_body(body: &mut Value, dialect: Dialect, options: &ReplyOptions) -> Vec<&'static str> {
-    // A server would begin the JSON anew after a continued answer.
-    if let Some(schema) = options.schema.as_ref().filter(|_| !options.continue_last) {
+    // Another server would begin the JSON anew after a continued answer.
+    if let Some(schema) = options.schema.as_ref().filter(|_| !options.continue_last || dialect == Dialect::Sconce) {
         // With `strict`, OpenAI refuses most schemas, such as any with an optional property.
         body["response_format"] = json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
     }
@@ -76,7 +76,7 @@ pub fn explain_refusal(refusal: &mut Diagnostic, dialect: Dialect) {
     let remedy = match dialect {
         Dialect::LlamaCpp => "Start llama-server with --jinja",
         Dialect::Vllm => "Start the server with --tool-call-parser, and vLLM also with --enable-auto-tool-choice",
-        Dialect::Ollama | Dialect::Unknown => "Choose a model that takes tools",
+        Dialect::Ollama | Dialect::Sconce | Dialect::Unknown => "Choose a model that takes tools",
     };
     let message = format!("The server refuses tools. {}", refusal.message);
     *refusal =

@@ -25,6 +25,7 @@ mod replies;
 mod resuming;
 mod schema;
 #[cfg(target_os = "linux")]
+mod serving;
 mod templates;
 mod terminal;
 mod tools;

@@ -22,6 +22,7 @@ mod remote;
 mod remote_tools;
 mod replies;
 mod safeguards;
+mod serve;
 mod stores;
 mod streams;
 mod tools;

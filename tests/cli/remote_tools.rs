@@ -56,6 +56,7 @@ fn a_cut_or_malformed_call_is_shown_and_never_run() {
         (echo(""), end("length"), "mock__echo", "ended before"),
         (echo(r#"{"text": "a"#), Step::send(""), r#"{"text": "a"#, "ended before"),
         (echo(r#"{"text": "a"#), end("tool_calls"), r#"{"text": "a"#, "not JSON"),
+        (echo(r#"{"text": 123456789012345678901234}"#), end("tool_calls"), "123456789012345678901234", "digits"),
         (echo("[1]"), end("tool_calls"), "[1]", "not a JSON object"),
         (call(0, "x", "mock__add", "{}"), end("tool_calls"), "mock__add {}", "no tool named mock__add"),
     ] {
@@ -170,4 +171,14 @@ fn with_tools_the_schema_binds_only_a_request_that_cannot_call() {
     let bound = |body: &Value| (body["response_format"].is_object(), body["tool_choice"] == "none");
     let sent: Vec<_> = bodies(&server).iter().map(bound).collect();
     assert_eq!(sent, [(false, false), (false, false), (true, true), (false, false)]);
+}
+
+#[test]
+fn the_model_is_told_of_a_broken_call_beside_a_good_one() {
+    let both =
+        stream([call(0, "x", "mock__echo", "[1]"), call(1, "y", "mock__echo", r#"{"text": "a"}"#), end("tool_calls")]);
+    let server = serve([both, says("Done.")]);
+    let (sandbox, _mock) = with_tools(&server);
+    ask(&sandbox, "--allow-tool mock --no-save").expect(0);
+    assert_has(bodies(&server)[1]["messages"][2]["content"].as_str().unwrap(), &["was malformed, and was not run"]);
 }

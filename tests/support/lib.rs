@@ -1,6 +1,7 @@
 //! What the tests of the real binary share: a home of their own, a terminal, a real model, and servers on loopback.
 #![cfg(unix)]
 
+pub mod client;
 pub mod documents;
 mod http;
 mod hub;

@@ -14,7 +14,7 @@ const fn spec(name: &'static str, arguments: &'static str, about: &'static str) 
     CommandSpec { name, arguments, about }
 }
 
-pub(crate) const COMMANDS: [CommandSpec; 34] = [
+pub(crate) const COMMANDS: [CommandSpec; 35] = [
     spec("model", "[MODEL]", "Choose a model; the conversation carries over"),
     spec("new", "", "Start a conversation; this one stays saved"),
     spec("resume", "[TEXT]", "Open a saved conversation"),
@@ -39,6 +39,7 @@ pub(crate) const COMMANDS: [CommandSpec; 34] = [
     spec("think", "[on|off|LEVEL|N]", "Reasoning: low, medium, high, or N tokens"),
     spec("system", "[TEXT|off]", "Show, set or remove the system prompt"),
     spec("set", "[KEY VALUE|save]", "List, change or keep settings"),
+    spec("serve", "[PORT|off]", "Share the model with other programs"),
     spec("find", "TEXT", "Search this transcript"),
     spec("why", "", "Where the last reply's time went"),
     spec("tokens", "", "The last reply's tokens and alternatives"),
@@ -91,6 +92,8 @@ pub(crate) enum Command {
     /// Chooses a persona, or lists them if the name is empty.
     Persona(String),
     Tools,
+    Serve(Option<u16>),
+    StopServing,
     ShowSchema,
     /// Reads the schema in this file, or removes the schema.
     Schema(Option<String>),
@@ -216,6 +219,9 @@ impl Command {
             ("schema", []) => Self::ShowSchema,
             ("schema", ["off"]) => Self::Schema(None),
             ("schema", _) => Self::Schema(Some(unquoted(rest))),
+            ("serve", []) => Self::Serve(None),
+            ("serve", ["off"]) => Self::StopServing,
+            ("serve", [port]) => Self::Serve(Some(port.parse().map_err(|_| usage())?)),
             ("code", []) => Self::Code,
             ("save", [index]) if number(index).is_ok() => return Err(usage()),
             ("save", [index, _, ..]) if index.bytes().all(|byte| byte.is_ascii_digit()) => {

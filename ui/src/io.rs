@@ -146,6 +146,7 @@ pub enum Input {
     CallEnded(CallResult, Vec<Diagnostic>),
     /// The answer to `ReadSchema` for this path.
     Schema(String, Result<Schema, Diagnostic>),
+    Server(ServerNews),
     /// The draft, back from the external editor.
     Edited(String),
     /// A note for the transcript.
@@ -155,6 +156,15 @@ pub enum Input {
     Flash(String),
     /// A message like `Flash`, for something that did not work.
     FlashError(String),
+}
+
+/// What the server of `/serve` has to tell.
+#[derive(Debug)]
+pub enum ServerNews {
+    Started(std::net::SocketAddr),
+    /// So many of its clients' requests are running or waiting.
+    Requests(usize),
+    Diagnostic(Diagnostic),
 }
 
 impl From<HistoryEvent> for Input {
@@ -218,6 +228,9 @@ pub enum Effect {
     /// Saves the KV cache of this conversation. It needs no answer, and nor does `RestoreCache`.
     SaveCache(Id),
     RestoreCache(Id),
+    /// Shares the loaded model with other programs, on this port or the one in `config.toml`.
+    Serve(Option<u16>),
+    StopServing,
     /// Remembers this model for the next start.
     RememberModel(String),
     ListModels(Settings),

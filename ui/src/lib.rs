@@ -21,7 +21,7 @@ mod transcript;
 
 pub use chat::Chat;
 pub use command::unquoted;
-pub use io::{CodeFile, Effect, Input, Opening, PictureSource, Startup, Time, Written};
+pub use io::{CodeFile, Effect, Input, Opening, PictureSource, ServerNews, Startup, Time, Written};
 pub use keymap::Keymap;
 #[cfg(fuzzing)]
 pub use markdown::properties::check as check_markdown;

@@ -86,7 +86,7 @@ impl Work {
     }
 
     pub(super) fn start_load(&mut self, model: Model, options: LoadOptions) {
-        self.control = self.worker.load(&model, options).control;
+        self.await_worker(self.worker.load(&model, options));
         self.loading = Some(model);
     }
 }

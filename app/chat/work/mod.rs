@@ -4,6 +4,7 @@ mod listing;
 mod loading;
 mod quantizing;
 mod results;
+mod serving;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,6 +19,7 @@ use tokio::time::timeout;
 
 use self::results::{ResultSender, TaskResult};
 use crate::models::{self, Catalogue, Model, Recorder};
+use crate::serve::Server;
 use crate::worker::{Events, RequestHandle, RequestId, Worker};
 use crate::{history, memory};
 
@@ -59,6 +61,9 @@ pub struct Work {
     /// The model that the worker was last asked to load.
     loading: Option<Model>,
     recorder: Recorder,
+    /// The last load or request that was given to the worker for the chat to wait for.
+    awaited: Option<RequestHandle>,
+    server: Option<Server>,
 }
 
 impl Work {
@@ -83,6 +88,8 @@ impl Work {
             listing: Control::default(),
             held: None,
             loading: None,
+            awaited: None,
+            server: None,
             recorder: Recorder::start(move |failure| results.input(Input::Problem(failure))),
         }
     }
@@ -107,6 +114,7 @@ impl Work {
     /// Waits until the KV caches and the models' paths and speeds are written, and returns the caches' diagnostics.
     pub async fn finish(&mut self) -> Vec<Diagnostic> {
         self.listing.cancel();
+        self.stop_serving();
         // A shell command would outlive the chat if its task had no time to kill it.
         if let Some(task) = self.task.take() {
             let _ = timeout(CANCEL_TIMEOUT, task).await;
@@ -217,7 +225,11 @@ impl Work {
 
     pub fn request(&mut self, request: Request) {
         self.faults_at_start = memory::major_faults();
-        self.control = self.worker.send(request).control;
+        self.await_worker(self.worker.send(request));
+    }
+
+    fn await_worker(&mut self, handle: RequestHandle) {
+        self.control = self.awaited.insert(handle).control.clone();
     }
 
     pub fn measure(&mut self, picture: Picture, detail: PictureDetail) {
@@ -243,6 +255,10 @@ impl Work {
 
     pub fn cancel(&self) {
         self.control.cancel();
+        // The request may be waiting behind a long one of the server's clients.
+        if let Some(handle) = self.awaited.as_ref().filter(|handle| handle.control.is_cancelled()) {
+            self.worker.withdraw(handle);
+        }
     }
 
     pub fn answer_now(&self) {

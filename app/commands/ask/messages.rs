@@ -10,7 +10,6 @@ use sconce_session::{PICTURES_PER_MESSAGE, format};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::pairing::pair_results;
 use crate::attach::{self, STANDARD_INPUT};
 use crate::call_form;
 use crate::content_parts::{self, Part};
@@ -82,7 +81,7 @@ pub fn read(path: &Path) -> Result<(Vec<Message>, Vec<Diagnostic>), Diagnostic> 
     let mut has_detail = false;
     let messages = (1..).zip(entries).map(|(number, entry)| entry.into_message(path, number, &mut has_detail));
     let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
-    pair_results(&mut messages)
+    call_form::pair_results(&mut messages)
         .map_err(|message| Diagnostic::new(Code::InputInvalid, path.display().to_string(), message, CALL_FORM))?;
     let detail = has_detail.then(|| {
         let (message, hint) =

@@ -4,7 +4,6 @@ mod answer;
 mod attachments;
 mod calling;
 pub(super) mod messages;
-mod pairing;
 mod pictures;
 mod question;
 mod replying;

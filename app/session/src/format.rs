@@ -77,6 +77,16 @@ pub fn device(report: &LoadReport) -> String {
     format!("{}{}", report.device, if on_cpu(report).is_some() { " + cpu" } else { "" })
 }
 
+/// A line for a log, which says that a model has been loaded and how it runs.
+pub fn loaded(name: &str, report: &LoadReport) -> String {
+    dotted([
+        format!("Loaded {name}"),
+        report.format.clone(),
+        device(report),
+        format!("context {}", count(report.context)),
+    ])
+}
+
 pub fn on_cpu(report: &LoadReport) -> Option<String> {
     report.division?.on_cpu()
 }

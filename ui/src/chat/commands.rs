@@ -124,6 +124,8 @@ impl Chat {
             }
             Command::Persona(name) => self.ask_for_persona(name),
             Command::Tools => self.focus = Focus::Tools(Box::default()),
+            Command::Serve(port) => self.serve(port)?,
+            Command::StopServing => self.stop_serving()?,
             Command::ShowSchema => self.show_schema(),
             Command::Schema(Some(path)) => self.read_schema(path, typed),
             Command::Schema(None) => self.set_schema(None),

@@ -21,6 +21,7 @@ mod read_ahead;
 mod replying;
 mod schema;
 mod seeing;
+mod serving;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -113,6 +114,7 @@ pub struct Chat {
     compacted_at: Option<Id>,
     summary_seen: SummarySeen,
     tools: Tools,
+    serving: Option<serving::Serving>,
 
     themes: Themes,
     theme: String,
@@ -253,6 +255,7 @@ impl Chat {
                 self.keep_unsent();
             }
             Input::Note(text) => self.note(text),
+            Input::Server(news) => self.server_news(news),
             Input::Problem(diagnostic) => self.report(vec![diagnostic]),
             Input::Flash(text) => self.flash = Some(Flash::Info(text)),
             Input::FlashError(text) => self.flash = Some(Flash::Error(text)),

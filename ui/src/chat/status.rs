@@ -135,12 +135,15 @@ impl Chat {
                 let (done, total) = (count(progress.done as usize), count(progress.total as usize));
                 Activity(format!("reading prompt {done}/{total}"), Some(progress), String::new())
             }
+            (None, None) if self.serving.as_ref().is_some_and(|serving| serving.requests > 0) => {
+                Activity::plain("waiting for another program's request")
+            }
             (None, None) => Activity::plain("waiting for the model"),
         }
     }
 
-    /// The status line. When it is short of room it drops the hint first, and never the persona, the schema or
-    /// the count of warnings.
+    /// The status line. When it is short of room it drops the hint first, and never the persona, the schema, the
+    /// server or the count of warnings.
     pub(super) fn status_row(&self, width: usize) -> Row {
         let theme = self.transcript.theme();
         let muted = theme.style(ColorRole::Muted);
@@ -151,7 +154,7 @@ impl Chat {
         let warnings = [self.failed_servers(), self.warnings()].into_iter().flatten();
         let warnings: Vec<Span> = warnings.flat_map(|text| separated(text, theme.style(ColorRole::Warning))).collect();
         let schema = self.transcript.header().schema.as_ref().map(|schema| format!("schema {}", schema.name));
-        let modes: Vec<String> = self.persona_label().into_iter().chain(schema).collect();
+        let modes: Vec<String> = self.persona_label().into_iter().chain(schema).chain(self.serving_status()).collect();
         let mode =
             |text: &String| fit(&separated(text.clone(), theme.style(ColorRole::Code)), width / 2 / modes.len()).spans;
         let modes: Vec<Span> = modes.iter().flat_map(mode).collect();

@@ -1,20 +1,27 @@
-//! OpenAI's form of tools, calls and results. `ask --messages` reads it, and exports and requests to servers write it.
+//! OpenAI's form of tools, calls and results. `ask --messages` and the server read it, and exports and requests to servers write it.
+
+mod pairing;
 
 use std::hash::{BuildHasher, RandomState};
 
 use sconce_protocol::{Message, Role, Tool, ToolCall};
 use serde_json::{Value, json};
 
+pub use self::pairing::pair_results;
+
 pub fn write_tool(tool: &Tool) -> Value {
     let Tool { name, description, parameters, .. } = tool;
     json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
 }
 
+pub fn write_call(ToolCall { id, name, arguments, .. }: &ToolCall) -> Value {
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.to_string()}})
+}
+
 /// Adds to a message's `entry` its calls, or the id of the call that it answers.
 pub fn write_calls(message: &Message, entry: &mut Value) {
-    let write = |ToolCall { id, name, arguments, .. }: &ToolCall| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.to_string()}});
     if !message.tool_calls.is_empty() {
-        entry["tool_calls"] = message.tool_calls.iter().map(write).collect();
+        entry["tool_calls"] = message.tool_calls.iter().map(write_call).collect();
     }
     if message.role == Role::Tool {
         entry["tool_call_id"] = json!(message.tool_call_id);
@@ -40,7 +47,7 @@ pub fn read_arguments(text: &str) -> Result<Value, String> {
         return Ok(json!({}));
     }
     match text.parse::<Value>() {
-        Ok(arguments) if arguments.is_object() => Ok(arguments),
+        Ok(arguments) if arguments.is_object() => sconce_engine::exact_json(text),
         Ok(_) => Err("its arguments are not a JSON object".to_owned()),
         Err(error) => Err(format!("its arguments are not JSON ({error})")),
     }

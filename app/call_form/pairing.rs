@@ -1,4 +1,4 @@
-//! Pairs the results in a file of messages with their calls.
+//! Pairs the results in a list of messages with their calls.
 
 use std::collections::HashMap;
 

@@ -12,7 +12,7 @@ use super::check::Workload;
 use super::sampling::{SampleRequest, Sampled};
 use super::{
     Attend, Backend, CacheShape, Convolution, DeltaRule, Experts, Fallback, Gating, HeadRows, KeysAndValues, Mlp, Norm,
-    Normed, Pairing, Part, Pointwise, Result, Scan, fused,
+    Normed, Pairing, Part, Pointwise, Result, Scan, Slide, fused,
 };
 use crate::weights::{Linear, Matrix};
 
@@ -213,6 +213,8 @@ impl<B: Backend> Backend for Adapted<B> {
         fn sample(&self, logits: &B::Rows, row: usize, request: &SampleRequest) -> Result<Option<Sampled>>;
         fn new_fallbacks(&self) -> Vec<Fallback>;
         fn cache(&self, shape: CacheShape, positions: usize) -> Result<B::Cache>;
+        fn sliding_cache(&self, shape: CacheShape, positions: usize, span: usize) -> Result<B::Cache>;
+        fn slide(&self, cache: &mut B::Cache, step: &Slide) -> Result<()>;
         fn store(&self, cache: &mut B::Cache, position: usize, keys: &B::Rows, values: Option<&B::Rows>) -> Result<()>;
         fn release(&self, cache: &mut B::Cache, positions: Range<usize>);
         fn export(&self, cache: &B::Cache, positions: Range<usize>, out: &mut dyn Write) -> Result<()>;

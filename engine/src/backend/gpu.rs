@@ -25,6 +25,7 @@ pub trait GpuBackend {
     /// Returns the kernels that will not be used. After an error, use another device.
     fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Fallback>>;
     /// Allocates the caches that the first sequence will ask for, and makes them and the weights resident. A lack of
-    /// memory then shows while the model can still go to the CPU, and not at the first token.
-    fn reserve(&self, caches: &[CacheShape], positions: usize) -> Result<()>;
+    /// memory then shows while the model can still go to the CPU, and not at the first token. Each cache is given by
+    /// its shape and its number of slots.
+    fn reserve(&self, caches: &[(CacheShape, usize)]) -> Result<()>;
 }

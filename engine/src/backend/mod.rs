@@ -46,7 +46,7 @@ pub use gpu::{DeviceInfo, GpuBackend};
 pub use metal::Metal;
 pub use operands::{
     Attend, CacheShape, Convolution, DeltaRule, Experts, GateUp, Gating, Mlp, Norm, Pairing, Pointwise, Scan,
-    Selection, Values,
+    Selection, Slide, Values, ring_capacity,
 };
 pub use reference::Reference;
 pub use routing::{GroupFault, GroupScore, Routing, Scoring, plan_group_mask};
@@ -209,6 +209,15 @@ pub trait Backend: Sized + Send + 'static {
 
     fn cache_bytes(shape: CacheShape, positions: usize) -> u64;
     fn cache(&self, shape: CacheShape, positions: usize) -> Result<Self::Cache>;
+    /// The cache of a sliding-window layer, whose steps each need up to `span` consecutive positions. A GPU makes it a
+    /// ring of [`ring_capacity`] slots.
+    fn sliding_cache(&self, shape: CacheShape, positions: usize, _span: usize) -> Result<Self::Cache> {
+        self.cache(shape, positions)
+    }
+    /// Makes a [`Self::sliding_cache`] ready for a step or an import. The positions that `step` does not name may be lost.
+    fn slide(&self, _cache: &mut Self::Cache, _step: &Slide) -> Result<()> {
+        Ok(())
+    }
     /// Writes the cache from `position` on, over whatever was there. `values` is `None` if the cache stores only keys.
     fn store(
         &self,

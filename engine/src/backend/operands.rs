@@ -230,6 +230,22 @@ impl CacheShape {
     }
 }
 
+/// The slots of a ring that holds `span` consecutive positions out of so many `positions`. If they are fewer than the
+/// positions, they are a multiple of 64, so that an aligned tile of attention never wraps.
+pub fn ring_capacity(span: usize, positions: usize) -> usize {
+    span.min(positions).next_multiple_of(64).min(positions)
+}
+
+/// What the next step needs of a sliding-window layer's cache.
+pub struct Slide<'a> {
+    /// The positions before the step that must stay readable. The step begins at their end.
+    pub earlier: Range<usize>,
+    /// The number of positions that the step writes.
+    pub tokens: usize,
+    /// The snapshots' windows, which an export or a later step may ask for.
+    pub kept: &'a [Range<usize>],
+}
+
 /// The settings of one attention step. Query `t` is at `position + t`, and sees the positions up to the end of its
 /// block.
 pub struct Attend<'a> {

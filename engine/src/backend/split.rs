@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::sampling::{SampleRequest, Sampled};
 use super::{
     Attend, Backend, CacheShape, Convolution, Cpu, DeltaRule, Experts, Gating, HeadRows, KeysAndValues, Mlp, Norm,
-    Normed, Pairing, Part, Pointwise, Result, Rope, Scan, fused,
+    Normed, Pairing, Part, Pointwise, Result, Rope, Scan, Slide, fused,
 };
 use crate::weights::{Linear, Matrix};
 
@@ -382,6 +382,17 @@ impl<G: Backend> Backend for Split<G> {
             Side::Gpu => self.gpu.cache(shape, positions).map(Cache::Gpu),
             Side::Cpu => self.cpu.cache(shape, positions).map(Cache::Cpu),
         }
+    }
+
+    fn sliding_cache(&self, shape: CacheShape, positions: usize, span: usize) -> Result<Cache<G>> {
+        match self.side() {
+            Side::Gpu => self.gpu.sliding_cache(shape, positions, span).map(Cache::Gpu),
+            Side::Cpu => self.cpu.sliding_cache(shape, positions, span).map(Cache::Cpu),
+        }
+    }
+
+    fn slide(&self, cache: &mut Cache<G>, step: &Slide) -> Result<()> {
+        run!(self, cache, |half, cache| half.backend.slide(cache, step))
     }
 
     fn store(&self, cache: &mut Cache<G>, position: usize, keys: &Rows<G>, values: Option<&Rows<G>>) -> Result<()> {

@@ -101,11 +101,15 @@ impl MemoryEstimate<'_> {
     }
 
     fn cache_bytes(&self, context: usize) -> u64 {
-        let cache = if self.kernels == Kernels::Reference { state::bytes::<Reference> } else { state::bytes::<Cpu> };
+        let is_reference = self.kernels == Kernels::Reference;
+        let cache = if is_reference { state::bytes::<Reference> } else { state::bytes::<Cpu> };
+        // If no slot is given back, sliding-window layers take as much as for one step of the whole context.
+        let step = if is_reference || !Cpu::RELEASES_PAGES { context } else { self.chunk };
         let (on_gpu, on_cpu) = self.weights.layers.split_at(self.gpu_share.map_or(0, |it| it.layers));
         // A draft head runs only beside a model that is all on one device.
-        let head = if self.gpu_share.is_none() { cache(self.weights.draft_layers(), context, self.chunk) } else { 0 };
-        cache(on_cpu, context, self.chunk).saturating_add(head).saturating_add(state::snapshot_bytes(on_gpu))
+        let head = if self.gpu_share.is_none() { cache(self.weights.draft_layers(), context, context) } else { 0 };
+        let for_the_gpu = [state::snapshot_bytes(on_gpu), state::spilled_bytes(on_gpu, context, self.chunk)];
+        for_the_gpu.into_iter().chain([head]).fold(cache(on_cpu, context, step), u64::saturating_add)
     }
 
     /// The memory that a sequence takes only as it reads so many `tokens`: their cache, and the activations of the

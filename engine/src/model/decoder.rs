@@ -65,7 +65,7 @@ pub struct Decoder<B: Backend> {
 
 impl<B: Backend> Decoder<B> {
     pub fn new(backend: Arc<Mutex<B>>, network: &Network) -> Result<Self> {
-        let state = SequenceState::new(&*lock(&backend), &network.weights.layers, network.context)?;
+        let state = SequenceState::new(&*lock(&backend), &network.weights.layers, network.context, network.chunk)?;
         Ok(Self { state, head: None, output: None, backend })
     }
 

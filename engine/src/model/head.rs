@@ -54,7 +54,8 @@ impl<B: Backend> HeadState<B> {
     pub fn new(backend: &B, head: &DraftHead, context: usize) -> Result<Self> {
         backend.enter(Part::Output);
         let cached = head.layers[0].attention().filter(|_| head.has_cache());
-        let own = cached.map(|attention| KvCache::new(backend, attention, context)).transpose()?;
+        // A head has no snapshots, so its cache keeps every slot, as for a step that takes the whole context.
+        let own = cached.map(|attention| KvCache::new(backend, attention, context, context)).transpose()?;
         Ok(Self { own: own.map(LayerState::KvCache), hidden: BTreeMap::new(), draft: None })
     }
 
@@ -131,7 +132,7 @@ impl<B: Backend> HeadState<B> {
         // An assistant stays in one place: it sees the slots up to the model's last, from the position after that.
         let (states, ahead) = match &mut self.own {
             Some(own) => (std::slice::from_mut(own), depth),
-            None => (model.layers_mut(), 0),
+            None => (model.layers_to_read(backend)?, 0),
         };
         let slot = length - 1 + ahead;
         let mut step = Step::new(backend, &head.spec, slot..slot + 1, &[[position + ahead; 3]])?;

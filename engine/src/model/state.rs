@@ -12,7 +12,7 @@ use std::ops::Range;
 use super::WIDEST_DRAFT_STEP;
 use super::recurrent_state::{RecurrentState, input_bytes, state_bytes};
 use super::weights::{Attention, Layer, Mixer};
-use crate::backend::{Backend, Part, Result};
+use crate::backend::{Backend, CacheShape, Cpu, Part, Result, Slide, ring_capacity};
 
 /// Three snapshots allow a retry, and an edit of either of the last two messages.
 const SNAPSHOTS: usize = 3;
@@ -78,34 +78,64 @@ pub fn needs_snapshots(layers: &[Layer]) -> bool {
         .any(|layer| layer.recurrent().is_some() || layer.attention().is_some_and(|it| it.spec.window.is_some()))
 }
 
-/// The memory of the snapshots. It is a part of [`bytes`], and is on the host wherever the layers run.
+/// The most consecutive slots that a sliding-window layer needs at once, when a step takes `chunk` tokens.
+fn span(window: usize, chunk: usize) -> usize {
+    window.saturating_add(2 * RELEASE_STEP + chunk)
+}
+
+/// The shape of each cache that `layers` own, and its window if it has one.
+fn caches(layers: &[Layer]) -> impl Iterator<Item = (CacheShape, Option<usize>)> {
+    let owners = layers.iter().filter_map(Layer::attention).filter(|it| it.shares_cache_of().is_none());
+    owners.flat_map(|it| [(it.cache, it.spec.window)].into_iter().chain(it.indexer().map(|it| (it.cache, None))))
+}
+
+/// The shape and the number of slots of each cache that a GPU makes for one sequence.
+pub fn gpu_caches(layers: &[Layer], context: usize, chunk: usize) -> impl Iterator<Item = (CacheShape, usize)> {
+    let slots = move |window| ring_capacity(span(window, chunk), context);
+    caches(layers).map(move |(shape, window)| (shape, window.map_or(context, slots)))
+}
+
+fn recurrent_bytes(layers: &[Layer]) -> u64 {
+    let bytes = |it| (SNAPSHOTS as u64 + 2) * state_bytes(it) + input_bytes(it, WIDEST_DRAFT_STEP);
+    layers.iter().filter_map(Layer::recurrent).map(bytes).sum()
+}
+
+/// The memory of the snapshots' recurrent state. It is a part of [`bytes`] and of [`gpu_bytes`], and is on the host
+/// wherever the layers run.
 pub fn snapshot_bytes(layers: &[Layer]) -> u64 {
     SNAPSHOTS as u64 * layers.iter().filter_map(Layer::recurrent).map(state_bytes).sum::<u64>()
 }
 
-/// The most memory that one sequence can take, when its steps take `chunk` tokens.
+/// The most memory that one sequence can take on a back end that releases slots, when its steps take `chunk` tokens.
 pub fn bytes<B: Backend>(layers: &[Layer], context: usize, chunk: usize) -> u64 {
-    let layer_bytes = |layer: &Layer| match &layer.mixer {
-        Mixer::None => 0,
-        Mixer::Recurrent(it) => (SNAPSHOTS as u64 + 2) * state_bytes(it) + input_bytes(it, WIDEST_DRAFT_STEP),
-        Mixer::Attention(attention) if attention.shares_cache_of().is_some() => 0,
-        Mixer::Attention(attention) => {
-            let held =
-                attention.spec.window.map_or(context, |window| (SNAPSHOTS + 1) * (window + 2 * RELEASE_STEP) + chunk);
-            let indexer = attention.indexer().map_or(0, |indexer| B::cache_bytes(indexer.cache, context));
-            B::cache_bytes(attention.cache, held.min(context)).saturating_add(indexer)
-        }
-    };
-    layers.iter().map(layer_bytes).fold(0, u64::saturating_add)
+    let held = |window| span(window, 0).saturating_mul(SNAPSHOTS + 1).saturating_add(chunk).min(context);
+    let bytes = caches(layers).map(|(shape, window)| B::cache_bytes(shape, window.map_or(context, held)));
+    bytes.fold(recurrent_bytes(layers), u64::saturating_add)
+}
+
+/// The memory that one sequence takes on a GPU, where a sliding-window layer's cache is a ring.
+pub fn gpu_bytes<B: Backend>(layers: &[Layer], context: usize, chunk: usize) -> u64 {
+    let bytes = gpu_caches(layers, context, chunk).map(|(shape, slots)| B::cache_bytes(shape, slots));
+    bytes.fold(recurrent_bytes(layers), u64::saturating_add)
+}
+
+/// The most of the host's memory that a GPU's rings take, for the snapshots' windows that they have overwritten.
+pub fn spilled_bytes(layers: &[Layer], context: usize, chunk: usize) -> u64 {
+    let spilled =
+        |window: usize| window.saturating_mul(SNAPSHOTS).min(context - ring_capacity(span(window, chunk), context));
+    let bytes = caches(layers).map(|(shape, window)| Cpu::cache_bytes(shape, window.map_or(0, spilled)));
+    bytes.fold(0, u64::saturating_add)
 }
 
 impl<B: Backend> SequenceState<B> {
-    pub fn new(backend: &B, layers: &[Layer], context: usize) -> Result<Self> {
+    pub fn new(backend: &B, layers: &[Layer], context: usize, chunk: usize) -> Result<Self> {
         let state = |(index, layer): (usize, &Layer)| -> Result<_> {
             backend.enter(Part::Layer(index));
             Ok(match &layer.mixer {
                 Mixer::Recurrent(it) => LayerState::Recurrent(RecurrentState::new(backend, it)?),
-                Mixer::Attention(it) if layer.has_state() => LayerState::KvCache(KvCache::new(backend, it, context)?),
+                Mixer::Attention(it) if layer.has_state() => {
+                    LayerState::KvCache(KvCache::new(backend, it, context, chunk)?)
+                }
                 Mixer::Attention(_) | Mixer::None => LayerState::None,
             })
         };
@@ -130,8 +160,24 @@ impl<B: Backend> SequenceState<B> {
     }
 
     /// The layers' state outside a step, for layers that only attend to it.
-    pub fn layers_mut(&mut self) -> &mut [LayerState<B>] {
-        &mut self.layers
+    pub fn layers_to_read(&mut self, backend: &B) -> Result<&mut [LayerState<B>]> {
+        self.slide(backend, 0)?;
+        Ok(&mut self.layers)
+    }
+
+    /// Makes the sliding-window layers ready for a step of so many `tokens`.
+    fn slide(&mut self, backend: &B, tokens: usize) -> Result<()> {
+        let step = Slide { earlier: self.held_from..self.length, tokens, kept: &self.snapshot_windows() };
+        for layer in &mut self.layers {
+            if let LayerState::KvCache(KvCache { attention, window: Some(_), .. }) = layer {
+                backend.slide(attention, &step)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn snapshot_windows(&self) -> Vec<Range<usize>> {
+        self.snapshots.iter().map(|it| self.window_start(it.length)..it.length).collect()
     }
 
     /// The first slot that the token after `length` others may need from a sliding-window layer.
@@ -144,6 +190,7 @@ impl<B: Backend> SequenceState<B> {
             self.drop_mark();
         }
         self.apply_rewind(backend)?;
+        self.slide(backend, tokens)?;
         self.validity = Validity::Torn;
         Ok(&mut self.layers)
     }
@@ -178,7 +225,7 @@ impl<B: Backend> SequenceState<B> {
 
     /// The slots that sliding-window layers hold, in order: the window of each snapshot, then the present one.
     fn held(&self) -> Vec<Range<usize>> {
-        let windows = self.snapshots.iter().map(|it| self.window_start(it.length)..it.length.min(self.held_from));
+        let windows = self.snapshot_windows().into_iter().map(|it| it.start..it.end.min(self.held_from));
         windows.filter(|range| !range.is_empty()).chain(std::iter::once(self.held_from..self.length)).collect()
     }
 
@@ -332,10 +379,14 @@ impl<B: Backend> SequenceState<B> {
         for length in lengths {
             self.snapshots.push_back(Snapshot { length, values: read_values(self.zeros())?, is_provisional: false });
         }
-        let sliding = self.held();
+        let (sliding, kept) = (self.held(), &self.snapshot_windows());
         for layer in &mut self.layers {
             let LayerState::KvCache(cached) = layer else { continue };
             for range in cached.ranges(&sliding, length) {
+                if cached.window.is_some() {
+                    let step = Slide { earlier: range.start..range.start, tokens: range.len(), kept };
+                    backend.slide(&mut cached.attention, &step)?;
+                }
                 backend.import(&mut cached.attention, range, input)?;
             }
             cached.indexer.iter_mut().try_for_each(|indexer| backend.import(indexer, 0..length, input))?;
@@ -345,9 +396,13 @@ impl<B: Backend> SequenceState<B> {
 }
 
 impl<B: Backend> KvCache<B> {
-    pub fn new(backend: &B, attention: &Attention, context: usize) -> Result<Self> {
+    /// A sliding window's cache is sized for steps of `chunk` tokens. A longer step makes it grow.
+    pub fn new(backend: &B, attention: &Attention, context: usize, chunk: usize) -> Result<Self> {
         Ok(Self {
-            attention: backend.cache(attention.cache, context)?,
+            attention: match attention.spec.window {
+                Some(window) => backend.sliding_cache(attention.cache, context, span(window, chunk))?,
+                None => backend.cache(attention.cache, context)?,
+            },
             indexer: attention.indexer().map(|indexer| backend.cache(indexer.cache, context)).transpose()?,
             window: attention.spec.window,
         })

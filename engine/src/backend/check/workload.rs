@@ -36,6 +36,4 @@ pub struct Workload<'a> {
     pub convolutions: Vec<&'a Convolution>,
     pub scans: Vec<&'a Scan>,
     pub rules: Vec<&'a DeltaRule>,
-    /// The KV cache of each layer that owns one, and the cache of each indexer.
-    pub caches: Vec<CacheShape>,
 }

@@ -72,22 +72,10 @@ impl Cache {
     /// Returns to the system the pages that hold nothing but `positions`.
     #[cfg_attr(not(unix), expect(unused_variables))]
     pub fn release(&mut self, positions: Range<usize>) {
+        let tiles = self.extent(positions.start.next_multiple_of(TILE)..positions.end / TILE * TILE);
         #[cfg(unix)]
-        {
-            // This is a multiple of every system's page size.
-            const PAGES: usize = 64 << 10;
-            let (base, tiles) = (
-                self.memory.as_ptr().addr(),
-                self.extent(positions.start.next_multiple_of(TILE)..positions.end / TILE * TILE),
-            );
-            let (start, end) = ((base + tiles.start).next_multiple_of(PAGES), (base + tiles.end) / PAGES * PAGES);
-            if start < end {
-                // SAFETY: the pages turn to zeros, which is a write of valid values under `&mut self`.
-                // If the system declines, they only stay as they are.
-                let _ = unsafe {
-                    self.memory.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start - base, end - start)
-                };
-            }
+        if !tiles.is_empty() {
+            super::pages::release(&mut self.memory, tiles);
         }
     }
 

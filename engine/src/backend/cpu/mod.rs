@@ -16,6 +16,8 @@ mod integer_rows;
 mod integer_unpack;
 mod mlp;
 mod packed;
+#[cfg(unix)]
+mod pages;
 mod panel;
 mod parts;
 mod pool;
@@ -49,6 +51,10 @@ pub struct Cpu {
 }
 
 impl Cpu {
+    /// Whether [`Backend::release`] gives memory back. On Windows a cache is a section of the paging file, which is
+    /// committed as a whole and cannot be decommitted in part.
+    pub const RELEASES_PAGES: bool = cfg!(unix);
+
     pub fn new(set: InstructionSet, threads: usize) -> std::io::Result<Self> {
         Ok(Self { set, pool: Pool::new(threads)?, memory: BufferPool::default() })
     }

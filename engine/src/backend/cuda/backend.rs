@@ -12,7 +12,7 @@ use crate::backend::shaders::Gpu;
 use crate::backend::shaders::arguments::CopyArgs;
 use crate::backend::{
     Attend, Backend, CacheShape, Convolution, DeltaRule, Experts, Fallback, Gating, GpuBackend, HeadRows,
-    KeysAndValues, Mlp, Norm, Normed, Pairing, Pointwise, Result, Scan, embeddings, fused, rotary_angles,
+    KeysAndValues, Mlp, Norm, Normed, Pairing, Pointwise, Result, Scan, Slide, embeddings, fused, rotary_angles,
 };
 use crate::weights::{Linear, Matrix};
 
@@ -206,6 +206,14 @@ impl Backend for Cuda {
 
     fn cache(&self, shape: CacheShape, positions: usize) -> Result<Cache> {
         self.portable.cache(shape, positions)
+    }
+
+    fn sliding_cache(&self, shape: CacheShape, positions: usize, span: usize) -> Result<Cache> {
+        self.portable.sliding_cache(shape, positions, span)
+    }
+
+    fn slide(&self, cache: &mut Cache, step: &Slide) -> Result<()> {
+        self.portable.slide(cache, step)
     }
 
     fn store(&self, cache: &mut Cache, position: usize, keys: &Rows, values: Option<&Rows>) -> Result<()> {

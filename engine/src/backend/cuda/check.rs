@@ -79,8 +79,8 @@ impl GpuBackend for Cuda {
         Ok(self.take_fallbacks())
     }
 
-    fn reserve(&self, caches: &[CacheShape], positions: usize) -> Result<()> {
-        self.portable.reserve(caches, positions)
+    fn reserve(&self, caches: &[(CacheShape, usize)]) -> Result<()> {
+        self.portable.reserve(caches)
     }
 }
 

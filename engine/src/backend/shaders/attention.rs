@@ -1,8 +1,7 @@
-//! The KV cache, and attention over it.
+//! Writes to the KV cache, and attention over it.
 
-use std::ops::Range;
-
-use super::arguments::{Attention, CacheLayout, IndexArgs, Items, RopeLayout, StoreArgs, WIDE};
+use super::arguments::{Attention, IndexArgs, Items, RopeLayout, StoreArgs, WIDE};
+use super::cache::Cache;
 use super::check::FastKernel;
 use super::driver::Driver;
 use super::library::{AttentionCall, LibraryKernel};
@@ -10,60 +9,14 @@ use super::memory::{Memory, Rows};
 use super::rows::Change;
 use super::source::Shader;
 use super::{Gpu, by_value};
-use crate::backend::{Attend, CacheShape, Error, Result};
+use crate::backend::{Attend, Result};
 
 /// A few queries would leave most of the GPU idle, so their positions are split into parts of about this many.
 const PART_POSITIONS: usize = 128;
 /// The most parts for one head, summed over all its queries.
 const MAX_PARTS: usize = 32;
 
-/// Keys and values in f16, each laid out as `[head][position][dimension]`. The cache takes all its memory at once.
-pub struct Cache<D: Driver> {
-    pub shape: CacheShape,
-    pub capacity: usize,
-    pub keys: Memory<D>,
-    /// The same buffer as `keys`, if the cache stores no separate values.
-    pub values: Memory<D>,
-}
-
-impl<D: Driver> Cache<D> {
-    pub(super) fn entries(&self) -> CacheLayout {
-        let CacheShape { heads, key_width, .. } = self.shape;
-        let value_stride = if self.values.is(&self.keys) { key_width } else { self.shape.value_width() };
-        CacheLayout { heads, capacity: self.capacity, key_width, value_stride }
-    }
-
-    pub fn require_room(&self, end: usize) -> Result<()> {
-        if end > self.capacity {
-            Err(Error::failed(format!("position {end} is past the end of the cache")))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// The bytes that hold `positions`, head by head.
-    pub(super) fn extents(&self, positions: Range<usize>) -> impl Iterator<Item = (&D::Buffer, Range<usize>)> {
-        let planes = [(&self.keys, self.shape.key_width), (&self.values, self.shape.stored_value_width())];
-        let Range { start, end } = positions;
-        planes.into_iter().flat_map(move |(plane, width)| {
-            let at = move |head: usize, position: usize| 2 * (head * self.capacity + position) * width;
-            (0..self.shape.heads).map(move |head| (&*plane.buffer, at(head, start)..at(head, end)))
-        })
-    }
-}
-
 impl<D: Driver> Gpu<D> {
-    pub(super) fn new_cache(&self, shape: CacheShape, capacity: usize) -> Result<Cache<D>> {
-        let mut reserved = self.reserved.borrow_mut();
-        if let Some(place) = reserved.iter().position(|it| it.shape == shape && it.capacity == capacity) {
-            return Ok(reserved.swap_remove(place));
-        }
-        let plane = |width: usize| self.allocate(capacity.saturating_mul(2 * shape.heads * width));
-        let keys = plane(shape.key_width)?;
-        let values = if shape.stored_value_width() == 0 { keys.clone() } else { plane(shape.value_width())? };
-        Ok(Cache { shape, capacity, keys, values })
-    }
-
     pub fn store_entries(
         &self,
         cache: &Cache<D>,
@@ -71,7 +24,7 @@ impl<D: Driver> Gpu<D> {
         keys: &Rows<D>,
         values: Option<&Rows<D>>,
     ) -> Result<()> {
-        cache.require_room(position + keys.tokens)?;
+        cache.claim(position..position + keys.tokens)?;
         let (shape, value_width) = (cache.shape, cache.shape.stored_value_width());
         let rotated = self.take_over(keys, |change| match change {
             Change::Rotate(how) if how.heads == shape.heads => Some(how),
@@ -90,6 +43,7 @@ impl<D: Driver> Gpu<D> {
     }
 
     pub(super) fn attend_all(&self, queries: &Rows<D>, cache: &Cache<D>, how: &Attend) -> Result<Rows<D>> {
+        cache.require_visible(how, queries.tokens)?;
         let heads = queries.width / cache.shape.key_width;
         let out = self.rows(queries.tokens, heads * cache.shape.value_width())?;
         let done = self.attend_by_library(queries, cache, how, &out)?;
@@ -103,13 +57,13 @@ impl<D: Driver> Gpu<D> {
     /// one type for all its buffers, so queries and results are cast through f16.
     fn attend_by_library(&self, queries: &Rows<D>, cache: &Cache<D>, how: &Attend, out: &Rows<D>) -> Result<usize> {
         let Some(call) = D::Library::for_attention(cache.shape, how, queries.tokens) else { return Ok(0) };
-        if !self.may_run(FastKernel::Library(call.kernel)) {
+        if cache.wraps(&call.positions) || !self.may_run(FastKernel::Library(call.kernel)) {
             return Ok(0);
         }
         let (count, width) = (call.tokens * queries.width, cache.shape.key_width);
         let (halves, results) = (self.scratch(2 * count)?, self.scratch(2 * count)?);
         self.run_items(Shader::CastToF16, count, vec![by_value(Items { count })?, queries.bind(), halves.bind()])?;
-        let start = 2 * call.positions.start * width;
+        let start = 2 * (call.positions.start % cache.capacity) * width;
         for (tokens, work) in self.library_pieces(call.tokens, 2 * count * call.positions.len()) {
             let positions = call.positions.start..how.range(tokens.end - 1).end;
             let piece = AttentionCall { kernel: call.kernel, tokens: tokens.len(), positions };

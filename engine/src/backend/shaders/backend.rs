@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 
 use super::arguments::{CopyArgs, Gate, RopeLayout};
-use super::attention::Cache;
+use super::cache::Cache;
 use super::driver::Driver;
 use super::memory::Rows;
 use super::product::Slots;
@@ -14,7 +14,7 @@ use super::{Gpu, by_value};
 use crate::backend::check::{Fallback, Workload};
 use crate::backend::{
     Attend, Backend, CacheShape, Convolution, DeltaRule, DeviceInfo, Experts, Gating, GpuBackend, Mlp, Norm, Pairing,
-    Pointwise, Result, Scan, embeddings,
+    Pointwise, Result, Scan, Slide, embeddings,
 };
 use crate::weights::{Linear, Matrix};
 
@@ -28,8 +28,8 @@ impl<D: Driver> GpuBackend for Gpu<D> {
         self.check(workload, cancelled)
     }
 
-    fn reserve(&self, shapes: &[CacheShape], capacity: usize) -> Result<()> {
-        let caches = shapes.iter().map(|&shape| self.new_cache(shape, capacity)).collect::<Result<Vec<_>>>()?;
+    fn reserve(&self, caches: &[(CacheShape, usize)]) -> Result<()> {
+        let caches = caches.iter().map(|&(shape, slots)| self.new_cache(shape, slots)).collect::<Result<Vec<_>>>()?;
         let planes = caches.iter().flat_map(|cache| [cache.keys.clone(), cache.values.clone()]);
         for memory in self.weight_buffers().into_iter().chain(planes) {
             // This launch copies nothing. Binding a buffer is enough to make it resident.
@@ -177,6 +177,14 @@ impl<D: Driver> Backend for Gpu<D> {
         self.new_cache(shape, positions)
     }
 
+    fn sliding_cache(&self, shape: CacheShape, positions: usize, span: usize) -> Result<Cache<D>> {
+        self.new_ring(shape, positions, span)
+    }
+
+    fn slide(&self, cache: &mut Cache<D>, step: &Slide) -> Result<()> {
+        self.slide_ring(cache, step)
+    }
+
     fn store(&self, cache: &mut Cache<D>, position: usize, keys: &Rows<D>, values: Option<&Rows<D>>) -> Result<()> {
         self.store_entries(cache, position, keys, values)
     }
@@ -185,22 +193,10 @@ impl<D: Driver> Backend for Gpu<D> {
     fn release(&self, _cache: &mut Cache<D>, _positions: Range<usize>) {}
 
     fn export(&self, cache: &Cache<D>, positions: Range<usize>, out: &mut dyn Write) -> Result<()> {
-        self.wait()?;
-        for (buffer, extent) in cache.extents(positions) {
-            let mut bytes = vec![0; extent.len()];
-            self.driver.read(buffer, extent.start, &mut bytes)?;
-            out.write_all(&bytes)?;
-        }
-        Ok(())
+        self.export_entries(cache, positions, out)
     }
 
     fn import(&self, cache: &mut Cache<D>, positions: Range<usize>, input: &mut dyn Read) -> Result<()> {
-        self.wait()?;
-        for (buffer, extent) in cache.extents(positions) {
-            let mut bytes = vec![0; extent.len()];
-            input.read_exact(&mut bytes)?;
-            self.driver.write(buffer, extent.start, &bytes)?;
-        }
-        Ok(())
+        self.import_entries(cache, positions, input)
     }
 }

@@ -10,6 +10,7 @@ pub mod arguments;
 mod attention;
 mod backend;
 mod batches;
+mod cache;
 mod check;
 mod dequantizers;
 mod driver;
@@ -20,6 +21,7 @@ mod memory;
 mod probes;
 mod product;
 mod recurrent;
+mod ring;
 mod rows;
 mod source;
 #[cfg(all(test, any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64"))))]
@@ -31,8 +33,8 @@ use std::sync::Arc;
 
 use abi::Field;
 use arguments::WIDE;
-pub use attention::Cache;
 use batches::Batch;
+pub use cache::Cache;
 use check::FastKernel;
 pub use dequantizers::Dequantizer;
 pub use driver::Driver;

@@ -129,16 +129,28 @@ fn gate_and_up<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, mlp: &
     })
 }
 
-/// A cache with `length` positions filled and room to spare. RoPE is applied to the keys as they are stored.
-pub fn filled_cache<B: Backend>(backend: &B, shape: CacheShape, length: usize, numbers: &[f32]) -> Result<B::Cache> {
-    let rows = |skip: usize, width: usize| backend.upload(&numbers[skip..][..length * width], width);
-    let mut cache = backend.cache(shape, length + 5)?;
-    let angles = rows(2, 2)?;
-    let rope = (shape.key_width > 1).then_some(Rope { heads: shape.heads, angles: &angles, pairing: Pairing::Halves });
-    let keys = HeadRows { rows: rows(0, shape.heads * shape.key_width)?, norm: None, rope };
-    let value_width = shape.heads * shape.stored_value_width();
-    let values = (value_width > 0).then(|| rows(1, value_width)).transpose()?.map(HeadRows::new);
-    backend.rotate_store(&mut cache, 0, KeysAndValues { keys, values })?;
+/// A cache with `length` positions filled and room to spare. With a `span` it is a sliding window's, and is filled in
+/// steps of that length. RoPE is applied to the keys as they are stored.
+pub fn filled_cache<B: Backend>(
+    backend: &B,
+    shape: CacheShape,
+    length: usize,
+    span: Option<usize>,
+    numbers: &[f32],
+) -> Result<B::Cache> {
+    let mut cache = backend.sliding_cache(shape, length + 5, span.unwrap_or(length + 5))?;
+    let step = span.unwrap_or(length);
+    for start in (0..length).step_by(step) {
+        let end = length.min(start + step);
+        let rows = |skip: usize, width: usize| backend.upload(&numbers[skip..][start * width..end * width], width);
+        let angles = rows(2, 2)?;
+        let rope =
+            (shape.key_width > 1).then_some(Rope { heads: shape.heads, angles: &angles, pairing: Pairing::Halves });
+        let keys = HeadRows { rows: rows(0, shape.heads * shape.key_width)?, norm: None, rope };
+        let value_width = shape.heads * shape.stored_value_width();
+        let values = (value_width > 0).then(|| rows(1, value_width)).transpose()?.map(HeadRows::new);
+        backend.rotate_store(&mut cache, start, KeysAndValues { keys, values })?;
+    }
     Ok(cache)
 }
 
@@ -167,6 +179,8 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
         (1, Attend { window: Some(LONGEST - 7), ..at(LONGEST - 1) }),
         (MANY_TOKENS, at(0)),
         (MANY_TOKENS, at(37)),
+        // These two have a ring of 64 slots. The first window lies in its second lap, and the other wraps.
+        (1, Attend { window: Some(5), ..at(72) }),
         (3, Attend { window: Some(50), selection: Some(&selection), ..at(70) }),
         (4, Attend { block: 4, ..at(8) }),
         (5, Attend { two_way_end: 14, window: Some(3), ..at(9) }),
@@ -177,7 +191,8 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
         let queries = random.values(tokens * width);
         let what = format!("attention of {tokens} tokens after {} with {shape:?}", how.position);
         probe!(checker, what, |backend| {
-            let cache = filled_cache(backend, shape, how.position + tokens, &numbers)?;
+            let span = how.window.map(|window| window + tokens);
+            let cache = filled_cache(backend, shape, how.position + tokens, span, &numbers)?;
             backend.download(&backend.attend(&backend.upload(&queries, width)?, &cache, &how)?)
         })?;
     }
@@ -190,7 +205,7 @@ fn indexer<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, shape: Cac
         (random.values(2 + 70 * width), random.values(2 * heads * width), random.values(2 * heads));
     probe!(checker, "the indexer's scores", |backend| {
         let (queries, weights) = (backend.upload(&queries, heads * width)?, backend.upload(&weights, heads)?);
-        backend.index(&queries, &weights, &filled_cache(backend, shape, 70, &numbers)?, 68)
+        backend.index(&queries, &weights, &filled_cache(backend, shape, 70, None, &numbers)?, 68)
     })
 }
 

@@ -87,6 +87,7 @@ macro_rules! on_each_target {
 // These modules use the macros above.
 mod attention;
 mod products;
+mod ring;
 mod same_bits;
 
 on_each_target!(

@@ -11,16 +11,15 @@ use crate::model::{SharedBackend, state};
 
 /// A GPU's back end with its type hidden, so that a plan need not be generic.
 pub trait AnyGpu: GpuBackend {
-    /// The bytes that the caches and recurrent states of these layers take on this GPU.
-    fn state_bytes(&self, layers: &[Layer], context: usize) -> u64;
+    /// The bytes that the caches and recurrent states of these layers take on this GPU, with steps of `chunk` tokens.
+    fn state_bytes(&self, layers: &[Layer], context: usize, chunk: usize) -> u64;
     /// Makes the back end ready to be shared. `rest` is given if the CPU runs a part of the model.
     fn into_shared(self: Box<Self>, device: Device, rest: Option<(Cpu, Boundary)>) -> SharedBackend;
 }
 
 impl<G: Backend + GpuBackend> AnyGpu for G {
-    /// On a GPU, sliding-window layers keep every slot, as they would if one step took the whole context.
-    fn state_bytes(&self, layers: &[Layer], context: usize) -> u64 {
-        state::bytes::<Self>(layers, context, context)
+    fn state_bytes(&self, layers: &[Layer], context: usize, chunk: usize) -> u64 {
+        state::gpu_bytes::<Self>(layers, context, chunk)
     }
 
     fn into_shared(self: Box<Self>, device: Device, rest: Option<(Cpu, Boundary)>) -> SharedBackend {

@@ -16,6 +16,7 @@ use super::memory::MemoryEstimate;
 use crate::backend::Error;
 use crate::checkpoint::Findings;
 use crate::model::device_errors::{self, kernel_fallback, name, take_less};
+use crate::model::state;
 use crate::model::weights::Weights;
 
 /// No hint advises a shorter context than this: a slow model is more useful than one with so little room.
@@ -88,10 +89,14 @@ impl OpenGpu {
     /// model would run on the CPU, which can leave experts on disk.
     fn shared_memory(&self, estimate: &MemoryEstimate, context: usize) -> Memory {
         let mut memory = estimate.at(context);
-        memory.cache_bytes = self.backend.state_bytes(&estimate.weights.layers, context);
-        memory.cache_bytes += self.backend.state_bytes(estimate.weights.draft_layers(), context);
+        let with_spilled = |layers, context| {
+            let spilled = state::spilled_bytes(layers, context, estimate.chunk);
+            self.backend.state_bytes(layers, context, estimate.chunk).saturating_add(spilled)
+        };
+        memory.cache_bytes = with_spilled(&estimate.weights.layers, context);
+        memory.cache_bytes += self.backend.state_bytes(estimate.weights.draft_layers(), context, context);
         if let Some(draft) = estimate.draft {
-            memory.cache_bytes += self.backend.state_bytes(&draft.plan.weights.layers, draft.context_beside(context));
+            memory.cache_bytes += with_spilled(&draft.plan.weights.layers, draft.context_beside(context));
         }
         memory.working_bytes *= WORKING_MEMORY_FACTOR;
         memory
@@ -216,7 +221,9 @@ impl GpuPlan {
         };
         let prepared = workload.clone().with_updates(&weights.embedding, |workload| gpu.prepare(workload, cancelled));
         let prepared = prepared.map_err(|error| if error.is_out_of_memory() { no_room(error) } else { unfit(error) });
-        let reserved = prepared.and_then(|it| gpu.reserve(&workload.caches, context).map(|()| it).map_err(no_room));
+        let Placement { boundary, chunk, .. } = self.placement;
+        let caches: Vec<_> = state::gpu_caches(&weights.layers[..boundary.layers], context, chunk).collect();
+        let reserved = prepared.and_then(|it| gpu.reserve(&caches).map(|()| it).map_err(no_room));
         for fallback in reserved.map_err(|diagnostic| findings.add(diagnostic)).ok()? {
             // A fault must not be lost among kernels that only declined.
             let cause = if fallback.declined { "declined" } else { "" };

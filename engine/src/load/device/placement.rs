@@ -84,9 +84,9 @@ impl Placement {
             workload.linears.iter().map(|it| &it.matrix).chain((!weights.is_tied()).then_some(&weights.embedding));
         memory.weights_bytes += updates.filter_map(|it| Some(it.low_rank.as_ref()?.bytes())).sum::<u64>();
         memory.weights_bytes += if self.tables { weights.lookup_bytes() } else { 0 };
-        memory.cache_bytes = gpu.state_bytes(layers, context);
+        memory.cache_bytes = gpu.state_bytes(layers, context, chunk);
         if self.split(weights).is_none() {
-            memory.cache_bytes += gpu.state_bytes(weights.draft_layers(), context);
+            memory.cache_bytes += gpu.state_bytes(weights.draft_layers(), context, context);
         }
         let pooled = WORKING_MEMORY_FACTOR * (estimate.activation_bytes(layers, chunk) + scores);
         memory.working_bytes = pooled + copy + RESERVE;
@@ -170,9 +170,6 @@ fn add_layer<'a>(workload: &mut Workload<'a>, layer: &'a Layer, with_experts: bo
             }
         }
         Mixer::Attention(it) => {
-            if it.shares_cache_of().is_none() {
-                workload.caches.extend([it.cache].into_iter().chain(it.indexer().map(|indexer| indexer.cache)));
-            }
             if let Projections::Latent(latent) = &it.projections {
                 workload.heads.extend([&latent.query_in[..], &latent.value_out]);
             }

@@ -25,6 +25,7 @@ arguments! {
         keys: Out<f16>,
         values: Out<f16>,
         heads: usize,
+        /// The number of slots. A position's slot is its remainder by this.
         capacity: usize,
         key_width: usize,
         /// The stored width of the values, which is zero if they are a prefix of the keys.
@@ -135,7 +136,7 @@ impl Cuda {
         how: &Attend,
     ) -> Result<Rows> {
         let (shape, tokens) = (cache.shape, queries.rows.tokens);
-        cache.require_room(how.position + tokens)?;
+        cache.require_visible(how, tokens)?;
         let Some(plan) = self.plan_attention(&queries.rows, shape, how) else {
             if let Some(new) = new {
                 self.store_entries(cache, how.position, new)?;

@@ -145,10 +145,13 @@ impl Layer {
         backend.rotate_store_attend(self.input(backend, step, 0, angles.as_ref())?, new, cache, &how)
     }
 
-    /// Runs the steps, of which the first only fills the cache. `split` is told each later step's number of parts.
+    /// Runs the steps, of which the first only fills the cache. If all of them have a window, the cache is the smallest
+    /// ring that holds each. `split` is told each later step's number of parts.
     pub fn run<B: Backend>(&self, backend: &B, steps: &[Step], split: impl Fn(Option<usize>)) -> Result<Vec<f32>> {
         let length = steps.iter().map(|step| step.positions.end).max().unwrap_or(0);
-        let (mut cache, mut outputs) = (backend.cache(self.shape, length + 3)?, Vec::new());
+        let span = |step: &Step| step.window.map_or(length + 3, |window| window + step.positions.len());
+        let span = steps.iter().map(span).max().unwrap_or(0);
+        let (mut cache, mut outputs) = (backend.sliding_cache(self.shape, length + 3, span)?, Vec::new());
         self.store(backend, &mut cache, &steps[0])?;
         for step in &steps[1..] {
             split(step.parts);
@@ -184,11 +187,16 @@ fn attention(checker: &Checker, random: &mut Random, real: Heads) -> Result<()> 
         Step { positions: DEPTH + 2..DEPTH + 4, window: Some(90), picks: Some(200), parts: Some(2), ..halves.clone() },
         Step { positions: after(DEPTH + 4, 34), window: Some(150), block: 2, parts: Some(1), ..adjacent },
         Step { positions: after(DEPTH + 4, 40), window: Some(9), two_way: true, ..halves.clone() },
-        Step { positions: after(2, 130), window: Some(40), parts: Some(2), ..halves },
+        Step { positions: after(2, 130), window: Some(40), parts: Some(2), ..halves.clone() },
     ];
+    // A ring of 64 slots. A long step and then a short one write across its end, and a token reads across it.
+    let sliding = |positions| Step { positions, window: Some(6), parts: Some(1), ..halves.clone() };
+    let in_a_ring = [0..58, 58..62, after(62, 34), 63..65, 65..66].map(sliding);
     let parts = &checker.backend.attention.forced_parts;
-    probe!(checker, format!("attention with {shape:?}"), TOLERANCE, |backend| layer
-        .run(backend, &steps, |it| parts.set(it)))
+    probe!(checker, format!("attention with {shape:?}"), TOLERANCE, |backend| {
+        let run = |steps| layer.run(backend, steps, |it| parts.set(it));
+        Ok([run(&steps)?, run(&in_a_ring)?].concat())
+    })
 }
 
 /// Probes the store of an indexer's keys, which uses the same kernel as any other store.
@@ -197,6 +205,6 @@ fn indexer(checker: &Checker, random: &mut Random, shape: CacheShape) -> Result<
     let (numbers, query) = (random.values(2 + length * width), random.values(width));
     probe!(checker, "the indexer's keys", TOLERANCE, |backend| {
         let (query, weight) = (backend.upload(&query, width)?, backend.upload(&[1.0], 1)?);
-        backend.index(&query, &weight, &filled_cache(backend, shape, length, &numbers)?, length - 1)
+        backend.index(&query, &weight, &filled_cache(backend, shape, length, None, &numbers)?, length - 1)
     })
 }

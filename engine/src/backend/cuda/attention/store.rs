@@ -30,7 +30,7 @@ impl NewEntries {
 
 impl Cache {
     pub(super) fn planes(&self) -> Planes {
-        let Self { shape, capacity, ref keys, ref values } = *self;
+        let Self { shape, capacity, ref keys, ref values, .. } = *self;
         let (CacheShape { heads, key_width, .. }, value_width) = (shape, shape.stored_value_width());
         Planes { keys: keys.into(), values: values.into(), heads, capacity, key_width, value_width }
     }
@@ -38,7 +38,7 @@ impl Cache {
 
 impl Cuda {
     pub fn new_entries(&self, cache: &Cache, position: usize, new: KeysAndValues<Rows>) -> Result<NewEntries> {
-        cache.require_room(position + new.keys.rows.tokens)?;
+        cache.claim(position..position + new.keys.rows.tokens)?;
         let fit = |x, width| self.by_heads(self.head_input(x)?, width);
         let keys = fit(new.keys, cache.shape.key_width)?;
         let values = new.values.map(|values| fit(values, cache.shape.value_width())).transpose()?;

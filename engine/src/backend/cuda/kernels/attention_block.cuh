@@ -68,19 +68,21 @@ __forceinline__ BlockWork find_share(const AttentionArgs& a) {
 }
 
 template <uint WIDTH>
-__forceinline__ const half* entry(const AttentionArgs& a, const BlockWork& share, const half* plane, uint position) {
-    return plane + (ulong(share.head) * a.cache.capacity + position) * WIDTH;
+__forceinline__ const half* entry(const AttentionArgs& a, const BlockWork& share, const half* plane, uint slot) {
+    return plane + (ulong(share.head) * a.cache.capacity + slot) * WIDTH;
 }
 
 // Copies a tile to shared memory, with eight threads for each row. Rows from `count` on become zeros, as does the
-// padding. The rows from `old` to `count` are left for `take_heads` to write.
+// padding. The rows from `old` to `count` are left for `take_heads` to write. `from` is the cache's `slot`, and
+// rows past its `capacity` come from its first slots.
 template <uint WIDTH, uint PITCH>
-__forceinline__ void copy_rows(half* to, const half* from, uint old, uint count) {
+__forceinline__ void copy_rows(half* to, const half* from, uint slot, uint capacity, uint old, uint count) {
     constexpr uint AT_ONCE = THREADS / 8, PADDED = PITCH - 8;
     constexpr uint PASSES = (TILE_POSITIONS + AT_ONCE - 1) / AT_ONCE, LINES = (PADDED + 63) / 64;
     uint own_row = threadIdx.x / 8, own_column = threadIdx.x % 8 * 8;
     to += own_row * PITCH + own_column;
     from += own_row * WIDTH + own_column;
+    const half* wrapped = from - ulong(capacity) * WIDTH;
     auto each_piece = [&](auto copy) {
         EACH(piece, PASSES * LINES) {
             uint down = piece / LINES * AT_ONCE, across = piece % LINES * 64;
@@ -88,7 +90,8 @@ __forceinline__ void copy_rows(half* to, const half* from, uint old, uint count)
             bool in_tile = (TILE_POSITIONS % AT_ONCE == 0 || row < TILE_POSITIONS) && column < PADDED;
             bool in_cache = row < count && column < WIDTH;
             bool wanted = in_tile && (!in_cache || row < old);
-            copy(piece, to + down * PITCH + across, from + down * WIDTH + across, wanted, in_cache);
+            const half* base = row < capacity - slot ? from : wrapped;
+            copy(piece, to + down * PITCH + across, base + down * WIDTH + across, wanted, in_cache);
         }
     };
 #if __CUDA_ARCH__ >= 800
@@ -119,10 +122,12 @@ __forceinline__ void fetch_tile(const AttentionArgs& a, const BlockWork& share, 
                                 half* stage) {
     if (position < share.last) {
         uint old = written - min(written, position), count = share.last - position;
-        copy_rows<KEY_WIDTH, KEY_PITCH>(stage, entry<KEY_WIDTH>(a, share, a.cache.keys, position), old, count);
+        uint capacity = a.cache.capacity, slot = position % capacity;
+        const half* keys = entry<KEY_WIDTH>(a, share, a.cache.keys, slot);
+        copy_rows<KEY_WIDTH, KEY_PITCH>(stage, keys, slot, capacity, old, count);
         if constexpr (OWN_VALUES) {
-            const half* values = entry<VALUE_WIDTH>(a, share, a.cache.values, position);
-            copy_rows<VALUE_WIDTH, VALUE_PITCH>(stage + TILE_POSITIONS * KEY_PITCH, values, old, count);
+            const half* values = entry<VALUE_WIDTH>(a, share, a.cache.values, slot);
+            copy_rows<VALUE_WIDTH, VALUE_PITCH>(stage + TILE_POSITIONS * KEY_PITCH, values, slot, capacity, old, count);
         }
     }
     commit_copies();
@@ -132,8 +137,9 @@ __forceinline__ void fetch_tile(const AttentionArgs& a, const BlockWork& share, 
 template <uint WIDTH>
 __forceinline__ void prefetch_ring(const AttentionArgs& a, const BlockWork& share, const half* plane) {
 #if __CUDA_ARCH__ >= 900
-    const half* start = entry<WIDTH>(a, share, plane, share.first);
-    uint count = min(share.last - share.first, STAGES * TILE_POSITIONS) * WIDTH;
+    uint slot = share.first % a.cache.capacity;
+    const half* start = entry<WIDTH>(a, share, plane, slot);
+    uint count = min(min(share.last - share.first, a.cache.capacity - slot), STAGES * TILE_POSITIONS) * WIDTH;
 #pragma unroll 1
     for (uint i = 64 * threadIdx.x; i < count; i += 64 * THREADS) {
         asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(start + i)));

@@ -108,6 +108,6 @@ __forceinline__ HeadTask entry_task(Planes cache, Operand keys, Operand values, 
 }
 
 __forceinline__ half* entry_place(Planes cache, bool is_value, uint head, uint position) {
-    ulong entry = ulong(head) * cache.capacity + position;
+    ulong entry = ulong(head) * cache.capacity + position % cache.capacity;
     return is_value ? cache.values + entry * cache.value_width : cache.keys + entry * cache.key_width;
 }

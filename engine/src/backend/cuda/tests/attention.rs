@@ -115,13 +115,15 @@ fn consecutive_tokens_become_a_graph() {
     let (layer, depth) = (layer(1, 4, 8, Values::Own(8), true), 700);
     fn decode<B: Backend>(backend: &B, layer: &Layer, depth: usize) -> Result<Vec<f32>> {
         let (mut caches, mut found) = (Vec::new(), Vec::new());
-        for _ in 0..3 {
-            let mut cache = backend.cache(layer.shape, 1024)?;
+        for span in [1024, 1024, depth] {
+            // The last is a ring, whose end the tokens pass.
+            let mut cache = backend.sliding_cache(layer.shape, 1024, span)?;
             layer.store(backend, &mut cache, &Step::at(0..depth))?;
             caches.push(cache);
         }
         for position in depth..depth + 8 {
             let step = Step { normed: true, rope: Some((Pairing::Adjacent, 4)), ..Step::at(position..position + 1) };
+            let step = Step { window: Some(depth), ..step };
             let through = |cache: &mut B::Cache| layer.attend(backend, cache, &step);
             for output in caches.iter_mut().map(through).collect::<Result<Vec<_>>>()? {
                 found.extend(backend.download(&output)?);
@@ -133,6 +135,22 @@ fn consecutive_tokens_become_a_graph() {
     require_close(&decode(&cuda, &layer, depth).unwrap(), &expected, TOLERANCE).unwrap();
     // The first token's queue also fills the caches, and the second's is new.
     assert_eq!(cuda.counts().graph_launches, 6);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
+fn ragged_steps_go_round_a_ring() {
+    let cuda = unchecked();
+    // The first has tiles of more positions than its ring has slots, and the second has no values of its own.
+    for (key_width, values, window) in [(16, Values::Own(16), 27), (136, Values::KeyPrefix(128), 150)] {
+        let (layer, mut end) = (layer(2, 2, key_width, values, true), 0);
+        let step = |(index, &tokens): (usize, &usize)| {
+            end += tokens;
+            Step { window: Some(window), parts: Some(1 + index % 3), normed: true, ..Step::at(end - tokens..end) }
+        };
+        let steps: Vec<Step> = [37, 25, 1, 3, 1, 37, 19, 7, 2].iter().cycle().take(30).enumerate().map(step).collect();
+        assert_eq!(attentions(&compare(&cuda, &layer, &steps)), 29);
+    }
 }
 
 const NARROW: CacheShape = CacheShape { heads: 1, key_width: 8, values: Values::Own(8) };

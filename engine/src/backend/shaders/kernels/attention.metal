@@ -1,7 +1,8 @@
-// A cache is two planes of f16, each `[head][position][dimension]`. If values are a prefix of keys, both are the same.
+// A cache is two planes of f16, each `[head][slot][dimension]`. If values are a prefix of keys, both are the same.
+// A sliding window's cache is a ring, in which a position takes the slot of the one that is `capacity` before it.
 
 inline ulong entry_start(constant CacheLayout& cache, uint head, uint position, uint width) {
-    return (ulong(head) * ulong(cache.capacity) + ulong(position)) * ulong(width);
+    return (ulong(head) * ulong(cache.capacity) + ulong(position % cache.capacity)) * ulong(width);
 }
 
 // Writes the KV cache. A thread takes one dimension of one head's key or value, and can first apply RoPE to the keys in
@@ -82,12 +83,14 @@ kernel void attend_part(constant Attention& a, constant CacheLayout& cache, IN(f
         weights[lane] = weight;
         share_writes();
 
-        IN(half) rows = values + entry_start(cache, cache_head, tile, cache.value_stride);
+        IN(half) rows = values + entry_start(cache, cache_head, 0u, cache.value_stride);
+        uint first_slot = tile % cache.capacity;
         uint count = min(LANES, end - tile);
         for (uint i = lane; i < a.value_width; i += LANES) {
             float sum = part[i] * kept;
             for (uint row = 0u; row < count; row++) {
-                sum += weights[row] * float(rows[row * cache.value_stride + i]);
+                uint slot = first_slot + row < cache.capacity ? first_slot + row : first_slot + row - cache.capacity;
+                sum += weights[row] * float(rows[ulong(slot) * ulong(cache.value_stride) + ulong(i)]);
             }
             part[i] = sum;
         }

@@ -6,6 +6,7 @@ mod cuda;
 mod cuda_replies;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
 mod metal;
+mod rings;
 mod sequences;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
 mod split;

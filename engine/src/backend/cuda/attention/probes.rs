@@ -149,7 +149,7 @@ impl Layer {
     /// ring that holds each. `split` is told each later step's number of parts.
     pub fn run<B: Backend>(&self, backend: &B, steps: &[Step], split: impl Fn(Option<usize>)) -> Result<Vec<f32>> {
         let length = steps.iter().map(|step| step.positions.end).max().unwrap_or(0);
-        let span = |step: &Step| step.window.map_or(length + 3, |window| window + step.positions.len());
+        let span = |step: &Step| step.window.map_or(length + 3, |window| window.saturating_add(step.positions.len()));
         let span = steps.iter().map(span).max().unwrap_or(0);
         let (mut cache, mut outputs) = (backend.sliding_cache(self.shape, length + 3, span)?, Vec::new());
         self.store(backend, &mut cache, &steps[0])?;

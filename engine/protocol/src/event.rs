@@ -265,6 +265,9 @@ pub struct Division {
     pub cpu_expert_layers: usize,
     /// Whether the CPU runs the output matrix.
     pub cpu_output: bool,
+    /// The part of the GPU's working memory through which the CPU's layers and experts are streamed for prompts. It is
+    /// zero if nothing is streamed.
+    pub slab_bytes: u64,
 }
 
 impl Division {

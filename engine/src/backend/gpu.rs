@@ -21,6 +21,10 @@ pub struct DeviceInfo {
 /// The part of a GPU's back end that does not depend on its types of rows and caches.
 pub trait GpuBackend {
     fn info(&self) -> &DeviceInfo;
+    /// Whether a split model may stream the host's weights through a slab on this GPU.
+    fn may_stream(&self) -> bool {
+        true
+    }
     /// Makes the weights readable on the device and runs the check at load. Until then, no optional kernel runs.
     /// Returns the kernels that will not be used. After an error, use another device.
     fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Fallback>>;

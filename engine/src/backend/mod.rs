@@ -52,7 +52,7 @@ pub use reference::Reference;
 pub use routing::{GroupFault, GroupScore, Routing, Scoring, plan_group_mask};
 use sampling::{SampleRequest, Sampled};
 pub use scores::exponentiate;
-pub use split::{Boundary, Split};
+pub use split::{Boundary, MIN_STREAMED_ROWS, Split};
 
 use crate::weights::{Linear, Matrix};
 

@@ -12,7 +12,7 @@ use std::cell::RefCell;
 
 pub use random::Random;
 pub use verified::{Allowed, Fallback, OptionalKernel, VerifiedKernels};
-pub use workload::{Heads, Workload};
+pub use workload::{Heads, StreamedLayer, Workload};
 
 use super::{Error, Result};
 

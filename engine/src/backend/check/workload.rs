@@ -13,11 +13,26 @@ pub struct Heads {
     pub soft_cap: bool,
 }
 
+/// The matrices of one layer that stay on the host, and are copied to the GPU's slab whenever the GPU uses them.
+#[derive(Clone)]
+pub struct StreamedLayer<'a> {
+    pub dense: Vec<&'a Linear>,
+    pub experts: &'a [Mlp],
+}
+
+impl<'a> StreamedLayer<'a> {
+    pub fn linears(&self) -> impl Iterator<Item = &'a Linear> {
+        self.dense.iter().copied().chain(self.experts.iter().flat_map(Mlp::linears))
+    }
+}
+
 /// The weights and shapes of the part of a model that a GPU runs.
 #[derive(Clone, Default)]
 pub struct Workload<'a> {
     /// Every linear layer, including those of MLPs and experts.
     pub linears: Vec<&'a Linear>,
+    /// Those of the linears that the device does not keep.
+    pub streamed: Vec<StreamedLayer<'a>>,
     /// The embedding tables that the device should hold, if it can look tokens up. The host reads any others.
     pub tables: Vec<&'a Matrix>,
     /// Each set of linears that the decoder projects in one call.

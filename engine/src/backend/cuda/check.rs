@@ -16,6 +16,8 @@ use crate::backend::{CacheShape, DeviceInfo, Error, GpuBackend, Result};
 const GRAPHS: &str = "graphs";
 /// The name of programmatic dependent launch, in diagnostics and in `SCONCE_CUDA_WITHOUT`.
 const DEPENDENT_LAUNCH: &str = "overlap";
+/// The name of the slab for streamed weights, in `SCONCE_CUDA_WITHOUT`.
+const SLAB: &str = "slab";
 
 pub type Checker<'a> = check::Checker<'a, Cuda>;
 
@@ -49,6 +51,10 @@ impl Checked for Cuda {
 impl GpuBackend for Cuda {
     fn info(&self) -> &DeviceInfo {
         self.portable.info()
+    }
+
+    fn may_stream(&self) -> bool {
+        !self.verified.borrow().is_disabled(SLAB)
     }
 
     fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Fallback>> {

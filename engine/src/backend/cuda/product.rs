@@ -140,6 +140,7 @@ impl Cuda {
     pub(super) fn experts_product(&self, x: &FusedInput, routed_by: FusedInput, experts: &Experts) -> Result<Product> {
         let router = self.linear_product(routed_by, &experts.router)?;
         let (slots, weights) = self.route(&self.route_logits(&router)?, experts)?;
+        self.portable.stage_chosen(&experts.mlps, &slots)?;
         self.gated_product(x, &experts.mlps, slots, Some(weights))
     }
 

@@ -24,6 +24,7 @@ impl<D: Driver> GpuBackend for Gpu<D> {
     }
 
     fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Fallback>> {
+        self.reserve_slab(workload)?;
         self.wrap(&workload.linears)?;
         self.check(workload, cancelled)
     }

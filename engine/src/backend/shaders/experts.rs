@@ -40,6 +40,7 @@ impl<D: Driver> Gpu<D> {
         let router = self.group([&experts.router].into_iter())?;
         let (slots, weights) =
             self.route(&self.multiply(routed_by, &router, &Slots::round_robin(x.tokens, 1))?, experts)?;
+        self.stage_chosen(&experts.mlps, &slots)?;
         let down = self.group(experts.mlps.iter().map(|mlp| &mlp.down))?;
         let outputs = self.multiply(&self.gated(x, &experts.mlps, &slots)?, &down, &slots)?;
         self.sum_experts(&outputs, &slots, &weights)

@@ -23,6 +23,8 @@ mod product;
 mod recurrent;
 mod ring;
 mod rows;
+mod runs;
+mod slab;
 mod source;
 #[cfg(all(test, any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64"))))]
 pub mod tests;
@@ -47,7 +49,10 @@ pub use probes::{Kind, describe, filled_cache, kind};
 pub use product::{MANY_SLOTS, Slots};
 use rows::Deferred;
 pub use rows::DeviceNorm;
+pub use runs::{RUN_ALIGNMENT, runs};
 use sconce_protocol::HintPhrase;
+use slab::Slab;
+pub use slab::slab_bytes;
 pub use source::{COMMON, Shader, WEIGHTS, first_error};
 use weights::Resident;
 pub use weights::{Group, Stack};
@@ -57,6 +62,7 @@ use super::{Error, GpuBackend, Result};
 
 pub struct Gpu<D: Driver> {
     resident: RefCell<Resident<D>>,
+    slab: RefCell<Slab<D>>,
     /// The caches that [`GpuBackend::reserve`] made, until a sequence asks for them.
     reserved: RefCell<Vec<Cache<D>>>,
     pool: RefCell<Vec<Pooled<D>>>,
@@ -82,6 +88,7 @@ impl<D: Driver> Gpu<D> {
             placeholder: Memory { buffer: Arc::new(driver.allocate(256)?), bytes: 0 },
             driver,
             resident: RefCell::default(),
+            slab: RefCell::default(),
             reserved: RefCell::default(),
             pool: RefCell::default(),
             verified: RefCell::default(),

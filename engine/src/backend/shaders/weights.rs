@@ -13,6 +13,7 @@ use super::dequantizers::{Dequantizer, codebook, layout};
 use super::driver::Driver;
 use super::launch::Binding;
 use super::memory::Memory;
+use super::slab::Piece;
 use crate::backend::{Error, Result};
 use crate::weights::{Bytes, Linear, Vector};
 
@@ -27,6 +28,8 @@ pub struct Group<D: Driver> {
     pub stacks: Vec<Stack<D>>,
     /// The biases of all the linears, one after another.
     pub added: Memory<D>,
+    /// The planes that are copied to the slab before each use of the group.
+    streamed: Vec<Piece>,
 }
 
 /// The matrices of a group that share a dequantizer and buffers, so that one launch can read them all.
@@ -111,7 +114,8 @@ impl<D: Driver> Gpu<D> {
     /// Lets kernels read these weights where they are mapped.
     pub(super) fn wrap(&self, linears: &[&Linear]) -> Result<()> {
         let mut files: HashMap<usize, (Bytes, Vec<Range<usize>>)> = HashMap::default();
-        for plane in linears.iter().flat_map(|linear| linear.matrix.planes()).filter(|plane| !plane.is_empty()) {
+        let planes = linears.iter().flat_map(|linear| linear.matrix.planes());
+        for plane in planes.filter(|plane| !plane.is_empty() && !self.is_streamed(plane)) {
             let (file, range) = plane.in_file();
             files.entry(file.as_ptr().addr()).or_insert((file, Vec::new())).1.push(range);
         }
@@ -149,6 +153,9 @@ impl<D: Driver> Gpu<D> {
         if plane.is_empty() {
             return Ok((self.placeholder.clone(), 0));
         }
+        if let Some(place) = self.slab.borrow().locate(plane) {
+            return Ok(place);
+        }
         let start = plane.as_ptr().addr();
         let earlier = ..=(start, usize::MAX);
         for (&(first, length), (_, memory, offset)) in self.resident.borrow().regions.range(earlier).rev() {
@@ -173,7 +180,15 @@ impl<D: Driver> Gpu<D> {
         Ok(memory)
     }
 
+    /// The group of these linears, ready for launches. If they are streamed, that lasts until a group of another layer
+    /// is asked for, and a layer's experts also need [`Self::stage_chosen`].
     pub fn group<'a>(&self, linears: impl ExactSizeIterator<Item = &'a Linear>) -> Result<Arc<Group<D>>> {
+        let group = self.cached_group(linears)?;
+        self.stage(&group.streamed)?;
+        Ok(group)
+    }
+
+    fn cached_group<'a>(&self, linears: impl ExactSizeIterator<Item = &'a Linear>) -> Result<Arc<Group<D>>> {
         let mut linears = linears.peekable();
         let count = linears.len();
         let first = *linears.peek().expect("a group has a matrix");
@@ -240,6 +255,7 @@ impl<D: Driver> Gpu<D> {
             first: linears[0].clone(),
             stacks: stacks.into_iter().map(with_table).collect::<Result<_>>()?,
             added: if added.is_empty() { self.placeholder.clone() } else { self.filled(&added)? },
+            streamed: self.slab.borrow().pieces_of_group(linears),
         })
     }
 

@@ -13,7 +13,7 @@ use sconce_protocol::{Code, Diagnostic, Division, HintPhrase, LoadOptions, LoadR
 
 use super::context::{Fit, with_room_to_spare};
 use super::memory::MemoryEstimate;
-use crate::backend::Error;
+use crate::backend::{Error, MIN_STREAMED_ROWS};
 use crate::checkpoint::Findings;
 use crate::model::device_errors::{self, kernel_fallback, name, take_less};
 use crate::model::state;
@@ -62,7 +62,7 @@ impl OpenGpu {
             };
         }
         let bytes = |placement: &Placement| placement.memory(&*self.backend, estimate, context).total_bytes();
-        let placements = Placement::all(estimate.weights);
+        let placements = Placement::all(&*self.backend, estimate.weights);
         let Some((index, placement)) = placements.iter().enumerate().find(|(_, it)| bytes(it) <= free) else {
             return if self.named { Fit::TooBig } else { estimate.fit(context, host_free).divided(placements.len()) };
         };
@@ -82,7 +82,7 @@ impl OpenGpu {
             return None;
         }
         let fits = |it: &Placement| it.memory(&*self.backend, estimate, context).total_bytes() <= self.working_set;
-        Placement::all(estimate.weights).into_iter().find(fits)
+        Placement::all(&*self.backend, estimate.weights).into_iter().find(fits)
     }
 
     /// The model's memory on a GPU with unified memory. The streamable bytes are kept: with too little free memory the
@@ -149,7 +149,7 @@ impl OpenGpu {
         host_free: Option<u64>,
         findings: &Findings,
     ) -> Option<GpuPlan> {
-        let (free, placements) = (self.working_set, Placement::all(estimate.weights));
+        let (free, placements) = (self.working_set, Placement::all(&*self.backend, estimate.weights));
         let on_gpu = |placement: &Placement, context| placement.memory(&*self.backend, estimate, context);
         let leanest_whole = placements.iter().rfind(|it| it.split(estimate.weights).is_none()).expect("there is one");
         let whole = on_gpu(leanest_whole, context);
@@ -166,7 +166,8 @@ impl OpenGpu {
         let experts_on_disk = host_shortage.is_some();
         let division = divide(placement, estimate.weights, on_gpu(&placement, context), host_share.at(context));
         if let Some(on_cpu) = division.on_cpu() {
-            let message = format!("{shortage} So the CPU runs {on_cpu}, and the GPU the rest.");
+            let prompts = self.how_prompts_are_read(placement, estimate.weights);
+            let message = format!("{shortage} So the CPU runs {on_cpu}, and the GPU the rest.{prompts}");
             let mut shorter = (SHORTEST_ADVISED.ilog2()..=context.ilog2()).rev().map(|power| 1 << power);
             let hint = match shorter.find(|&context| on_gpu(leanest_whole, context).total_bytes() <= free) {
                 Some(fits) => format!("All of it would fit with {}.", HintPhrase::ContextOf(fits)),
@@ -186,6 +187,27 @@ impl OpenGpu {
         memory.cache_bytes = memory.cache_bytes.saturating_add(gpu.cache_bytes);
         memory.working_bytes += gpu.working_bytes;
         Some(GpuPlan { gpu: self, placement, memory, division: Some(division), experts_on_disk })
+    }
+
+    /// A sentence on whether the host's layers and experts are streamed. It is empty if the host has none.
+    fn how_prompts_are_read(&self, placement: Placement, weights: &Weights) -> String {
+        let slab = match placement.slab_bytes(weights) {
+            0 => return String::new(),
+            bytes => format_bytes(bytes),
+        };
+        if placement.boundary.streams {
+            format!(
+                " A prompt of {MIN_STREAMED_ROWS} tokens or more is faster, because the CPU's layers and experts are \
+                 then streamed through a slab of {slab} on the GPU."
+            )
+        } else if self.backend.may_stream() {
+            format!(
+                " Prompts are read at the CPU's speed too, because the GPU has no room for a slab of {slab} to stream \
+                 the CPU's weights through."
+            )
+        } else {
+            " Prompts are read at the CPU's speed too, because the slab for streaming its weights is turned off.".into()
+        }
     }
 
     fn need(&self, memory: Memory, context: usize) -> String {
@@ -245,5 +267,6 @@ fn divide(placement: Placement, weights: &Weights, on_gpu: Memory, on_host: Memo
     let without_experts = &weights.layers[boundary.expert_layers..boundary.layers];
     division.cpu_expert_layers = without_experts.iter().filter(|layer| layer.experts.is_some()).count();
     (division.cpu_layers, division.cpu_output) = (weights.layers.len() - boundary.layers, !boundary.output);
+    division.slab_bytes = if boundary.streams { placement.slab_bytes(weights) } else { 0 };
     division
 }

@@ -36,6 +36,7 @@ impl Cuda {
     pub(super) fn note_launch(&self, program: &Program) -> bool {
         let mut watch = self.watch();
         watch.launched.push(program.kernel.name);
+        FAST_LAUNCHES.with_borrow_mut(|names| names.push(program.kernel.name));
         watch.idle.or(IDLE.get()) != Some(program.kernel.name)
     }
 
@@ -58,6 +59,8 @@ thread_local! {
     pub static LAST_WATCH: std::cell::RefCell<Watch> = Default::default();
     /// The launches that this thread has queued, on any back end.
     pub static LAUNCHES: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+    /// [`Watch::launched`] for a back end that a model owns.
+    pub static FAST_LAUNCHES: std::cell::RefCell<Vec<&'static str>> = Default::default();
     /// [`Watch::idle`] for a back end that the test does not open itself.
     pub static IDLE: std::cell::Cell<Option<&'static str>> = const { std::cell::Cell::new(None) };
 }

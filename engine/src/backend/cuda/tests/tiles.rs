@@ -150,7 +150,7 @@ fn ragged_and_unaligned_matrices_multiply() {
 fn norms_biases_and_residuals_are_applied_once_however_the_product_is_cut() {
     let mut cuda = unchecked();
     let random = &mut seeded(3);
-    cuda.tiles.slab_bytes = 1;
+    cuda.tiles.copy_bytes = 1;
     for (tokens, outputs, inputs) in [(10, 6, 4256), (40, 12, 1056), (LONG, 260, 64), (LONG, 131, 32)] {
         let (linear, x) = (linear(random, Q8, outputs, inputs), random.values(tokens * inputs));
         let norm = Norm { weights: random.vector(inputs).unwrap(), epsilon: 0.01, bias: None };
@@ -158,8 +158,8 @@ fn norms_biases_and_residuals_are_applied_once_however_the_product_is_cut() {
         Case { norm: Some(&norm), ..case }.check(&cuda, "normed");
         let launched = Case { residual: Some(&residual), ..case }.check(&cuda, "added");
         assert_eq!(launched.contains(&"sum_parts"), inputs > 1000);
-        let slabs = launched.iter().filter(|&&it| it == "cublas").count();
-        assert_eq!(slabs, if tokens == LONG && has_blas(&cuda) { outputs.div_ceil(128) } else { 0 });
+        let copies = launched.iter().filter(|&&it| it == "cublas").count();
+        assert_eq!(copies, if tokens == LONG && has_blas(&cuda) { outputs.div_ceil(128) } else { 0 });
     }
 }
 
@@ -214,8 +214,8 @@ fn a_scale_too_small_for_f16_keeps_its_digits() {
 fn heads_multiply_as_stored_and_transposed() {
     let mut cuda = unchecked();
     let random = &mut seeded(7);
-    // The slab holds two of the five transposed heads.
-    cuda.tiles.slab_bytes = 2 * 2 * 160 * 24;
+    // The copy holds two of the five transposed heads.
+    cuda.tiles.copy_bytes = 2 * 2 * 160 * 24;
     let wholes =
         [linear(random, Q8, 5 * 20, 64), transposed(random, Q8, 160, 5 * 19), transposed(random, F32, 21, 5 * 8)];
     for whole in wholes {

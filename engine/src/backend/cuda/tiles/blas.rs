@@ -107,18 +107,18 @@ impl Cuda {
         if is_bf16(group) {
             self.gemm(x, pointer(&stack.planes[0], stored.codes_low | stored.codes_high << 32), 0, outputs, to)?;
         } else {
-            // The slabs have about one size, so that the last is not too small to fill the GPU.
-            let most = (self.tiles.slab_bytes / (2 * x.stride) / TILE_ROWS).max(1) * TILE_ROWS;
+            // The copies have about one size, so that the last is not too small to fill the GPU.
+            let most = (self.tiles.copy_bytes / (2 * x.stride) / TILE_ROWS).max(1) * TILE_ROWS;
             let at_once = outputs.div_ceil(outputs.div_ceil(most)).next_multiple_of(TILE_ROWS).min(outputs);
-            let (slab, warps_per_row) =
+            let (copy, warps_per_row) =
                 (self.portable.scratch(2 * at_once * x.stride)?, x.stride.div_ceil(LANES * UNIT));
             for first_row in (0..outputs).step_by(at_once) {
                 let (w, rows) = (Matrices::new(group, stack), at_once.min(outputs - first_row));
-                let out = (&slab).into();
+                let out = (&copy).into();
                 let arguments = DequantizeArgs { w, stored, first_row, rows, warps_per_row, stride: x.stride, out };
                 let grid = Grid::wide([(rows * warps_per_row).div_ceil(WIDE / LANES), 1, 1]);
                 self.launch(Reader::of(group, stack).program(&DEQUANTIZE), grid, &arguments)?;
-                self.gemm(x, pointer(&slab, 0), first_row, rows, to)?;
+                self.gemm(x, pointer(&copy, 0), first_row, rows, to)?;
             }
         }
         if !stored.has_bias {

@@ -102,8 +102,8 @@ impl Cuda {
                 multiply(stack, 0..group.count, None)?;
                 continue;
             }
-            let at_once = (self.tiles.slab_bytes / (2 * outputs * x.stride)).clamp(1, group.count);
-            let slab = self.portable.scratch(at_once * 2 * outputs * x.stride)?;
+            let at_once = (self.tiles.copy_bytes / (2 * outputs * x.stride)).clamp(1, group.count);
+            let copy = self.portable.scratch(at_once * 2 * outputs * x.stride)?;
             for matrices in (0..group.count).step_by(at_once).map(|first| first..group.count.min(first + at_once)) {
                 let (inputs, units) = (group.first.inputs(), outputs.next_multiple_of(STEP) / UNIT);
                 let arguments = TransposeArgs {
@@ -114,11 +114,11 @@ impl Cuda {
                     inputs,
                     stride: x.stride,
                     units,
-                    out: (&slab).into(),
+                    out: (&copy).into(),
                 };
                 let grid = Grid::wide([(units * x.stride / 2).div_ceil(WIDE), matrices.len(), 1]);
                 self.launch(Reader::of(group, stack).program(&TRANSPOSE), grid, &arguments)?;
-                multiply(stack, matrices, Some(&slab))?;
+                multiply(stack, matrices, Some(&copy))?;
             }
         }
         partial.map_or(Ok(()), |partial| self.sum_parts(&partial, parts, None, to))

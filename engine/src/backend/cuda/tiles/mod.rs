@@ -24,7 +24,7 @@ pub const PROBED_TOKENS: &[usize] = &[11, 83, 84];
 /// Steps of fewer tokens come here only if `matvec` has declined them.
 const MANY_TOKENS: usize = 9;
 /// The most bytes that a 16-bit copy of weights takes, unless one transposed matrix is larger.
-const SLAB_BYTES: usize = 128 << 20;
+const MAX_COPY_BYTES: usize = 128 << 20;
 
 /// A product's inputs in 16 bits: a row for each token, or for each slot (one of a token's heads or experts).
 struct HalfInputs {
@@ -46,12 +46,12 @@ enum Path {
 pub struct Tiles {
     /// cuBLAS, which the check starts, or the reason why it cannot be used.
     pub(super) blas: OnceCell<std::result::Result<Blas, String>>,
-    pub(super) slab_bytes: usize,
+    pub(super) copy_bytes: usize,
 }
 
 impl Default for Tiles {
     fn default() -> Self {
-        Self { blas: OnceCell::new(), slab_bytes: SLAB_BYTES }
+        Self { blas: OnceCell::new(), copy_bytes: MAX_COPY_BYTES }
     }
 }
 

@@ -5,6 +5,7 @@
 mod candle_stand_in;
 #[cfg(not(target_os = "macos"))]
 mod emulator;
+mod slab;
 mod watched;
 
 use fastrand::Rng;

@@ -10,6 +10,12 @@ pub(super) fn open() -> Result<Box<dyn AnyGpu>> {
     Ok(Box::new(Cuda::open(Some(&kernel_cache()))?))
 }
 
+pub(super) fn open_without_slab() -> Result<Box<dyn AnyGpu>> {
+    let cuda = Cuda::open(Some(&kernel_cache()))?;
+    cuda.do_without("slab");
+    Ok(Box::new(cuda))
+}
+
 fn load(case: &str, gpu_free: u64) -> Loaded {
     load_within(case, &options(Device::Cuda), gpu_free, &open)
 }
@@ -166,7 +172,7 @@ fn tokens_sent_as_graphs_give_the_same_logits_to_the_bit() {
 #[test]
 #[ignore = "needs an NVIDIA GPU or the simulator"]
 fn a_token_takes_a_known_number_of_launches() {
-    // Each case with its launches when it runs whole, and when the CPU runs a part of it.
+    // Each case with its launches when it runs whole, and when the CPU runs the least part that it can.
     let expected = [
         ("llama", [15, 13]),
         ("gemma3_text", [36, 34]),
@@ -177,9 +183,9 @@ fn a_token_takes_a_known_number_of_launches() {
         ("deepseek_v32", [61, 58]),
     ];
     let found = expected.map(|(case, _)| {
-        let divided = need(&splits(case, &options(Device::Cuda), &open)[0]);
+        let divided = need(&splits(case, &options(Device::Cuda), &open_without_slab)[0]);
         let launches = [u64::MAX, divided].map(|free| {
-            let mut model = load(case, free).on(Device::Cuda);
+            let mut model = load_within(case, &options(Device::Cuda), free, &open_without_slab).on(Device::Cuda);
             model.feed(&[1, 2, 3], &|| false).unwrap();
             model.logits(0..1).unwrap();
             let before = LAUNCHES.get();

@@ -4,12 +4,16 @@
 mod cuda;
 #[cfg(feature = "cuda")]
 mod cuda_replies;
+#[cfg(feature = "cuda")]
+mod cuda_streaming;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
 mod metal;
 mod rings;
 mod sequences;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
 mod split;
+#[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
+mod streaming;
 mod towers;
 
 use std::fs;
@@ -151,6 +155,11 @@ fn splits(case: &str, options: &LoadOptions, open: Opener) -> Vec<LoadReport> {
     splits.retain(|report| division(report).on_cpu().is_some());
     assert!(!splits.is_empty(), "{case}");
     splits
+}
+
+/// The report of the placement that streams the most weights through a slab.
+fn most_streamed(case: &str, open: Opener) -> LoadReport {
+    splits(case, &options(Device::Cuda), open).into_iter().rfind(|it| division(it).slab_bytes > 0).expect(case)
 }
 
 /// Takes snapshots, undoes drafts, restores saved caches and goes back, and holds each result to a cold run on the CPU.

@@ -81,17 +81,18 @@ fn quantized_cases_hold_at_every_split() {
 
 #[test]
 #[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
-fn the_chunk_goes_first_then_the_table_then_experts_then_layers() {
+fn the_chunk_goes_first_then_the_table_then_experts_then_layers_then_the_slab() {
     let mut options = options(Device::Cuda);
     options.context = Some(8192);
     let reports = placements("qwen3_moe", &options, &open);
     let on_cpu: Vec<_> = reports.iter().filter_map(|report| division(report).on_cpu()).collect();
+    // The slab is as large as one layer's experts, so at least two layers give theirs up. The last has no slab.
     let expected = [
-        "the experts of 1 layer",
         "the experts of 2 layers",
         "the experts of 3 layers",
         "the experts of 3 layers and the output matrix",
         "the experts of 2 layers, the last layer and the output matrix",
+        "the experts of 1 layer, the last 2 layers and the output matrix",
         "the experts of 1 layer, the last 2 layers and the output matrix",
     ];
     assert_eq!(on_cpu, expected);
@@ -108,10 +109,11 @@ fn the_chunk_goes_first_then_the_table_then_experts_then_layers() {
 
 #[test]
 #[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
-fn the_gpu_gets_no_weights_of_the_cpus() {
+fn the_gpu_gets_no_weights_of_the_cpus_in_decode() {
     let options = options(Device::Cuda);
     let splits = splits("qwen3_moe", &options, &open);
-    let one_layers_experts = division(&splits[0]).host_memory.weights_bytes;
+    let first = division(&splits[0]);
+    let one_layers_experts = first.host_memory.weights_bytes / first.cpu_expert_layers as u64;
     for planned in splits {
         let watch = Watch::default();
         let mut model = load_watched("qwen3_moe", &options, need(&planned), &watch).on(Device::Cuda);

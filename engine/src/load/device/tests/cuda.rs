@@ -22,7 +22,7 @@ fn load(case: &str, gpu_free: u64) -> Loaded {
 
 /// A kernel may decline a tiny model's shapes, but none may fail, or be wanted without having been checked.
 #[track_caller]
-fn assert_holds(case: &str, mut loaded: Loaded, expected: &[Code], bound: f64) {
+pub(super) fn assert_holds(case: &str, mut loaded: Loaded, expected: &[Code], bound: f64) {
     loaded.diagnostics.retain(|it| it.code != Code::KernelFallback || !it.message.contains("does not take"));
     assert_eq!(loaded.codes(), expected, "{case}: {:?}", loaded.diagnostics);
     let mut model = loaded.on(Device::Cuda);

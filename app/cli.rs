@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueHint};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, ValueHint};
 use clap_complete::Shell;
 use sconce_engine::quantize::Mix;
 use sconce_protocol::Kernels;
@@ -121,6 +121,9 @@ pub enum Command {
     /// Measure prompt and generation speed
     #[command(after_help = "Example:\n  sconce bench ./model.gguf -p 0 -n 64 -d 4096 --threads 4")]
     Bench(Bench),
+    /// Download NVIDIA's compiler, which a GPU needs besides its driver
+    #[command(after_help = "Example:\n  sconce setup cuda")]
+    Setup(Setup),
     /// Download a model into the Hugging Face cache, or bring it up to date
     #[command(after_help = "Example:\n  sconce pull Qwen/Qwen3-4B-GGUF:Q4_K_M")]
     Pull(Pull),
@@ -278,6 +281,22 @@ pub struct Pull {
     /// Also download the mmproj file with which a GGUF sees pictures
     #[arg(long)]
     pub projector: bool,
+}
+
+#[derive(Args)]
+pub struct Setup {
+    /// The back end to set up
+    pub target: SetupTarget,
+    /// Agree to the download and its licence without being asked
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SetupTarget {
+    Cuda,
 }
 
 #[derive(Args)]

@@ -2,6 +2,8 @@
 
 use sconce_protocol::{Code, Diagnostic, Event, HintPhrase};
 
+use crate::nvrtc::Package;
+
 /// Returns `event` with the program's words in its diagnostic, if it has one.
 pub fn reword_event(event: Event) -> Event {
     if let Event::Diagnostic(diagnostic) = event { Event::Diagnostic(reword(diagnostic)) } else { event }
@@ -14,6 +16,11 @@ pub fn reword(mut diagnostic: Diagnostic) -> Diagnostic {
         diagnostic.message = HintPhrase::reword(&diagnostic.message, words);
     }
     diagnostic
+}
+
+/// Whether a reworded diagnostic says that the GPU lacks only NVRTC.
+pub fn asks_for_compiler(diagnostic: &Diagnostic) -> bool {
+    diagnostic.hint.starts_with(&words(HintPhrase::GetCompiler))
 }
 
 fn words(phrase: HintPhrase) -> String {
@@ -38,6 +45,8 @@ fn words(phrase: HintPhrase) -> String {
         HintPhrase::AsAdapter => "with --lora (in the chat, /set lora PATH)",
         HintPhrase::AskForReply => "Use `sconce ask` or the chat, which shows",
         HintPhrase::Quantize => "quantize it with `sconce quantize MODEL --to q4_k_m`, or in the picker",
+        HintPhrase::GetCompiler if Package::exists_for_this_machine() => "Run `sconce setup cuda` to download NVRTC",
+        HintPhrase::GetCompiler => return phrase.to_string(),
     };
     words.to_owned()
 }

@@ -22,6 +22,7 @@ mod manual;
 mod memory;
 mod models;
 mod net;
+mod nvrtc;
 mod openai;
 mod paths;
 mod personas;

@@ -18,5 +18,6 @@ pub fn load_options(settings: &Settings, kernels: Kernels) -> LoadOptions {
     options.skip_own_head = settings.speculate == Some(false) || settings.draft.as_deref() == Some(NO_DRAFT);
     options.memory_free = memory::free();
     options.kernel_cache = Some(paths::kernels_dir());
+    options.nvrtc_downloads = Some(paths::nvrtc_dir());
     options
 }

@@ -9,10 +9,11 @@ use clap_mangen::roff::{Roff, bold, roman};
 
 use crate::cli::Cli;
 
-const ENVIRONMENT: [(&str, &str); 9] = [
+const ENVIRONMENT: [(&str, &str); 10] = [
     ("SCONCE_HOME", "One folder for all the files below."),
     ("SCONCE_NO_GPU", "If not empty, the device auto is the CPU."),
     ("SCONCE_KERNEL_CACHE", "Another folder for compiled CUDA kernels."),
+    ("SCONCE_NVRTC_SOURCE", "A mirror, a folder or a file from which sconce setup cuda takes NVRTC."),
     ("HF_HUB_CACHE, HF_HOME", "Where models are downloaded to; by default ~/.cache/huggingface/hub."),
     ("HF_ENDPOINT, HF_TOKEN", "A mirror of the Hub; the token for gated and private models."),
     ("HF_HUB_OFFLINE", "If 1, no request is made of the Hub."),

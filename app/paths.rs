@@ -33,6 +33,12 @@ pub fn quantized_dir() -> PathBuf {
     own(ProjectDirs::data_local_dir).join("quantized")
 }
 
+/// The folder of the downloaded copies of NVRTC. The engine loads no library by a relative path.
+pub fn nvrtc_dir() -> PathBuf {
+    let folder = own(ProjectDirs::data_local_dir).join("nvrtc");
+    std::path::absolute(&folder).unwrap_or(folder)
+}
+
 pub fn caches_dir() -> PathBuf {
     own(ProjectDirs::cache_dir).join("kv")
 }

@@ -32,6 +32,7 @@ impl EventLoop {
             }
             Effect::Quantize { name, format, settings } => self.work.quantize(&name, &format, settings),
             Effect::FetchProjector { name, settings, download } => self.work.fetch_projector(name, settings, download),
+            Effect::FetchCompiler { name, settings } => self.work.fetch_compiler(name, settings),
             Effect::FindSeeingModel => self.work.find_seeing_model(),
             Effect::MeasurePicture(picture, detail) => self.work.measure(picture, detail),
             Effect::Request(request) => self.work.request(request),

@@ -8,6 +8,7 @@ mod measure;
 mod quantize;
 mod runner;
 mod serve;
+mod setup;
 
 use std::process::ExitCode;
 
@@ -64,6 +65,7 @@ pub fn run(command: Command) -> ExitCode {
     let mut console = Console::new(match &command {
         Command::Ask(ask) => ask.format.json,
         Command::Serve(_) => false,
+        Command::Setup(setup) => setup.format.json,
         Command::History(history) => history.json,
         Command::List(list) => list.format.json,
         Command::Inspect(Inspect { target, .. })
@@ -93,6 +95,7 @@ async fn dispatch(command: Command, console: &mut Console) -> Result<(), Command
         Command::Inspect(arguments) => measure::inspect(runner, &arguments).await,
         Command::Score(arguments) => measure::score(runner, arguments).await,
         Command::Bench(arguments) => measure::bench(runner, &arguments).await,
+        Command::Setup(arguments) => setup::run(runner, &arguments).await,
         Command::Pull(arguments) => manage::pull(runner, &arguments).await,
         Command::Quantize(arguments) => quantize::run(runner, &arguments).await,
         Command::List(arguments) => manage::list(runner, arguments.all),

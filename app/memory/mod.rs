@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use sconce_protocol::{Device, Event, Outcome, Progress, Stage};
 use sysinfo::System;
 
-/// The loaded model's bytes, if it runs on Metal. That wires them, and macOS then does not count them as available.
+/// The loaded model's bytes, if it runs on a GPU that shares the host's memory. The driver wires them, and the system
+/// then does not count them as available.
 static WIRED: AtomicU64 = AtomicU64::new(0);
 
 /// Keeps [`WIRED`] up to date. It must be given each event of a load.
@@ -25,7 +26,9 @@ pub fn note_release() {
 /// The wired bytes after `event`. Returns `None` if the event changes nothing, as when a model is refused.
 fn wired_after(event: &Event) -> Option<u64> {
     match event {
-        Event::Finished(Outcome::Loaded(report)) if report.device == Device::Metal => Some(report.memory.total_bytes()),
+        Event::Finished(Outcome::Loaded(report)) if report.device != Device::Cpu && report.division.is_none() => {
+            Some(report.memory.total_bytes())
+        }
         Event::Finished(Outcome::Loaded(_)) | Event::Progress(Progress { stage: Stage::Loading, .. }) => Some(0),
         _ => None,
     }
@@ -94,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_model_on_metal_counts_as_free_until_it_is_released() {
+    fn a_model_in_unified_memory_counts_as_free_until_it_is_released() {
         let loaded = |device| {
             let mut report = LoadReport::default();
             (report.device, report.memory.weights_bytes, report.memory.cache_bytes) = (device, 700, 50);
@@ -103,5 +106,11 @@ mod tests {
         let released = Event::Progress(Progress { stage: Stage::Loading, done: 0, total: 2 });
         let events = [loaded(Device::Metal), Event::Finished(Outcome::Failed), released, loaded(Device::Cpu)];
         assert_eq!(events.each_ref().map(wired_after), [Some(750), None, Some(0), Some(0)]);
+
+        let mut on_a_card = LoadReport::default();
+        (on_a_card.device, on_a_card.division) = (Device::Cuda, Some(Default::default()));
+        on_a_card.memory.weights_bytes = 700;
+        let events = [loaded(Device::Cuda), Event::Finished(Outcome::Loaded(Box::new(on_a_card)))];
+        assert_eq!(events.each_ref().map(wired_after), [Some(750), Some(0)]);
     }
 }

@@ -24,6 +24,7 @@ pub use adapter::adapter_for;
 pub use catalogue::{Catalogue, save_settings};
 pub use draft::unused_on_server;
 pub use fit::{MemoryBudget, examine};
+pub use lock::while_locked;
 pub use recorder::Recorder;
 use seeing::Projector;
 pub use seeing::report_of;

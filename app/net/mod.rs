@@ -1,5 +1,6 @@
 //! HTTP that can be cancelled at any moment, even while a server says nothing.
 
+mod address;
 mod proxy;
 mod retry;
 
@@ -14,6 +15,9 @@ use ureq::http::{HeaderMap, Request, StatusCode, Uri, request};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, AsSendBody};
 
+pub use self::address::{origin, redirected};
+
+pub const MAX_REDIRECTS: usize = 8;
 /// How often a wait looks for a cancellation.
 pub const POLL: Duration = Duration::from_millis(25);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);

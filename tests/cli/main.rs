@@ -8,6 +8,7 @@ mod cache;
 mod catalogue;
 mod confinement;
 mod contract;
+mod cuda_setup;
 mod defaults;
 mod documents;
 mod download;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use sconce_protocol::{Diagnostic, Event, Picture, PictureDetail, PictureSize, Request, Tool, ToolCall, UnsentMessage};
 use sconce_session::{
-    Attachment, CallPreview, CallResult, Digest, Export, Gathered, Header, HistoryEvent, Id, ModelEntry, ModelInfo,
-    Persona, SavedConversation, Schema, Settings, ToolServer, Turn,
+    Attachment, CallPreview, CallResult, CompilerOffer, Digest, Export, Gathered, Header, HistoryEvent, Id, ModelEntry,
+    ModelInfo, Persona, SavedConversation, Schema, Settings, ToolServer, Turn,
 };
 
 use crate::{ColorDepth, HighlightResult, Keymap, Themes};
@@ -85,6 +85,8 @@ pub enum Input {
     },
     /// The end of a `Load` that would have to download this model.
     Offer(Box<ModelEntry>),
+    /// The running `Load` lacks only this download to use the GPU.
+    CompilerOffer(CompilerOffer),
     /// How often the reply that is ending had to wait for the disk.
     PageFaults(u64),
     Models {
@@ -196,6 +198,11 @@ pub enum Effect {
         name: String,
         settings: Settings,
         download: bool,
+    },
+    /// Downloads what `CompilerOffer` has offered, and goes on as a `Load` of this model.
+    FetchCompiler {
+        name: String,
+        settings: Settings,
     },
     /// Finds a model that can see pictures.
     FindSeeingModel,

@@ -13,6 +13,7 @@ use crate::abort::Abort;
 use crate::load_options::load_options;
 use crate::models::hub::{self, HubId};
 use crate::models::{self, MemoryBudget, Model, Source, Speeds};
+use crate::nvrtc::{self, Download};
 
 impl Work {
     /// `if_same` has the settings to use instead if `name` resolves to the model that it names.
@@ -59,7 +60,7 @@ impl Work {
             let plan = hub::plan_projector(&model?.path().unwrap_or_default(), control, &emit)?;
             if download {
                 plan.download(control, &emit)?;
-                return Ok(TaskResult::ProjectorDownloaded(name, Box::new(settings)));
+                return Ok(TaskResult::LoadAgain(name, Box::new(settings)));
             }
             let (format, bytes) = (plan.format(), Some(plan.missing_bytes()));
             let offer = ModelEntry { name: plan.id().to_string(), format, bytes, ..ModelEntry::default() };
@@ -67,7 +68,28 @@ impl Work {
         });
     }
 
-    /// Runs a task that asks the Hub about `subject`, under the present control.
+    /// Tells the chat what a download of NVRTC would be. It hears of this before the running load ends.
+    pub(super) fn offer_compiler(&self) {
+        if let Ok(download) = nvrtc::setup().and_then(|setup| Download::for_this_machine(&setup)) {
+            ResultSender(self.sender.clone()).input(Input::CompilerOffer(download.offer()));
+        }
+    }
+
+    /// Downloads NVRTC, and loads the model `name` again.
+    pub fn fetch_compiler(&mut self, name: String, settings: Settings) {
+        self.control = Control::default();
+        self.download("NVRTC".to_owned(), move |control, results| {
+            let setup = nvrtc::setup()?;
+            // `sconce setup cuda` may have run while the question was open.
+            if setup.nvrtc.is_err() {
+                Download::for_this_machine(&setup)?.run(control, &|event| results.input(Input::Work(event)))?;
+                nvrtc::require_usable()?;
+            }
+            Ok(TaskResult::LoadAgain(name, Box::new(settings)))
+        });
+    }
+
+    /// Runs a task that asks a server about `subject`, under the present control.
     fn download(
         &self,
         subject: String,

@@ -21,7 +21,7 @@ use self::results::{ResultSender, TaskResult};
 use crate::models::{self, Catalogue, Model, Recorder};
 use crate::serve::Server;
 use crate::worker::{Events, RequestHandle, RequestId, Worker};
-use crate::{history, memory};
+use crate::{hints, history, memory};
 
 /// How long leaving waits for a cancelled task, which may be stuck on a slow disk.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -136,7 +136,7 @@ impl Work {
             // Esc may have come just as a step was done.
             TaskResult::Input(Input::Offer(_))
             | TaskResult::Downloaded(..)
-            | TaskResult::ProjectorDownloaded(..)
+            | TaskResult::LoadAgain(..)
             | TaskResult::Quantized(..)
                 if self.control.is_cancelled() =>
             {
@@ -149,7 +149,7 @@ impl Work {
                 self.start_load(*model, options);
                 None
             }
-            TaskResult::ProjectorDownloaded(name, settings) => {
+            TaskResult::LoadAgain(name, settings) => {
                 self.load(&name, &settings, None, false);
                 None
             }
@@ -219,7 +219,12 @@ impl Work {
                 self.held = Some(event);
                 Some(Input::PageFaults(after.saturating_sub(before)))
             }
-            (false, event) => Some(Input::Work(event)),
+            (false, event) => {
+                if matches!(&event, Event::Diagnostic(diagnostic) if hints::asks_for_compiler(diagnostic)) {
+                    self.offer_compiler();
+                }
+                Some(Input::Work(event))
+            }
         }
     }
 

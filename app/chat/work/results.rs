@@ -13,8 +13,8 @@ use crate::models::Model;
 pub enum TaskResult {
     Input(Input),
     Downloaded(Box<Model>, LoadOptions),
-    /// The model of this name has its `mmproj` file now, and is to be loaded again with these settings.
-    ProjectorDownloaded(String, Box<Settings>),
+    /// The model of this name has its `mmproj` file or NVRTC now, and is to be loaded again with these settings.
+    LoadAgain(String, Box<Settings>),
     /// A quantized copy has been written to this path, and is to be loaded with these settings.
     Quantized(PathBuf, Box<Settings>),
 }

@@ -10,15 +10,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use ureq::http::{Method, Request, StatusCode};
 
-use super::address::{origin, redirected};
 use super::id::is_name;
 use super::token::Token;
 use super::{HubId, cache};
 use crate::abort::Abort;
 use crate::files;
-use crate::net::{self, Response};
+use crate::net::{self, MAX_REDIRECTS, Response, origin, redirected};
 
-const MAX_REDIRECTS: usize = 8;
 /// How often one request waits for a busy Hub.
 const MAX_WAITS: usize = 5;
 /// The longest wait for a busy Hub: twice the five minutes over which it counts requests.

@@ -1,6 +1,5 @@
 //! The Hugging Face Hub, and the cache that sconce shares with its other clients.
 
-mod address;
 mod api;
 pub mod cache;
 mod checksum;
@@ -19,10 +18,10 @@ mod token;
 use sconce_engine::Control;
 use sconce_session::{ModelEntry, Place};
 
-pub use api::is_offline;
-pub use checksum::hex;
+pub use api::{RemoteFile, is_offline};
+pub use checksum::{Checksum, hex};
 pub use id::HubId;
-pub use plan::{DownloadPlan, plan, plan_projector};
+pub use plan::{DownloadPlan, ProgressMeter, plan, plan_projector};
 pub use remove::remove;
 
 use crate::abort::Abort;

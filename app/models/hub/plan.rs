@@ -200,7 +200,7 @@ impl DownloadPlan {
 }
 
 /// Reports the progress through a series of files, no more often than a screen can show it.
-pub(super) struct ProgressMeter<'a> {
+pub struct ProgressMeter<'a> {
     /// The progress so far, in which `done` counts only the finished files.
     progress: Progress,
     next_report: Instant,

@@ -29,7 +29,7 @@ pub use attachment::{Attachment, Gathered, LeftOut, MESSAGE_LIMIT, Range, contex
 pub use compaction::Compaction;
 pub use conversation::Conversation;
 pub use history::{Export, HistoryEvent, Summary};
-pub use models::{ModelEntry, ModelInfo, Place, Speed, SpeedBasis, Verdict};
+pub use models::{CompilerOffer, ModelEntry, ModelInfo, Place, Speed, SpeedBasis, Verdict};
 pub use picture::{AttachedPicture, Digest, NamedPicture, PICTURES_PER_MESSAGE, TOKENS_PER_PICTURE};
 pub use request::{ReplyRequest, first_turn_seen, message_bytes, tool_bytes};
 pub use rounds::{CallResult, CallStatus, Round};

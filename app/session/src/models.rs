@@ -22,6 +22,17 @@ pub struct ModelInfo {
     pub lora: Option<String>,
 }
 
+/// What the user is told before NVIDIA's compiler is downloaded.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CompilerOffer {
+    pub name: String,
+    pub bytes: u64,
+    /// The server or the file that it comes from.
+    pub source: String,
+    /// The address of its licence.
+    pub licence: String,
+}
+
 /// One row in a list of models.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelEntry {

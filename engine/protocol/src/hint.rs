@@ -31,13 +31,15 @@ pub enum HintPhrase {
     /// The end of a sentence that says how to give an adapter.
     AsAdapter,
     Quantize,
+    /// A sentence, without its full stop, that says how to get NVRTC.
+    GetCompiler,
 }
 
 const CONTEXT_OF: &str = "a context limit of ";
 
 impl HintPhrase {
     /// Every phrase that holds no number.
-    const FIXED: [Self; 19] = [
+    const FIXED: [Self; 20] = [
         Self::CpuDevice,
         Self::CpuOrAutoDevice,
         Self::FastKernels,
@@ -57,6 +59,7 @@ impl HintPhrase {
         Self::AskForReply,
         Self::AsAdapter,
         Self::Quantize,
+        Self::GetCompiler,
     ];
 
     /// Returns `hint` with each phrase in it replaced by the caller's `words` for that phrase.
@@ -92,6 +95,7 @@ impl fmt::Display for HintPhrase {
             Self::AsAdapter => "as the adapter of the load",
             Self::AskForReply => "Ask for replies instead: the engine reports",
             Self::Quantize => "quantize it to a GGUF",
+            Self::GetCompiler => "Install NVRTC, which is part of the CUDA toolkit",
         })
     }
 }

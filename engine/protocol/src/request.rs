@@ -106,6 +106,8 @@ pub struct LoadOptions {
     pub memory_free: Option<u64>,
     /// A folder in which compiled GPU kernels are kept. If unset, each load compiles them again.
     pub kernel_cache: Option<PathBuf>,
+    /// An absolute path whose folders may each hold a copy of NVRTC. They are searched after the system's library path.
+    pub nvrtc_downloads: Option<PathBuf>,
     /// The folder or GGUF file that drafts tokens for speculative decoding: a smaller model with the same vocabulary,
     /// Gemma 4's assistant, or an MTP head in a file of its own.
     pub draft: Option<PathBuf>,

@@ -13,6 +13,9 @@ pub enum Error {
     Cancelled,
     /// The host refused a read, a write, a mapping or a thread.
     Io(String),
+    /// A kernel must be compiled, and there is no NVRTC that fits the GPU.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    NoCompiler(String),
     /// The device is missing or has failed, or a kernel gave wrong results or cannot take its inputs.
     Failed(String),
 }
@@ -26,12 +29,18 @@ impl Error {
         matches!(self, Self::OutOfMemory(_))
     }
 
+    pub fn lacks_compiler(&self) -> bool {
+        matches!(self, Self::NoCompiler(_))
+    }
+
     /// Adds context to the message, and keeps the kind of error.
     pub fn map_message(self, change: impl FnOnce(&str) -> String) -> Self {
         match self {
             Self::OutOfMemory(message) => Self::OutOfMemory(change(&message)),
             Self::Cancelled => Self::Cancelled,
             Self::Io(message) => Self::Io(change(&message)),
+            // It does not matter which work first wanted the compiler.
+            Self::NoCompiler(message) => Self::NoCompiler(message),
             Self::Failed(message) => Self::Failed(change(&message)),
         }
     }
@@ -40,7 +49,9 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::OutOfMemory(message) | Self::Io(message) | Self::Failed(message) => f.write_str(message),
+            Self::OutOfMemory(message) | Self::Io(message) | Self::NoCompiler(message) | Self::Failed(message) => {
+                f.write_str(message)
+            }
             Self::Cancelled => f.write_str("the load was cancelled"),
         }
     }

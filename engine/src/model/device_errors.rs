@@ -22,6 +22,11 @@ pub fn take_less(device: Device) -> String {
     }
 }
 
+/// The hint for a GPU that lacks only NVRTC.
+pub fn get_compiler() -> String {
+    format!("{}. If you have it already, add its folder to LD_LIBRARY_PATH (PATH on Windows).", HintPhrase::GetCompiler)
+}
+
 /// The info that a bug report needs: the GPU's name and sconce's version.
 pub fn machine(gpu: &str) -> String {
     format!("{gpu}, sconce {}", env!("CARGO_PKG_VERSION"))
@@ -54,6 +59,10 @@ pub fn failure(device: Device, error: &Error) -> Diagnostic {
     if error.is_out_of_memory() {
         let hint = format!("{} Then load the model again, so that it is fitted to what is free.", take_less(device));
         return Diagnostic::new(Code::MemoryShort, subject, format!("The GPU ran out of memory: {text}."), hint);
+    }
+    if error.lacks_compiler() {
+        let hint = format!("{} Then {}.", get_compiler(), HintPhrase::Reload);
+        return Diagnostic::new(Code::DeviceFailed, subject, format!("CUDA cannot go on: {text}."), hint);
     }
     let hint = format!("If loading the model again does not help, start sconce again. {REPORT_IT}");
     Diagnostic::new(Code::DeviceFailed, subject, format!("{} failed: {text}.", name(device)), hint)

@@ -23,9 +23,9 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let shared_kib = match capability {
         75 => 64,
         80 => 164,
-        86 | 89 | 120 => 100,
+        86 | 89 | 120 | 121 => 100,
         90 => 228,
-        _ => refuse("SCONCE_SIMULATE must be 75, 80, 86, 89, 90, 120 or none"),
+        _ => refuse("SCONCE_SIMULATE must be 75, 80, 86, 89, 90, 120, 121 or none"),
     };
     Settings {
         capability,
@@ -40,6 +40,11 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
 });
 
 impl Settings {
+    /// The GB10 has no memory of its own.
+    pub fn is_integrated(&self) -> bool {
+        self.capability == 121
+    }
+
     /// Since Ampere the driver keeps a kibibyte of each block's shared memory.
     pub fn reserved_shared(&self) -> u32 {
         if self.capability >= 80 { 1024 } else { 0 }

@@ -257,6 +257,7 @@ impl Chat {
             Question::Download(entry, load) if load.for_projector => {
                 format!("To see pictures, {} needs its mmproj file. Download it from {}?", load.info.label, entry.name)
             }
+            Question::Compiler(question) => question.text(),
             Question::Switch { problem, name } => format!("{problem} Switch to {name}, which can?"),
             Question::Download(entry, _) => format!("Download {}?", entry.name),
             Question::Overwrite(path) | Question::OverwriteCode(crate::CodeFile { path, .. }) => {
@@ -266,6 +267,9 @@ impl Chat {
             Question::Attach(typed) => format!("{} is a file. Attach it?", typed.trim()),
         };
         sheet.text(Span::new("? ", theme.style(ColorRole::Accent).bold()), &text, Style::new().bold());
+        if let Question::Compiler(question) = question {
+            question.draw(sheet, theme);
+        }
         if let Question::Download(entry, _) = question {
             let facts = dotted([entry.bytes.map(bytes).unwrap_or_default(), entry.format.clone(), entry.about.clone()]);
             let facts = [Span::new(facts, Style::new()), verdict_span(theme, entry.verdict)];
@@ -294,6 +298,7 @@ impl Chat {
             }
             Focus::Ask(Question::Download(..)) => "Enter download · Esc cancel",
             Focus::Ask(Question::Overwrite(_) | Question::OverwriteCode(_)) => "Enter overwrite · Esc cancel",
+            Focus::Ask(Question::Compiler(_)) => "↑↓ choose · Enter confirm · Esc not now",
             Focus::Ask(Question::Delete(_)) => "Enter delete · Esc cancel",
             Focus::Ask(Question::Attach(_)) => "Enter attach · Esc keep as text",
             Focus::Ask(Question::Switch { .. }) => "Enter switch and send · Esc keep the message",

@@ -5,6 +5,7 @@ use sconce_session::ModelEntry;
 
 use super::Chat;
 use super::commands::MUST_WAIT;
+use super::compiler::CompilerQuestion;
 use super::deleting::Deletion;
 use super::keys::chord;
 use super::loading::Load;
@@ -45,6 +46,7 @@ pub(super) enum Focus {
 
 pub(super) enum Question {
     Download(Box<ModelEntry>, Box<Load>),
+    Compiler(Box<CompilerQuestion>),
     Overwrite(String),
     OverwriteCode(CodeFile),
     Delete(Deletion),
@@ -89,6 +91,7 @@ impl Chat {
     /// it.
     pub(super) fn focus_key(&mut self, key: KeyEvent) {
         match (std::mem::take(&mut self.focus), key.code) {
+            (Focus::Ask(Question::Compiler(question)), _) => self.compiler_key(question, key),
             (Focus::Ask(question), _) => self.question_key(question, key),
             (Focus::Picker(picker), _) => self.picker_key(picker, key),
             (Focus::Code(list), _) => self.code_key(list, key),
@@ -171,6 +174,7 @@ impl Chat {
         };
         match question {
             Question::Download(_, load) => self.answer_offer(*load, yes),
+            Question::Compiler(_) => unreachable!("it has keys of its own"),
             Question::Overwrite(path) if yes => self.export(path, true),
             Question::OverwriteCode(file) if yes => {
                 self.effects.push(Effect::SaveCode(CodeFile { overwrite: true, ..file }))

@@ -2,8 +2,9 @@
 
 use sconce_protocol::{Code, Diagnostic, Event, LoadReport, Outcome, Progress, Stage};
 use sconce_session::settings::NO_DRAFT;
-use sconce_session::{ModelEntry, ModelInfo, Settings};
+use sconce_session::{CompilerOffer, ModelEntry, ModelInfo, Settings};
 
+use super::compiler::CompilerQuestion;
 use super::focus::{Focus, Question};
 use super::{Chat, Job};
 use crate::cards::LoadedModel;
@@ -30,6 +31,10 @@ pub(super) struct Load {
     pub for_projector: bool,
     /// The float model and the format, while the model to load is a quantized copy that has yet to be written.
     pub quantizing: Option<(String, String)>,
+    /// The download that would let this load use the GPU.
+    pub compiler_offer: Option<CompilerOffer>,
+    /// Whether NVIDIA's compiler has yet to be downloaded for this load.
+    fetching_compiler: bool,
     restore_cache: bool,
     /// Whether the model answers the last message again once it is loaded.
     pub then_retry: bool,
@@ -73,6 +78,14 @@ impl Load {
     pub fn chosen_in(self, picker: Picker) -> Self {
         Self { picker: Some(picker), ..self }
     }
+
+    /// The question whether to download the compiler and to repeat this load, if that would help.
+    fn compiler_question(&mut self) -> Option<CompilerQuestion> {
+        let offer = self.compiler_offer.take()?;
+        let again = Self::new(self.info.name.clone(), self.settings.clone());
+        let again = Self { info: self.info.clone(), fetching_compiler: true, ..again };
+        Some(CompilerQuestion::new(offer, again.with_own_draft(true).with_own_adapter(true)))
+    }
 }
 
 impl Chat {
@@ -95,6 +108,7 @@ impl Chat {
         let (name, settings) = (load.info.name.clone(), load.settings.clone());
         self.effects.push(match load.quantizing.clone() {
             Some((name, format)) => Effect::Quantize { name, format, settings },
+            None if load.fetching_compiler => Effect::FetchCompiler { name, settings },
             None if load.for_projector => Effect::FetchProjector { name, settings, download: load.download },
             None => Effect::Load { name, settings, download: load.download, if_same: load.if_same.clone() },
         });
@@ -118,7 +132,7 @@ impl Chat {
                 (load.settings, load.left_draft, load.left_adapter) = (same.1, None, None);
             }
             load.info = info;
-            if load.quantizing.take().is_some() {
+            if load.quantizing.take().is_some() || std::mem::take(&mut load.fetching_compiler) {
                 load.progress = None;
             }
         }
@@ -157,9 +171,17 @@ impl Chat {
                 load.progress = Some(progress);
             }
             Event::Diagnostic(diagnostic) => load.diagnostics.push(diagnostic),
-            Event::Finished(Outcome::Loaded(report)) => return self.loaded(*load, *report),
+            Event::Finished(Outcome::Loaded(report)) => {
+                let question = load.compiler_question();
+                self.loaded(*load, *report);
+                return self.ask_about_compiler(question);
+            }
             Event::Finished(Outcome::Cancelled) => return self.load_stopped(&load),
-            Event::Finished(_) => return self.load_failed(*load),
+            Event::Finished(_) => {
+                let question = load.compiler_question();
+                self.load_failed(*load);
+                return self.ask_about_compiler(question);
+            }
             Event::Reasoning(_) | Event::Text(_) | Event::Call(_) | Event::Token(_) | Event::Unread(_) => {}
         }
         self.job = Some(Job::Load(load));
@@ -217,6 +239,7 @@ impl Chat {
         let (label, left) = (&load.info.label, self.model_left());
         match load.progress {
             _ if load.quantizing.is_some() => self.note(format!("Stopped writing {label}. {left}")),
+            _ if load.fetching_compiler => self.note(format!("Stopped downloading NVIDIA's compiler. {left}")),
             Some(Progress { stage: Stage::Downloading, .. }) if load.for_projector => {
                 self.note(format!("Stopped downloading the mmproj file; it resumes with the next picture. {left}"));
             }
@@ -249,6 +272,7 @@ impl Chat {
         self.diagnostics.extend_from_slice(&diagnostics);
         let verb = match quantizing {
             Some(_) => "write",
+            None if load.fetching_compiler => "get NVIDIA's compiler for",
             None if for_projector => "get the mmproj file of",
             None => "load",
         };

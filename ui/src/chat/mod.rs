@@ -5,6 +5,7 @@ mod attaching;
 mod calling;
 mod commands;
 mod compacting;
+mod compiler;
 mod completion;
 mod conversations;
 mod copying;
@@ -102,6 +103,8 @@ pub struct Chat {
     diagnostics: Vec<Diagnostic>,
     /// How many of `diagnostics` came with the load, or before it.
     load_diagnostics: usize,
+    /// Whether the user has been asked about NVIDIA's compiler, which happens once.
+    has_offered_compiler: bool,
     measures: Measures,
     last_reply: Option<LastReply>,
     /// Whether the KV cache holds more of this conversation than is saved.
@@ -223,6 +226,7 @@ impl Chat {
             Input::Resolved(info) => self.resolved(*info),
             Input::SettingsSaved { model, settings, file } => self.settings_saved(&model, &settings, &file),
             Input::Offer(entry) => self.offer(*entry),
+            Input::CompilerOffer(offer) => self.compiler_offered(offer),
             Input::PageFaults(faults) => self.page_faults(faults),
             Input::Models { entries, free_bytes } => {
                 self.completion.models = Some(entries.iter().map(|entry| entry.name.clone()).collect());

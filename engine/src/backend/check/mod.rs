@@ -89,7 +89,7 @@ impl<B: Checked> Checker<'_, B> {
                 }
                 return Ok(());
             };
-            if used.is_empty() || error.is_out_of_memory() || !self.backend.is_usable() {
+            if used.is_empty() || error.is_out_of_memory() || error.lacks_compiler() || !self.backend.is_usable() {
                 return Err(error.map_message(|cause| format!("in {what} with {used:?}, {cause}")));
             }
             let passes_without = |kernel: &&B::Kernel| {

@@ -1,21 +1,18 @@
 //! Compiles a kernel's text to a function on the device, through NVRTC and a cache on disk.
 
-use std::ffi::{CStr, CString, c_int};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Mutex};
+use std::ffi::CString;
+use std::path::Path;
+use std::sync::{LazyLock, Mutex, Once};
 
 use cudarc::driver::result::{function, module};
 use cudarc::driver::sys::{CUfunction, CUfunction_attribute as Attribute, CUmodule};
-use cudarc::nvrtc::{result as nvrtc, sys};
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
 
-use super::device::{CudaDevice, ErrorContext, Handle, stub, version_name};
-use super::libraries::Library;
+use super::device::{CudaDevice, ErrorContext, Handle};
+use super::kernel_cache::KernelCache;
+use super::nvrtc::Nvrtc;
 use super::program::{Entry, WANTS_CACHE};
-use crate::backend::shaders::first_error;
 use crate::backend::{Error, Result};
 
 pub type Function = Handle<CUfunction>;
@@ -27,56 +24,32 @@ static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
 
 pub struct Compiler {
     device: &'static CudaDevice,
-    /// NVRTC's version, in the form of [`CudaDevice::driver`].
+    /// NVRTC, or the reason why only cached kernels can be loaded.
+    nvrtc: Result<&'static Nvrtc>,
+    /// The version of the NVRTC that compiles the kernels or has compiled them, in the form of [`CudaDevice::driver`].
     pub version: usize,
     options: [String; 3],
-    cache: Option<PathBuf>,
-}
-
-fn refused(error: nvrtc::NvrtcError) -> Error {
-    Error::failed(format!("NVRTC failed with {:?}", error.0))
-}
-
-/// Finds NVRTC and returns its version. Call it before any other call to NVRTC, because cudarc takes the first library
-/// that it finds, and panics if that lacks a function.
-fn nvrtc_version(device: &CudaDevice) -> Result<usize> {
-    if !Library::Nvrtc.find(device) {
-        return Err(Error::failed("NVRTC, the library of the CUDA toolkit that compiles the kernels, was not found"));
-    }
-    // The function is called directly, because the stub returns a status that cudarc's enum cannot hold.
-    type Version = unsafe extern "C" fn(&mut c_int, &mut c_int) -> c_int;
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: `Version` is the function's type in nvrtc.h.
-    match unsafe { sys::culib().get::<Version>(b"nvrtcVersion").map(|ask| ask(&mut major, &mut minor)) } {
-        Ok(0) => Ok((1000 * major + 10 * minor) as usize),
-        _ => Err(stub("NVRTC")),
-    }
-}
-
-/// The latest capability that NVRTC compiles for, up to the GPU's.
-fn best_target(device: &CudaDevice) -> Result<Option<c_int>> {
-    let mut count = 0;
-    // SAFETY: the call writes one integer.
-    unsafe { sys::nvrtcGetNumSupportedArchs(&mut count) }.result().map_err(refused)?;
-    let mut targets = vec![0; count as usize];
-    // SAFETY: the call writes as many integers as NVRTC has just counted.
-    unsafe { sys::nvrtcGetSupportedArchs(targets.as_mut_ptr()) }.result().map_err(refused)?;
-    Ok(targets.into_iter().filter(|&target| target as usize <= device.capability).max())
+    cache: Option<KernelCache>,
 }
 
 impl Compiler {
-    pub fn new(device: &'static CudaDevice, cache: Option<&Path>) -> Result<Self> {
-        let version = nvrtc_version(device)?;
-        let fits_the_driver = (12..=device.driver / 1000).contains(&(version / 1000));
-        let Some(target) = (if fits_the_driver { best_target(device)? } else { None }) else {
-            let (nvrtc, driver) = (version_name(version), version_name(device.driver));
-            return Err(Error::failed(format!(
-                "NVRTC {nvrtc} does not fit the {} and a driver for CUDA {driver}",
-                device.name
-            )));
+    /// Fails if there is no NVRTC, unless the cache has been used with this GPU before.
+    pub fn new(device: &'static CudaDevice, cache: Option<&Path>, nvrtc: Result<&'static Nvrtc>) -> Result<Self> {
+        let cache = cache.map(KernelCache::new);
+        // A kernel's key has NVRTC's version and target, so the cache also keeps those that were last used.
+        let key = ("compiler", &device.name);
+        let last = cache.as_ref().and_then(|cache| cache.read(key));
+        let last = last.and_then(|bytes| bytemuck::try_pod_read_unaligned::<[usize; 2]>(&bytes).ok());
+        let [version, target] = match &nvrtc {
+            Ok(nvrtc) => [nvrtc.version, nvrtc.target],
+            Err(error) => last.ok_or_else(|| error.clone())?,
         };
+        if let Some(cache) = cache.as_ref().filter(|_| last != Some([version, target])) {
+            // Without this file, the kernels are only found while NVRTC is there.
+            let _ = cache.write(key, bytemuck::bytes_of(&[version, target]));
+        }
         let options = [format!("--gpu-architecture=sm_{target}"), "--std=c++17".into(), "-default-device".into()];
-        Ok(Self { device, version, options, cache: cache.map(Path::to_owned) })
+        Ok(Self { device, nvrtc, version, options, cache })
     }
 
     /// Returns the entry's function, and compiles it first if it is new.
@@ -125,7 +98,7 @@ impl Compiler {
 
     fn load(&self, entry: &Entry) -> Result<()> {
         self.device.bind()?;
-        let module = self.module(&entry.text())?;
+        let module = self.module(entry)?;
         for sibling in entry.siblings() {
             let name = CString::new(sibling.name()).expect("a name has no NUL");
             // SAFETY: the module was just loaded.
@@ -139,65 +112,34 @@ impl Compiler {
         Ok(())
     }
 
-    fn module(&self, text: &str) -> Result<CUmodule> {
+    fn module(&self, entry: &Entry) -> Result<CUmodule> {
         // SAFETY: an image is NVRTC's own output, and one from the cache has passed its checksum.
         let load = |image: &[u8]| unsafe { module::load_data(image.as_ptr().cast()) }.context("loading a kernel");
-        let mut key = DefaultHasher::new();
-        (text, &self.options, self.version, &self.device.name).hash(&mut key);
-        let file = self.cache.as_ref().map(|folder| folder.join(format!("{:016x}", key.finish())));
-        if let Some(module) = file.as_deref().and_then(read_image).and_then(|image| load(&image).ok()) {
+        let text = entry.text();
+        let key = (&text, &self.options, self.version, &self.device.name);
+        if let Some(module) = self.cache.as_ref().and_then(|it| it.read(key)).and_then(|image| load(&image).ok()) {
             return Ok(module);
         }
+        let nvrtc = self.nvrtc.clone().map_err(|reason| {
+            Error::NoCompiler(format!("the kernel {} is not in the cache, and {reason}", entry.name()))
+        })?;
         #[cfg(test)]
-        if let Some(file) = &file {
+        if let Some(file) = self.cache.as_ref().map(|cache| cache.file(key)) {
             // Tests keep the text, for use with nvcc, ptxas and cuobjdump.
             let _ =
-                std::fs::create_dir_all(file.with_file_name("")).and(std::fs::write(file.with_extension("cu"), text));
+                std::fs::create_dir_all(file.with_file_name("")).and(std::fs::write(file.with_extension("cu"), &text));
         }
         // Machine code runs on a driver that is a little older than NVRTC, and PTX on a GPU that is newer.
-        let [machine_code, ptx] = self.compile(text)?;
+        let [machine_code, ptx] = nvrtc.compile(&text, &self.options)?;
         let (module, image) =
             load(&machine_code).map(|it| (it, machine_code)).or_else(|_| load(&ptx).map(|it| (it, ptx)))?;
-        // A failure to write the cache only makes the next load take longer.
-        let _ = file.map(|file| write_image(&file, &image));
+        if let Some(cache) = &self.cache {
+            // A failure to write the cache only makes the next load take longer.
+            let _ = cache.write(key, &image);
+            // The cache is pruned only when it grows, and so never while a lost kernel could not be compiled again.
+            static PRUNED: Once = Once::new();
+            PRUNED.call_once(|| cache.prune());
+        }
         Ok(module)
     }
-
-    fn compile(&self, text: &str) -> Result<[Vec<u8>; 2]> {
-        let text = CString::new(text).expect("a kernel's text has no NUL");
-        let program = nvrtc::create_program(&text, None).map_err(refused)?;
-        // SAFETY: the program lives until the last call, and the machine code gets the room that NVRTC asked for.
-        unsafe {
-            let images = || {
-                nvrtc::compile_program(program, &self.options)?;
-                let mut size = 0;
-                sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-                let mut machine_code = vec![0u8; size];
-                sys::nvrtcGetCUBIN(program, machine_code.as_mut_ptr().cast()).result()?;
-                Ok([machine_code, bytemuck::cast_slice(&nvrtc::get_ptx(program)?).to_vec()])
-            };
-            let images = images().map_err(|error| {
-                let log = nvrtc::get_program_log(program).unwrap_or_default();
-                let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default();
-                Error::failed(format!("{}: {}", refused(error), first_error(&log.to_string_lossy())))
-            });
-            let _ = nvrtc::destroy_program(program);
-            images
-        }
-    }
-}
-
-/// Reads a cached image, if it is intact. A file is the image followed by its CRC-32.
-pub fn read_image(file: &Path) -> Option<Vec<u8>> {
-    let bytes = std::fs::read(file).ok()?;
-    let (image, sum) = bytes.split_last_chunk()?;
-    (!image.is_empty() && crc32fast::hash(image).to_le_bytes() == *sum).then(|| image.to_vec())
-}
-
-pub fn write_image(file: &Path, image: &[u8]) -> std::io::Result<()> {
-    let folder = file.parent().expect("it is in the cache's folder");
-    std::fs::create_dir_all(folder)?;
-    let mut new = tempfile::NamedTempFile::new_in(folder)?;
-    new.write_all(&[image, &crc32fast::hash(image).to_le_bytes()].concat())?;
-    new.persist(file).map(drop).map_err(|error| error.error)
 }

@@ -13,6 +13,8 @@ const OLDEST_CAPABILITY: usize = 75;
 pub const OLDEST_DRIVER: usize = 12_000;
 /// The first driver that can capture programmatic dependent launches in a graph.
 const DEPENDENT_LAUNCH_DRIVER: usize = 12_030;
+/// The driver of this GPU, the GB10, is slow to wake a waiting thread unless the thread spins. ggml has the same rule.
+const SPINNING_CAPABILITY: usize = 121;
 
 /// The device memory that all the buffers of this process hold.
 static HELD_BYTES: AtomicU64 = AtomicU64::new(0);
@@ -36,6 +38,8 @@ pub struct CudaDevice {
     pub shared_bytes: usize,
     /// The latest CUDA that the driver runs: 12030 is 12.3.
     pub driver: usize,
+    /// Whether the GPU's memory is the host's, as in a Jetson or a DGX Spark.
+    pub is_integrated: bool,
 }
 
 /// Converts a driver's error into ours, with what was being done when it happened.
@@ -70,6 +74,13 @@ pub fn stub(library: &str) -> Error {
 
 pub fn version_name(version: usize) -> String {
     format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
+/// The bytes that Linux could give to a program without swapping.
+fn available_on_host() -> Option<u64> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let kibibytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB"))?;
+    Some(kibibytes.parse::<u64>().ok()? * 1024)
 }
 
 impl CudaDevice {
@@ -116,7 +127,14 @@ impl CudaDevice {
                 "the {name} has compute capability {major}.{minor}, and sconce needs 7.5"
             )));
         }
+        if capability == SPINNING_CAPABILITY {
+            // SAFETY: the driver gave this device.
+            unsafe { sys::cuDevicePrimaryCtxSetFlags_v2(device, sys::CUctx_flags::CU_CTX_SCHED_SPIN as u32) }
+                .result()
+                .context("choosing how to wait for the GPU")?;
+        }
         Ok(Self {
+            is_integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             // SAFETY: the driver gave this device.
@@ -137,7 +155,9 @@ impl CudaDevice {
     pub fn usable_bytes(&self) -> Result<u64> {
         self.bind()?;
         let (free, _) = result::mem_get_info().context("asking for the GPU's free memory")?;
-        Ok(free as u64 + HELD_BYTES.load(Ordering::Relaxed))
+        // The driver of an integrated GPU counts the page cache as used, although the system gives that up on demand.
+        let available = self.is_integrated.then(available_on_host).flatten();
+        Ok(available.unwrap_or(free as u64) + HELD_BYTES.load(Ordering::Relaxed))
     }
 
     /// Whether the device has programmatic dependent launch, by which a kernel starts before the previous one has

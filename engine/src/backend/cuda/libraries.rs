@@ -1,59 +1,60 @@
 //! Finds NVRTC and cuBLAS, which NVIDIA's installers, pip and conda all put where the system does not look for
-//! libraries. cudarc asks only by name, and that finds a library that has already been loaded by its path.
+//! libraries.
 
 use std::env::var_os;
+use std::error::Error as _;
 use std::path::{Path, PathBuf};
 
+use libloading::Library;
+
 use super::device::{CudaDevice, OLDEST_DRIVER};
+use crate::backend::{Error, Result};
 
-#[derive(Clone, Copy)]
-pub enum Library {
-    Nvrtc,
-    Cublas,
+/// Returns whether cudarc can now load cuBLAS. A copy that the system finds is preferred. cudarc asks only by name, and
+/// that also finds a library that has already been loaded by its path.
+pub fn find_cublas(device: &CudaDevice) -> bool {
+    // SAFETY: this loads NVIDIA's library, whose initializers ask nothing of the caller.
+    let is_present = || unsafe { cudarc::cublas::sys::is_culib_present() };
+    let load_usual_copy = || copies("libcublas", "libcublasLt", device, usual_folders()).flatten().next();
+    is_present() || load_usual_copy().map(std::mem::forget).is_some() && is_present()
 }
 
-impl Library {
-    /// Returns whether cudarc can now load the library. A copy that the system finds is preferred.
-    pub fn find(self, device: &CudaDevice) -> bool {
-        let load_usual_copy = || {
-            let folders = folders();
-            let majors = (OLDEST_DRIVER / 1000..=device.driver / 1000).rev();
-            majors.flat_map(|major| folders.iter().map(move |it| (it, major))).any(|(it, major)| self.load(it, major))
-        };
-        self.is_present() || load_usual_copy() && self.is_present()
-    }
-
-    fn is_present(self) -> bool {
-        // SAFETY: this loads NVIDIA's library, whose initializers ask nothing of the caller.
-        unsafe {
-            match self {
-                Self::Nvrtc => cudarc::nvrtc::sys::is_culib_present(),
-                Self::Cublas => cudarc::cublas::sys::is_culib_present(),
-            }
-        }
-    }
-
-    /// Loads the library from a folder. Its companion library is loaded first, since the library asks for that by name
-    /// too.
-    fn load(self, folder: &Path, major: usize) -> bool {
-        let (companion, name) = match self {
-            Self::Nvrtc => ("libnvrtc-builtins", "libnvrtc"),
-            Self::Cublas => ("libcublasLt", "libcublas"),
-        };
-        let library = folder.join(format!("{name}.so.{major}"));
-        library.exists()
-            && starting_with(folder, &format!("{companion}.so.{major}")).iter().any(|it| keep_loaded(it))
-            && keep_loaded(&library)
-    }
+/// Loads one copy of NVRTC after another: those in the folders under `downloads`, and those in the usual folders.
+pub fn nvrtc_copies(device: &CudaDevice, downloads: Option<&Path>) -> impl Iterator<Item = Result<Library>> {
+    let mut folders = downloads.filter(|it| it.is_absolute()).map(|it| starting_with(it, "")).unwrap_or_default();
+    // A hidden folder is one that is still being unpacked.
+    folders.retain(|folder| folder.file_name().is_some_and(|name| !name.to_string_lossy().starts_with('.')));
+    folders.extend(usual_folders());
+    copies("libnvrtc", "libnvrtc-builtins", device, folders)
 }
 
-fn keep_loaded(file: &Path) -> bool {
+/// Loads the copies of a library one by one, from the newest major version that the driver supports. The `companion`
+/// library is loaded first, since the library asks for that by name.
+fn copies(
+    name: &str,
+    companion: &str,
+    device: &CudaDevice,
+    folders: Vec<PathBuf>,
+) -> impl Iterator<Item = Result<Library>> {
+    let majors = (OLDEST_DRIVER / 1000..=device.driver / 1000).rev();
+    let places: Vec<_> = majors.flat_map(|major| folders.iter().map(move |it| (it.clone(), major))).collect();
+    places.into_iter().filter_map(move |(folder, major)| {
+        let file = Some(folder.join(format!("{name}.so.{major}"))).filter(|file| file.exists())?;
+        let companion = starting_with(&folder, &format!("{companion}.so.{major}")).into_iter().next()?;
+        Some(open(&companion).map(std::mem::forget).and_then(|()| open(&file)))
+    })
+}
+
+pub fn open(file: &Path) -> Result<Library> {
     // SAFETY: the file has the name of one of NVIDIA's libraries, in a folder of the user's or the system's.
-    unsafe { libloading::Library::new(file) }.map(std::mem::forget).is_ok()
+    unsafe { Library::new(file) }.map_err(|error| {
+        let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+        Error::failed(format!("one of NVIDIA's libraries could not be loaded: {cause}"))
+    })
 }
 
 /// The folders to search. Those that the user's environment names come before those of system-wide installations.
-fn folders() -> Vec<PathBuf> {
+fn usual_folders() -> Vec<PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(var_os);
     let roots = named.map(PathBuf::from).chain(std::env::home_dir().map(|home| home.join(".local")));
     let toolkits = starting_with(Path::new("/usr/local"), "cuda").into_iter().chain(["/opt/cuda".into()]);

@@ -8,9 +8,11 @@ mod compiler;
 mod delta;
 mod device;
 mod inputs;
+mod kernel_cache;
 mod libraries;
 mod matvec;
 mod norm;
+mod nvrtc;
 mod operand;
 mod packed;
 mod pointer;
@@ -32,6 +34,11 @@ use std::path::Path;
 
 use program::{Entry, Program};
 use stream::{Grid, Stream};
+#[cfg(not(target_os = "macos"))]
+pub use {
+    device::{CudaDevice, version_name},
+    nvrtc::Nvrtc,
+};
 
 use super::Result;
 use super::check::VerifiedKernels;
@@ -59,9 +66,10 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// Opens the first GPU. Compiled kernels are kept in the folder `kernel_cache`.
-    pub fn open(kernel_cache: Option<&Path>) -> Result<Self> {
-        let portable = Gpu::new(Stream::open(kernel_cache)?)?;
+    /// Opens the first GPU. Compiled kernels are kept in the folder `kernel_cache`, and NVRTC is also looked for under
+    /// `nvrtc_downloads`.
+    pub fn open_with(kernel_cache: Option<&Path>, nvrtc_downloads: Option<&Path>) -> Result<Self> {
+        let portable = Gpu::new(Stream::open(kernel_cache, nvrtc_downloads)?)?;
         let mut verified = VerifiedKernels::default();
         for name in std::env::var("SCONCE_CUDA_WITHOUT").unwrap_or_default().split(',') {
             verified.disable(name.trim());
@@ -77,6 +85,11 @@ impl Cuda {
             tiles: tiles::Tiles::default(),
             portable,
         })
+    }
+
+    #[cfg(test)]
+    pub fn open(kernel_cache: Option<&Path>) -> Result<Self> {
+        Self::open_with(kernel_cache, None)
     }
 
     fn stream(&self) -> &Stream {

@@ -10,6 +10,7 @@ use cudarc::driver::{result, sys};
 use super::compiler::Compiler;
 use super::device::{Buffer, CudaDevice, ErrorContext, Handle, Heap, version_name};
 use super::inputs::Inputs;
+use super::nvrtc::Nvrtc;
 use super::program::{Entry, PORTABLE_WORDS};
 use super::queue::{Command, Graphs, send_each};
 use crate::backend::shaders::abi::{align, push_u64};
@@ -75,14 +76,14 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn open(kernel_cache: Option<&Path>) -> Result<Self> {
+    pub fn open(kernel_cache: Option<&Path>, nvrtc_downloads: Option<&Path>) -> Result<Self> {
         let device = CudaDevice::first()?;
-        let compiler = Compiler::new(device, kernel_cache)?;
+        let compiler = Compiler::new(device, kernel_cache, Nvrtc::find(device, nvrtc_downloads))?;
         let (driver, nvrtc) = (version_name(device.driver), version_name(compiler.version));
         let info = DeviceInfo {
             name: format!("{}, CUDA {driver}, NVRTC {nvrtc}", device.name),
             working_set: device.usable_bytes()?,
-            unified_memory: false,
+            unified_memory: device.is_integrated,
             largest_buffer: usize::MAX / 2,
             page: 1,
             batch_work: BATCH_WORK,
@@ -191,6 +192,7 @@ impl Driver for Stream {
     type Library = NoLibrary;
 
     const HAS_FAST_SHADERS: bool = false;
+    const NEEDS_STABLE_ADDRESSES: bool = true;
 
     fn info(&self) -> &DeviceInfo {
         &self.info

@@ -14,6 +14,8 @@ pub trait Driver: Send + 'static {
     /// Whether the driver runs the optional shaders, `tiles.metal` and `gated.metal`. The first needs SIMD-group
     /// matrices.
     const HAS_FAST_SHADERS: bool;
+    /// Whether the driver replays a step that has the addresses of an earlier one, so that idle buffers must be kept.
+    const NEEDS_STABLE_ADDRESSES: bool = false;
 
     fn info(&self) -> &DeviceInfo;
     /// `bytes` is not zero. A refusal is [`Error::OutOfMemory`](crate::backend::Error::OutOfMemory).

@@ -162,7 +162,7 @@ impl<D: Driver> Gpu<D> {
             self.batch.take();
             *self.broken.borrow_mut() = self.driver.wait().err();
             // Idle buffers in shared memory are better given back to the system.
-            if self.info().unified_memory {
+            if self.info().unified_memory && !D::NEEDS_STABLE_ADDRESSES {
                 self.trim_pool();
             }
         }

@@ -5,7 +5,7 @@ use sconce_protocol::{Code, Device, Diagnostic, HintPhrase, Kernels, LoadOptions
 use super::messages;
 use crate::backend::{Backend, Boundary, Cpu, GpuBackend, Result, Split};
 use crate::checkpoint::Findings;
-use crate::model::device_errors::{name, take_less};
+use crate::model::device_errors::name;
 use crate::model::weights::Layer;
 use crate::model::{SharedBackend, state};
 
@@ -59,7 +59,8 @@ impl OpenGpu {
         #[cfg(all(feature = "cuda", not(target_os = "macos")))]
         {
             use crate::backend::cuda::Cuda;
-            Self::open(Device::Cuda, &|| Ok(Box::new(Cuda::open(options.kernel_cache.as_deref())?)), options, findings)
+            let (cache, downloads) = (options.kernel_cache.as_deref(), options.nvrtc_downloads.as_deref());
+            Self::open(Device::Cuda, &|| Ok(Box::new(Cuda::open_with(cache, downloads)?)), options, findings)
         }
         #[cfg(not(any(feature = "cuda", target_os = "macos")))]
         {
@@ -101,12 +102,7 @@ impl OpenGpu {
                 })
             }
             Err(error) => {
-                let (refusal, hint) = if error.is_out_of_memory() {
-                    (Code::MemoryShort, take_less(device))
-                } else {
-                    (Code::DeviceUnavailable, messages::what_it_needs(device).to_owned())
-                };
-                let reason = format!("{} cannot be used: {error}.", name(device));
+                let (refusal, reason, hint) = messages::cannot_open(device, &error);
                 findings.add(messages::give_up(device, named, refusal, reason, &hint));
                 None
             }

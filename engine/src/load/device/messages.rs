@@ -4,22 +4,24 @@ use std::path::Path;
 
 use sconce_protocol::{Code, Device, Diagnostic, HintPhrase};
 
-use crate::model::device_errors::{REPORT_IT, name};
+use crate::backend::Error;
+use crate::model::device_errors::{REPORT_IT, get_compiler, name, take_less};
 
 const OTHER_BUILD: &str = "For CUDA, take the release's cuda archive, or build sconce with --features cuda.";
 /// Files that NVIDIA's driver has on Linux, under WSL, and on Windows.
 const NVIDIA_FILES: [&str; 3] =
     ["/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so.1", r"C:\Windows\System32\nvcuda.dll"];
 
-pub fn what_it_needs(device: Device) -> &'static str {
-    match device {
-        Device::Cuda => {
-            "sconce needs an NVIDIA GPU from Turing on, with the driver and NVRTC of CUDA 12 or 13. The CUDA toolkit \
-             has NVRTC, and so has pip's nvidia-cuda-nvrtc-cu12 on Linux. If sconce does not find it, add its folder \
-             to LD_LIBRARY_PATH (PATH on Windows)."
-        }
-        _ => "sconce needs a Mac with Apple silicon for it, and not a virtual one.",
-    }
+/// The code of the refusal, the reason and the hint for a GPU that cannot be opened, or that lacks its compiler.
+pub fn cannot_open(device: Device, error: &Error) -> (Code, String, String) {
+    let reason = format!("{} cannot be used: {error}.", name(device));
+    let hint = match device {
+        _ if error.is_out_of_memory() => return (Code::MemoryShort, reason, take_less(device)),
+        _ if error.lacks_compiler() => get_compiler(),
+        Device::Cuda => "sconce needs an NVIDIA GPU from Turing on, with a driver for CUDA 12 or later.".into(),
+        _ => "sconce needs a Mac with Apple silicon for it, and not a virtual one.".into(),
+    };
+    (Code::DeviceUnavailable, reason, hint)
 }
 
 pub fn has_nvidia_driver() -> bool {

@@ -4,15 +4,17 @@
 mod gpu;
 mod messages;
 mod placement;
+mod setup;
 #[cfg(all(test, any(feature = "cuda", target_os = "macos", all(target_os = "linux", target_arch = "x86_64"))))]
 mod tests;
 
 pub use gpu::OpenGpu;
 pub use placement::{Placement, WORKING_MEMORY_FACTOR, add_draft_head};
-use sconce_protocol::{Code, Diagnostic, Division, HintPhrase, LoadOptions, LoadReport, Memory, format_bytes};
+use sconce_protocol::{Code, Device, Diagnostic, Division, HintPhrase, LoadOptions, LoadReport, Memory, format_bytes};
+pub use setup::{CudaSetup, cuda_setup};
 
 use super::context::{Fit, with_room_to_spare};
-use super::memory::MemoryEstimate;
+use super::memory::{self, MemoryEstimate};
 use crate::backend::{Error, MIN_STREAMED_ROWS};
 use crate::checkpoint::Findings;
 use crate::model::device_errors::{self, kernel_fallback, name, take_less};
@@ -31,7 +33,7 @@ pub fn gpu_memory_free(options: &LoadOptions) -> Option<u64> {
     if cfg!(target_os = "macos") {
         return None;
     }
-    OpenGpu::built_in(options, &Findings::default()).map(|gpu| gpu.working_set)
+    OpenGpu::built_in(options, &Findings::default()).filter(|gpu| !gpu.unified_memory).map(|gpu| gpu.working_set)
 }
 
 /// A GPU that has room for a model, or for a part of it.
@@ -51,8 +53,9 @@ impl OpenGpu {
         let free = self.working_set.saturating_sub(room);
         let host_free = host_free.map(|free| free.saturating_sub(if self.unified_memory { room } else { 0 }));
         if self.unified_memory {
-            let (needed, free) =
-                (self.shared_memory(estimate, context).total_bytes(), free.min(host_free.unwrap_or(free)));
+            let leanest = Placement::whole(estimate.weights, false, estimate.chunk);
+            let needed = self.shared_memory(leanest, estimate, context).total_bytes();
+            let free = free.min(host_free.unwrap_or(free));
             return match needed {
                 _ if needed <= with_room_to_spare(free) => Fit::Roomy,
                 _ if needed <= free => Fit::Tight,
@@ -87,7 +90,13 @@ impl OpenGpu {
 
     /// The model's memory on a GPU with unified memory. The streamable bytes are kept: with too little free memory the
     /// model would run on the CPU, which can leave experts on disk.
-    fn shared_memory(&self, estimate: &MemoryEstimate, context: usize) -> Memory {
+    fn shared_memory(&self, placement: Placement, estimate: &MemoryEstimate, context: usize) -> Memory {
+        // CUDA copies the weights as it would to memory of its own, and the host's share comes out of the same memory.
+        if self.device == Device::Cuda {
+            let mut memory = placement.memory(&*self.backend, estimate, context);
+            memory::add(&mut memory, MemoryEstimate { gpu_share: Some(placement.boundary), ..*estimate }.at(context));
+            return memory;
+        }
         let mut memory = estimate.at(context);
         let with_spilled = |layers, context| {
             let spilled = state::spilled_bytes(layers, context, estimate.chunk);
@@ -125,15 +134,24 @@ impl OpenGpu {
         free: u64,
         findings: &Findings,
     ) -> Option<GpuPlan> {
-        let memory = self.shared_memory(estimate, context);
         let working_set = self.working_set;
+        // A split would free no memory. CUDA takes longer steps and the embedding tables if there is room to spare.
+        let is_roomy = |it: &Placement| {
+            it.split(estimate.weights).is_none()
+                && self.shared_memory(*it, estimate, context).total_bytes() <= with_room_to_spare(working_set.min(free))
+        };
+        let faster = match self.device {
+            Device::Cuda => Placement::all(&*self.backend, estimate.weights).into_iter().find(is_roomy),
+            _ => None,
+        };
+        let placement = faster.unwrap_or(Placement::whole(estimate.weights, false, estimate.chunk));
+        let memory = self.shared_memory(placement, estimate, context);
         if memory.total_bytes() <= working_set.min(free) {
-            let placement = Placement::whole(estimate.weights, false, estimate.chunk);
             let (division, experts_on_disk) = (None, false);
             return Some(GpuPlan { gpu: self, placement, memory, division, experts_on_disk });
         }
-        let limit = match free < working_set {
-            true => format!("{} is free", format_bytes(free)),
+        let limit = match free < working_set || self.device == Device::Cuda {
+            true => format!("{} is free", format_bytes(free.min(working_set))),
             false => format!("its recommended working set is {}", format_bytes(working_set)),
         };
         let reason = format!("{}, and {limit}.", self.need(memory, context));
@@ -238,6 +256,10 @@ impl GpuPlan {
             self.gpu.give_up(Code::MemoryShort, reason, &take_less(*device))
         };
         let unfit = |error: Error| {
+            if error.lacks_compiler() {
+                let (refusal, reason, hint) = messages::cannot_open(*device, &error);
+                return self.gpu.give_up(refusal, reason, &hint);
+            }
             let reason = format!("{api} failed its check: {error} ({machine}).");
             self.gpu.give_up(Code::DeviceUnavailable, reason, &messages::after_failed_check(*device))
         };

@@ -1,6 +1,6 @@
 //! The device, its context and its memory.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::streams::forbid_in_capture;
 use super::{
@@ -10,6 +10,7 @@ use crate::machine::global;
 use crate::settings::{DEFAULT_SHARED, SETTINGS};
 
 const CONTEXT: Handle = 0x100;
+static CONTEXT_FLAGS: AtomicU32 = AtomicU32::new(0);
 
 fn on_device(device: i32, call: impl FnOnce() -> Outcome) -> Code {
     initialized(|| if device == 0 { call() } else { Err(Status::InvalidDevice) })
@@ -57,7 +58,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, device: i32)
             8 => DEFAULT_SHARED,                      // MAX_SHARED_MEMORY_PER_BLOCK
             10 => 32,                                 // WARP_SIZE
             16 => SETTINGS.multiprocessors,           // MULTIPROCESSOR_COUNT
-            18 => 0,                                  // INTEGRATED
+            18 => SETTINGS.is_integrated().into(),    // INTEGRATED
             36 => 1_000_000,                          // MEMORY_CLOCK_RATE, in kHz
             37 => 256,                                // GLOBAL_MEMORY_BUS_WIDTH
             38 => 4 << 20,                            // L2_CACHE_SIZE
@@ -79,6 +80,20 @@ extern "C" fn cuDeviceTotalMem_v2(bytes: Out<u64>, device: i32) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: i32) -> Code {
     on_device(device, || context.give(CONTEXT))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxSetFlags_v2(device: i32, flags: u32) -> Code {
+    on_device(device, || {
+        require(matches!(flags, 0 | 1 | 2 | 4), "the flags are not one way of waiting")?;
+        CONTEXT_FLAGS.store(flags, Relaxed);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetFlags(flags: Out<u32>) -> Code {
+    in_context(|| flags.give(CONTEXT_FLAGS.load(Relaxed)))
 }
 
 #[unsafe(no_mangle)]

@@ -1,5 +1,5 @@
 use sconce_protocol::{Code, Diagnostic, Progress, Stage};
-use sconce_session::Settings;
+use sconce_session::{CompilerOffer, Settings};
 
 use super::*;
 
@@ -140,4 +140,30 @@ fn a_message_is_saved_before_its_request_and_the_reply_each_second() {
     assert!(last.ends_with(&[Effect::KeepDraft("unsent".into()), Effect::Exit(143)]), "{last:?}");
     harness.effects.extend(last);
     assert_eq!(saved(&harness), ["Count", "", "(request)", "123", "1234"]);
+}
+
+fn compiler_offer() -> Input {
+    let (name, source, licence) = ("NVRTC 13".into(), "a.test".into(), "https://a.test/licence".into());
+    Input::CompilerOffer(CompilerOffer { name, bytes: 90_000_000, source, licence })
+}
+
+#[test]
+fn typing_never_accepts_the_compiler_and_it_is_offered_once() {
+    let mut harness = Harness::open(Opening::Model("tiny".into()));
+    harness.send("Queued").input(compiler_offer()).finish_load();
+    harness.shows("Download NVRTC 13?").shows("MB from a.test").shows("https://a.test/licence");
+    harness.press(KeyCode::Down).send("you there?").hides("Download NVRTC").has_draft("you there?");
+    assert_eq!(harness.last_request(), ["Queued"]);
+    harness.finish(FinishReason::Stop).ctrl('c').send("/model other").input(compiler_offer()).finish_load();
+    harness.shows("other").hides("Download NVRTC");
+    assert!(!harness.effects.iter().any(|effect| matches!(effect, Effect::FetchCompiler { .. })));
+}
+
+#[test]
+fn a_load_that_was_refused_for_want_of_the_compiler_offers_it_too() {
+    let mut harness = Harness::open(Opening::Model("tiny".into()));
+    harness.input(compiler_offer()).event(Event::Finished(Outcome::Failed)).press(KeyCode::Down).press(KeyCode::Enter);
+    harness.did(Effect::FetchCompiler { name: "tiny".into(), settings: Settings::default() });
+    harness.event(progress(Stage::Downloading, 1, 9)).event(Event::Finished(Outcome::Cancelled));
+    harness.shows("Stopped downloading NVIDIA's compiler.");
 }

@@ -4,7 +4,6 @@ use fastrand::Rng;
 
 use super::{open, unchecked};
 use crate::backend::check::Workload;
-use crate::backend::cuda::compiler::{read_image, write_image};
 use crate::backend::cuda::program::{Entry, Kernel, PORTABLE_WORDS};
 use crate::backend::cuda::{Cuda, Grid};
 use crate::backend::shaders::Shader;
@@ -105,17 +104,4 @@ fn launches_that_a_refusal_took_with_it_are_not_forgotten() {
     cuda.map(&mut x, Pointwise::Scale(2.0)).unwrap();
     assert!(cuda.stream().flushed().is_err());
     assert!(cuda.download(&x).unwrap_err().to_string().starts_with("launching a kernel failed"));
-}
-
-#[test]
-fn a_damaged_image_is_not_read() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("new").join("image");
-    write_image(&file, b"machine code").unwrap();
-    assert_eq!(read_image(&file).unwrap(), b"machine code");
-    let whole = std::fs::read(&file).unwrap();
-    for damaged in [&whole[..0], &whole[..9], &whole[1..], &[0; 4], &[0; 16]] {
-        std::fs::write(&file, damaged).unwrap();
-        assert_eq!(read_image(&file), None);
-    }
 }

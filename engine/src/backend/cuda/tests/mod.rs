@@ -3,6 +3,8 @@
 
 mod attention;
 mod delta;
+#[cfg(target_os = "linux")]
+mod device;
 mod launches;
 #[cfg(target_os = "linux")]
 mod libraries;

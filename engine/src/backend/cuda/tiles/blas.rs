@@ -9,7 +9,7 @@ use cudarc::cublas::sys::{self, cublasOperation_t as Operation, cudaDataType_t a
 use super::kernels::{CUBLAS, DEQUANTIZE, DequantizeArgs, Matrices, Reader, TILE_ROWS, UNIT};
 use super::{HalfInputs, PROBED_TOKENS};
 use crate::backend::cuda::device::{CudaDevice, Handle};
-use crate::backend::cuda::libraries::Library;
+use crate::backend::cuda::libraries::find_cublas;
 use crate::backend::cuda::product::Destination;
 use crate::backend::cuda::queue::CAPTURE;
 use crate::backend::cuda::{Cuda, Grid, Group, Memory, Slots};
@@ -80,7 +80,7 @@ impl Cuda {
     }
 
     fn start_blas(&self) -> Result<Blas> {
-        if !Library::Cublas.find(self.stream().device) {
+        if !find_cublas(self.stream().device) {
             return Err(Error::failed("cuBLAS, a library of the CUDA toolkit, was not found"));
         }
         // SAFETY: the function is only looked up. It is the newest of ours, and cudarc would panic without it.

@@ -224,3 +224,23 @@ fn a_faulty_kernel_is_named_and_the_answers_stay() {
         assert_holds("llama", loaded, &[], FLOAT_BOUND);
     }
 }
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
+fn an_integrated_gpu_holds_both_shares_in_one_memory_and_never_splits() {
+    let case = "qwen3_moe";
+    let reports = placements(case, &options(Device::Cuda), &open);
+    let options = options(Device::Auto);
+    let on_integrated = |free, findings: &Findings| {
+        Some(OpenGpu { unified_memory: true, ..open_within(&options, free, &open, findings)? })
+    };
+    let plan = |free| plan_with(case, &options, |findings| on_integrated(free, findings)).0.unwrap().report();
+    let leanest_whole = reports.iter().rfind(|it| division(it).on_cpu().is_none()).unwrap();
+    let both_shares = need(leanest_whole) + division(leanest_whole).host_memory.total_bytes();
+    let report = plan(both_shares);
+    assert_eq!((report.device, report.division, report.memory), (Device::Cuda, None, leanest_whole.memory));
+    assert_eq!(plan(both_shares - 1).device, Device::Cpu);
+    assert_eq!(plan(u64::MAX / 1000).memory, reports[0].memory);
+    let loaded = load_with(case, &options, Device::Cuda, |findings| on_integrated(both_shares, findings));
+    assert_holds(case, loaded, &[], FLOAT_BOUND);
+}

@@ -1,5 +1,5 @@
-# Linux runs all of .ci/run. GitHub's own Macs have a virtual GPU that cannot run the shaders, so there only the CPU is
-# tested. To test Metal, set the repository variable METAL_RUNNER to the label of a Mac with a real GPU.
+# Linux runs all of .ci/run. GitHub's own Macs have a virtual GPU that cannot run the shaders, so there they are only
+# compiled. To run them, set the repository variable METAL_RUNNER to the label of a Mac with a real GPU.
 name: ci
 
 on:
@@ -38,6 +38,11 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy
       - run: cargo clippy --locked --all-targets -- -D warnings
       - run: cargo test --locked --no-fail-fast
+      - name: Compile every shader with Apple's compiler
+        run: |
+          # From Xcode 26, the compiler is a download of its own.
+          xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
+          cargo test --locked --lib -- --ignored tests::compilers
       - if: vars.METAL_RUNNER
         run: cargo test --locked --no-fail-fast --lib -- --ignored
       - if: ${{ !vars.METAL_RUNNER }}

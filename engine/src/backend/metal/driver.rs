@@ -5,8 +5,9 @@
 
 use std::cell::RefCell;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
-use candle_metal_kernels::metal::{Buffer, Device};
+use candle_metal_kernels::metal::{self, Device};
 use objc2::rc::autoreleasepool;
 use objc2_foundation::{NSPageSize, NSProcessInfo};
 use objc2_metal::{MTLDevice, MTLGPUFamily, MTLResourceOptions};
@@ -14,6 +15,7 @@ use objc2_metal::{MTLDevice, MTLGPUFamily, MTLResourceOptions};
 use super::candle::CandleKernel;
 use super::pipelines::Pipelines;
 use super::queue::Queue;
+use super::residency::{Membership, Residency};
 use crate::backend::shaders::{Driver, Launch};
 use crate::backend::{DeviceInfo, Error, Result};
 use crate::weights::Bytes;
@@ -21,10 +23,22 @@ use crate::weights::Bytes;
 /// The most work in a batch. Apple documents no limit; this is meant to take a base M1 about a tenth of a second.
 const BATCH_WORK: usize = 2_000_000_000;
 
+pub struct Buffer {
+    pub(super) raw: metal::Buffer,
+    resident: OnceLock<Membership>,
+}
+
+impl From<metal::Buffer> for Buffer {
+    fn from(raw: metal::Buffer) -> Self {
+        Self { raw, resident: OnceLock::new() }
+    }
+}
+
 pub struct Metal {
     /// The queue is dropped first, so that it has finished with the mappings before they go.
     queue: RefCell<Queue>,
     pipelines: RefCell<Pipelines>,
+    residency: Option<Residency>,
     device: Device,
     info: DeviceInfo,
     /// The mapped files that the buffers from `wrap` point into.
@@ -56,15 +70,22 @@ impl Metal {
                 batch_work: BATCH_WORK,
             };
             let queue = Queue::new(device.new_command_queue().map_err(|error| Error::failed(error.to_string()))?);
-            Ok(Self { queue: queue.into(), pipelines: RefCell::default(), device, info, mappings: RefCell::default() })
+            Ok(Self {
+                queue: queue.into(),
+                pipelines: RefCell::default(),
+                residency: Residency::start(&device)?,
+                device,
+                info,
+                mappings: RefCell::default(),
+            })
         })
     }
 }
 
 /// The host's address of the `length` bytes at `offset` in a buffer.
 fn place(buffer: &Buffer, offset: usize, length: usize) -> *mut u8 {
-    assert!(offset + length <= buffer.length(), "the bytes are inside the buffer");
-    autoreleasepool(|_| buffer.contents()).wrapping_add(offset)
+    assert!(offset + length <= buffer.raw.length(), "the bytes are inside the buffer");
+    autoreleasepool(|_| buffer.raw.contents()).wrapping_add(offset)
 }
 
 impl Driver for Metal {
@@ -79,6 +100,7 @@ impl Driver for Metal {
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         autoreleasepool(|_| self.device.new_buffer(bytes, MTLResourceOptions::StorageModeShared))
+            .map(Buffer::from)
             .map_err(|_| Error::OutOfMemory(format!("Metal refused a buffer of {bytes} bytes")))
     }
 
@@ -95,8 +117,14 @@ impl Driver for Metal {
             self.device.as_ref().newBufferWithBytesNoCopy_length_options_deallocator(start, length, options, None)
         });
         buffer
-            .map(Buffer::new)
+            .map(|raw| metal::Buffer::new(raw).into())
             .ok_or_else(|| Error::failed(format!("Metal refused to share {length} bytes of a mapped file")))
+    }
+
+    fn keep_resident(&self, buffer: &Buffer) {
+        if let Some(residency) = &self.residency {
+            buffer.resident.get_or_init(|| residency.add(&buffer.raw));
+        }
     }
 
     fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -127,6 +155,9 @@ impl Driver for Metal {
     }
 
     fn wait(&self) -> Result<()> {
+        if let Some(residency) = &self.residency {
+            residency.renew();
+        }
         autoreleasepool(|_| self.queue.borrow_mut().wait())
     }
 }

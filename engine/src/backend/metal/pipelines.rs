@@ -1,11 +1,9 @@
 //! Compiles each kernel when it is first launched, which is during the check at load.
 
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use candle_metal_kernels::metal::{Buffer, ComputePipeline, ConstantValues, Device, Library, Value};
-use candle_metal_kernels::source::Source;
-use candle_metal_kernels::{Kernels, MetalKernelError};
+use candle_metal_kernels::metal::{ComputePipeline, ConstantValues, Device, Library, Value};
+use candle_metal_kernels::source::{QUANTIZED, SDPA};
 use objc2::available;
 use objc2::rc::Retained;
 use objc2_metal::{
@@ -14,17 +12,24 @@ use objc2_metal::{
 };
 
 use super::candle::CandleKernel;
+use super::driver::Buffer;
 use crate::backend::shaders::arguments::LANES;
 use crate::backend::shaders::{Dequantizer, Kernel, Launch, LibraryKernel, first_error};
 use crate::backend::{Error, Result};
 
+/// A text that is compiled as one library.
+#[derive(PartialEq, Eq, Hash)]
+enum Source {
+    /// The name of one of our files, and its dequantizer.
+    Ours(&'static str, Option<Dequantizer>),
+    CandleProducts,
+    CandleAttention,
+}
+
 #[derive(Default)]
 pub struct Pipelines {
-    candle: Kernels,
-    /// The sources that failed to compile. candle would try them again for each of their kernels.
-    failed: HashSet<Source>,
-    /// Our compiled shaders, by the name of their file and their dequantizer.
-    libraries: HashMap<(&'static str, Option<Dequantizer>), Library>,
+    /// Each library, or the compiler's report on it. A source that failed is not compiled again for its other kernels.
+    libraries: HashMap<Source, Result<Library, String>>,
     ready: HashMap<Kernel<CandleKernel>, ComputePipeline>,
 }
 
@@ -33,8 +38,8 @@ impl Pipelines {
     /// first is checked against the GPU's limits.
     pub fn for_launch(&mut self, device: &Device, launch: &Launch<Buffer, CandleKernel>) -> Result<&ComputePipeline> {
         if !self.ready.contains_key(&launch.kernel) {
-            let pipeline = self.compile(device, launch.kernel).map_err(|error| {
-                Error::failed(format!("{:?} did not compile: {}", launch.kernel, first_error(&error.to_string())))
+            let pipeline = self.compile(device, launch.kernel).map_err(|report| {
+                Error::failed(format!("{:?} did not compile: {}", launch.kernel, first_error(&report)))
             })?;
             require_fit(device, &pipeline, launch)?;
             self.ready.insert(launch.kernel, pipeline);
@@ -42,35 +47,40 @@ impl Pipelines {
         Ok(&self.ready[&launch.kernel])
     }
 
-    fn compile(&mut self, device: &Device, kernel: Kernel<CandleKernel>) -> Result<ComputePipeline, MetalKernelError> {
-        match kernel {
+    fn compile(&mut self, device: &Device, kernel: Kernel<CandleKernel>) -> Result<ComputePipeline, String> {
+        let (source, name, switches) = match kernel {
             Kernel::Shader(shader, dequantizer) => {
-                let library = match self.libraries.entry((shader.file().0, dequantizer)) {
-                    Entry::Occupied(known) => known.into_mut(),
-                    Entry::Vacant(new) => {
-                        new.insert(device.new_library_with_source(&shader.source(dequantizer), Some(&options()))?)
-                    }
-                };
-                device.new_compute_pipeline_state_with_function(&library.get_function(shader.name(), None)?)
+                (Source::Ours(shader.file().0, dequantizer), shader.name().to_owned(), Vec::new())
             }
-            Kernel::Library(kernel) => {
-                let source = match kernel {
-                    CandleKernel::Matvec { .. } | CandleKernel::Matmul { .. } => Source::Quantized,
-                    CandleKernel::DecodeAttention { .. } | CandleKernel::PrefillAttention { .. } => Source::Sdpa,
-                };
-                if self.failed.contains(&source) {
-                    return Err(MetalKernelError::LoadLibraryError("it failed for an earlier kernel".into()));
-                }
-                self.candle.load_library(device, source).inspect_err(|_| _ = self.failed.insert(source))?;
-                let switches: Vec<_> = kernel.switches().into_iter().map(|(at, on)| (at, Value::Bool(on))).collect();
-                let constants = (!switches.is_empty()).then(|| ConstantValues::new(switches));
-                self.candle.load_pipeline_with_constants(device, source, kernel.name(), constants)
-            }
-        }
+            Kernel::Library(kernel @ CandleKernel::Product(_)) => (Source::CandleProducts, kernel.name(), Vec::new()),
+            Kernel::Library(CandleKernel::Attention(it)) => (Source::CandleAttention, it.name(), it.switches()),
+        };
+        let library = self.libraries.entry(source).or_insert_with(|| {
+            let (text, options) = match kernel {
+                Kernel::Shader(shader, dequantizer) => (shader.source(dequantizer), our_options()),
+                Kernel::Library(CandleKernel::Product(_)) => (QUANTIZED.into(), candle_options()),
+                Kernel::Library(CandleKernel::Attention(_)) => (SDPA.into(), candle_options()),
+            };
+            device.new_library_with_source(&text, Some(&options)).map_err(|error| error.to_string())
+        });
+        let switches: Vec<_> = switches.into_iter().map(|(at, on)| (at, Value::Bool(on))).collect();
+        let constants = (!switches.is_empty()).then(|| ConstantValues::new(switches));
+        let function = library.clone()?.get_function(&name, constants.as_ref());
+        function.and_then(|it| device.new_compute_pipeline_state_with_function(&it)).map_err(|error| error.to_string())
     }
 }
 
-fn options() -> Retained<MTLCompileOptions> {
+/// candle's attention compiles only as Metal 3.1 to 4.0, and the default version depends on the system and on the SDK
+/// that sconce was linked with. Fast math is the default, and is what candle runs these kernels with.
+fn candle_options() -> Retained<MTLCompileOptions> {
+    let options = MTLCompileOptions::new();
+    if available!(macos = 14.0) {
+        options.setLanguageVersion(MTLLanguageVersion::Version3_1);
+    }
+    options
+}
+
+fn our_options() -> Retained<MTLCompileOptions> {
     let options = MTLCompileOptions::new();
     // The default is the system's newest version, which may take one of our names for itself.
     if available!(macos = 12.0) {

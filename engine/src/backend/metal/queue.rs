@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use candle_metal_kernels::metal::{Buffer, CommandQueue, ComputePipeline};
+use candle_metal_kernels::metal::{CommandQueue, ComputePipeline};
 use objc2::rc::{Retained, autoreleasepool};
 use objc2::runtime::ProtocolObject;
 use objc2_metal::{
@@ -11,6 +11,7 @@ use objc2_metal::{
 };
 
 use super::candle::CandleKernel;
+use super::driver::Buffer;
 use crate::backend::shaders::{Binding, Launch};
 use crate::backend::{Error, Result};
 
@@ -57,7 +58,7 @@ impl Queue {
                 },
                 // SAFETY: the offset is inside the buffer, and the launch is laid out for this kernel's arguments.
                 Binding::Buffer(buffer, range) => unsafe {
-                    encoder.setBuffer_offset_atIndex(Some(Buffer::as_ref(buffer)), range.start, index);
+                    encoder.setBuffer_offset_atIndex(Some(buffer.raw.as_ref()), range.start, index);
                 },
             }
         }

@@ -13,6 +13,8 @@ arguments! {
     const DOT_ROWS = 4;
     const TILE_SLOTS = 32;
     const TILE_OUTPUTS = 64;
+    /// The number of query heads that a threadgroup of tiled attention takes.
+    const ATTENTION_ROWS = 8;
     const MAX_EXPERTS = 1024;
     /// The most rows in one head of a recurrent state.
     const MAX_STATE_ROWS = 256;
@@ -99,9 +101,17 @@ arguments! {
         transposed: bool,
     }
 
+    /// Products of the same inputs. Those that are absent have no outputs.
+    struct Several { first_group: usize, inputs: usize, outputs: [usize; 3] }
+
     struct CacheLayout { heads: usize, capacity: usize, key_width: usize, value_stride: usize }
 
     struct StoreArgs { count: usize, position: usize, value_width: usize }
+
+    /// The norm and the RoPE of a step's queries, keys or values. Without RoPE, `pairs` is zero.
+    struct HeadStep { heads: usize, width: usize, has_norm: bool, epsilon: f32, pairs: usize, adjacent: bool }
+
+    struct HeadSteps { position: usize, steps: [HeadStep; 3] }
 
     struct Attention {
         heads: usize,

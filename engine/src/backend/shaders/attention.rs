@@ -1,15 +1,16 @@
 //! Writes to the KV cache, and attention over it.
 
-use super::arguments::{Attention, IndexArgs, Items, RopeLayout, StoreArgs, WIDE};
+use super::arguments::{ATTENTION_ROWS, Attention, IndexArgs, Items, RopeLayout, StoreArgs, WIDE};
+use super::batches::FAST_KERNEL_SPEEDUP;
 use super::cache::Cache;
 use super::check::FastKernel;
 use super::driver::Driver;
-use super::library::{AttentionCall, LibraryKernel};
+use super::heads::Queries;
 use super::memory::{Memory, Rows};
 use super::rows::Change;
 use super::source::Shader;
 use super::{Gpu, by_value};
-use crate::backend::{Attend, Result};
+use crate::backend::{Attend, CacheShape, Result};
 
 /// A few queries would leave most of the GPU idle, so their positions are split into parts of about this many.
 const PART_POSITIONS: usize = 128;
@@ -42,44 +43,27 @@ impl<D: Driver> Gpu<D> {
         self.run_items(Shader::Store, count, bindings)
     }
 
-    pub(super) fn attend_all(&self, queries: &Rows<D>, cache: &Cache<D>, how: &Attend) -> Result<Rows<D>> {
-        cache.require_visible(how, queries.tokens)?;
-        let heads = queries.width / cache.shape.key_width;
-        let out = self.rows(queries.tokens, heads * cache.shape.value_width())?;
+    pub(super) fn attend_all(&self, queries: &Queries<D>, cache: &Cache<D>, how: &Attend) -> Result<Rows<D>> {
+        let Rows { tokens, width, .. } = queries.rows;
+        cache.require_visible(how, tokens)?;
+        let out = self.rows(tokens, width / cache.shape.key_width * cache.shape.value_width())?;
         let done = self.attend_by_library(queries, cache, how, &out)?;
-        if done < queries.tokens {
-            self.attend_from(done, queries, cache, how, &out)?;
+        if done < tokens {
+            self.attend_from(done, &queries.rows, cache, how, &out)?;
         }
         Ok(out)
     }
 
-    /// Runs a library's kernel on as many of the first queries as it takes, and returns their number. Such a kernel has
-    /// one type for all its buffers, so queries and results are cast through f16.
-    fn attend_by_library(&self, queries: &Rows<D>, cache: &Cache<D>, how: &Attend, out: &Rows<D>) -> Result<usize> {
-        let Some(call) = D::Library::for_attention(cache.shape, how, queries.tokens) else { return Ok(0) };
-        if cache.wraps(&call.positions) || !self.may_run(FastKernel::Library(call.kernel)) {
-            return Ok(0);
-        }
-        let (count, width) = (call.tokens * queries.width, cache.shape.key_width);
-        let (halves, results) = (self.scratch(2 * count)?, self.scratch(2 * count)?);
-        self.run_items(Shader::CastToF16, count, vec![by_value(Items { count })?, queries.bind(), halves.bind()])?;
-        let start = 2 * (call.positions.start % cache.capacity) * width;
-        for (tokens, work) in self.library_pieces(call.tokens, 2 * count * call.positions.len()) {
-            let positions = call.positions.start..how.range(tokens.end - 1).end;
-            let piece = AttentionCall { kernel: call.kernel, tokens: tokens.len(), positions };
-            let [halves, results] = [&halves, &results].map(|it| it.bind_from(2 * tokens.start * queries.width));
-            let bindings = [halves, cache.keys.bind_from(start), cache.values.bind_from(start), results];
-            self.launch(D::Library::attention(
-                &piece,
-                queries.width / width,
-                cache.entries(),
-                how.scale,
-                work,
-                bindings,
-            ))?;
-        }
-        self.run_items(Shader::CastToF32, count, vec![by_value(Items { count })?, results.bind(), out.bind()])?;
-        Ok(call.tokens)
+    /// The tiled shader for heads of this shape, if there is one that may run.
+    fn attention_tiles(&self, shape: CacheShape) -> Option<Shader> {
+        let shader = match shape.key_width.max(shape.value_width()) {
+            ..=128 => Shader::AttendTiles128,
+            129..=256 => Shader::AttendTiles256,
+            257..=576 => Shader::AttendTiles576,
+            _ => return None,
+        };
+        let fits = shape.key_width.is_multiple_of(8) && shape.value_width().is_multiple_of(8);
+        (fits && self.may_run(FastKernel::Shader(shader))).then_some(shader)
     }
 
     fn attend_from(
@@ -98,11 +82,17 @@ impl<D: Driver> Gpu<D> {
         }
         let widest = last.len().max(how.range(first).len());
         let (sinks, work) = (self.vector(how.sinks)?, tokens * widest * (queries.width + out.width));
-        for (piece, work) in self.pieces(tokens, work) {
+        let tiles = self.attention_tiles(cache.shape);
+        for (piece, work) in self.pieces(tokens, if tiles.is_some() { work / FAST_KERNEL_SPEEDUP } else { work }) {
+            let rows = piece.len() * heads / cache.shape.heads;
+            let (shader, down, deep) = match tiles {
+                Some(shader) => (shader, cache.shape.heads, rows.div_ceil(ATTENTION_ROWS)),
+                None => (Shader::Attend, heads, piece.len()),
+            };
             let attention = Attention {
                 heads,
                 value_width,
-                parts: widest.div_ceil(PART_POSITIONS).min(MAX_PARTS.div_ceil(piece.len())),
+                parts: widest.div_ceil(PART_POSITIONS).min(MAX_PARTS.div_ceil(deep.min(piece.len()))),
                 first_token: first + piece.start,
                 position: how.position,
                 block: how.block,
@@ -114,9 +104,10 @@ impl<D: Driver> Gpu<D> {
                 has_sinks: how.sinks.is_some(),
             };
             let parts = self.scratch(4 * piece.len() * heads * attention.parts * (value_width + 2))?;
-            let mut bindings = vec![by_value(attention)?, by_value(cache.entries())?];
+            let mut bindings = Vec::from_iter(tiles.map(|_| by_value(Items { count: rows })).transpose()?);
+            bindings.extend([by_value(attention)?, by_value(cache.entries())?]);
             bindings.extend([&queries.memory, &cache.keys, &cache.values, &selected, &parts].map(Memory::bind));
-            self.run_heavy(Shader::Attend, None, [attention.parts, heads, piece.len()], work, bindings)?;
+            self.run_heavy(shader, None, [attention.parts, down, deep], work, bindings)?;
 
             let count = piece.len() * out.width;
             let bindings =

@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use super::arguments::{CopyArgs, Gate, RopeLayout};
 use super::cache::Cache;
+use super::check::FastKernel;
 use super::driver::Driver;
+use super::heads::Queries;
 use super::memory::Rows;
 use super::product::Slots;
 use super::rows::DeviceNorm;
@@ -13,8 +15,8 @@ use super::source::Shader;
 use super::{Gpu, by_value};
 use crate::backend::check::{Fallback, Workload};
 use crate::backend::{
-    Attend, Backend, CacheShape, Convolution, DeltaRule, DeviceInfo, Experts, Gating, GpuBackend, Mlp, Norm, Pairing,
-    Pointwise, Result, Scan, Slide, embeddings,
+    Attend, Backend, CacheShape, Convolution, DeltaRule, DeviceInfo, Experts, Gating, GpuBackend, HeadRows,
+    KeysAndValues, Mlp, Norm, Pairing, Pointwise, Result, Scan, Slide, embeddings, fused,
 };
 use crate::weights::{Linear, Matrix};
 
@@ -26,7 +28,12 @@ impl<D: Driver> GpuBackend for Gpu<D> {
     fn prepare(&self, workload: &Workload, cancelled: &dyn Fn() -> bool) -> Result<Vec<Fallback>> {
         self.reserve_slab(workload)?;
         self.wrap(&workload.linears)?;
-        self.check(workload, cancelled)
+        let fallbacks = self.check(workload, cancelled)?;
+        // This follows the check, because macOS may never release a residency set of a process that launched nothing.
+        for memory in self.weight_buffers() {
+            self.driver.keep_resident(&memory.buffer);
+        }
+        Ok(fallbacks)
     }
 
     fn reserve(&self, caches: &[(CacheShape, usize)]) -> Result<()> {
@@ -130,7 +137,7 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn project<const N: usize>(&self, x: &Rows<D>, linears: [&Linear; N]) -> Result<[Rows<D>; N]> {
-        let mut outputs = linears.into_iter().map(|it| self.linear(x, it)).collect::<Result<Vec<_>>>()?.into_iter();
+        let mut outputs = self.linears(x, &linears)?.into_iter();
         Ok(std::array::from_fn(|_| outputs.next().expect("there is one for each linear")))
     }
 
@@ -139,7 +146,9 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn mlp(&self, x: &Rows<D>, mlp: &Mlp) -> Result<Rows<D>> {
-        self.linear(&self.gated(x, std::slice::from_ref(mlp), &Slots::round_robin(x.tokens, 1))?, &mlp.down)
+        let slots = Slots::round_robin(x.tokens, 1);
+        let gated = self.gated(x, std::slice::from_ref(mlp), &slots)?;
+        self.product(&gated, &*self.group([&mlp.down].into_iter())?, &slots)
     }
 
     fn experts(&self, x: &Rows<D>, routed_by: &Rows<D>, experts: &Experts) -> Result<Rows<D>> {
@@ -163,11 +172,28 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn attend(&self, queries: &Rows<D>, cache: &Cache<D>, how: &Attend) -> Result<Rows<D>> {
-        self.attend_all(queries, cache, how)
+        self.attend_all(&Queries { rows: queries.clone(), halves: None }, cache, how)
+    }
+
+    fn rotate_store_attend(
+        &self,
+        queries: HeadRows<Rows<D>>,
+        new: Option<KeysAndValues<Rows<D>>>,
+        cache: &mut Cache<D>,
+        how: &Attend,
+    ) -> Result<Rows<D>> {
+        if !self.may_run(FastKernel::Shader(Shader::Heads)) {
+            return fused::rotate_store_attend(self, queries, new, cache, how);
+        }
+        self.attend_all(&self.prepare_heads(queries, new, cache, how.position)?, cache, how)
     }
 
     fn index(&self, queries: &Rows<D>, weights: &Rows<D>, cache: &Cache<D>, position: usize) -> Result<Vec<f32>> {
         self.download(&self.score_positions(queries, weights, cache, position)?)
+    }
+
+    fn new_fallbacks(&self) -> Vec<Fallback> {
+        self.verified.borrow_mut().new_fallbacks()
     }
 
     fn cache_bytes(shape: CacheShape, positions: usize) -> u64 {

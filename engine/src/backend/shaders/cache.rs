@@ -135,6 +135,8 @@ impl<D: Driver> Gpu<D> {
         let plane = |width: usize| self.allocate(capacity.saturating_mul(2 * shape.heads * width));
         let keys = plane(shape.key_width)?;
         let values = if shape.stored_value_width() == 0 { keys.clone() } else { plane(shape.value_width())? };
+        self.driver.keep_resident(&keys.buffer);
+        self.driver.keep_resident(&values.buffer);
         Ok(Cache { shape, capacity, keys, values, ring: None })
     }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 
+use super::dequantizers::Dequantizer;
 use super::driver::Driver;
 use super::experts::require_routable;
 use super::library::LibraryKernel;
@@ -16,8 +17,9 @@ use crate::backend::check::{
 /// An optional kernel, whose work the basic shaders can also do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FastKernel<L> {
-    Tiles,
-    Gated,
+    Shader(Shader),
+    /// A product's shader, compiled to read one format by whole words.
+    Words(Shader, Dequantizer),
     Library(L),
 }
 
@@ -31,8 +33,8 @@ impl<L> FastKernel<L> {
 impl<L: LibraryKernel> OptionalKernel for FastKernel<L> {
     fn name(&self) -> Cow<'static, str> {
         match self {
-            Self::Tiles => Shader::Tiles.name().into(),
-            Self::Gated => Shader::Gated.name().into(),
+            Self::Shader(shader) => shader.name().into(),
+            Self::Words(shader, _) => format!("{} by words", shader.name()).into(),
             Self::Library(kernel) => kernel.name().into(),
         }
     }

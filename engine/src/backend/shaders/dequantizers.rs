@@ -4,11 +4,19 @@ use super::arguments::{MatrixLayout, RUN, TYPE_BF16, TYPE_F16, TYPE_F32};
 use crate::weights::{Bits, BlockType, FP8_BLOCK, FloatType, Format, GroupSize, Matrix};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Dequantizer(&'static str);
+pub struct Dequantizer {
+    name: &'static str,
+    /// The function of `kernels/words.h` that takes its place in dot products.
+    word_dot: Option<&'static str>,
+}
 
 impl Dequantizer {
     /// The dequantizers for reordered columns of four and of eight bits. They take the positions as their codebook.
-    pub const REORDERED: [Self; 2] = [Self("decode_reordered<4u>"), Self("decode_reordered<8u>")];
+    pub const REORDERED: [Self; 2] = [Self::named("decode_reordered<4u>"), Self::named("decode_reordered<8u>")];
+
+    const fn named(name: &'static str) -> Self {
+        Self { name, word_dot: None }
+    }
 
     /// Returns `None` if no shader can read the matrix's scales, as when a row ends inside a block.
     pub fn of(matrix: &Matrix) -> Option<Self> {
@@ -32,7 +40,7 @@ impl Dequantizer {
     }
 
     pub fn for_format(format: Format) -> Self {
-        Self(match format {
+        Self::named(match format {
             Format::Float(FloatType::F32) => "decode_floats<TYPE_F32>",
             Format::Float(FloatType::F16) => "decode_floats<TYPE_F16>",
             Format::Float(FloatType::Bf16) => "decode_floats<TYPE_BF16>",
@@ -72,8 +80,32 @@ impl Dequantizer {
         })
     }
 
+    /// The same dequantizer with a dot product that reads whole words, if its format has one.
+    pub fn by_words(self) -> Option<Self> {
+        let word_dot = match self.name {
+            "decode_floats<TYPE_F16>" => "dot_halves<TYPE_F16>",
+            "decode_floats<TYPE_BF16>" => "dot_halves<TYPE_BF16>",
+            "decode_affine<2u>" => "dot_affine<2u>",
+            "decode_affine<3u>" => "dot_affine<3u>",
+            "decode_affine<4u>" => "dot_affine<4u>",
+            "decode_affine<5u>" => "dot_affine<5u>",
+            "decode_affine<6u>" => "dot_affine<6u>",
+            "decode_affine<8u>" => "dot_affine<8u>",
+            "decode_mxfp4" => "dot_mxfp4",
+            "decode_nvfp4" => "dot_nvfp4",
+            "decode_mxfp4_blocks" => "dot_mxfp4_blocks",
+            "decode_nvfp4_blocks" => "dot_nvfp4_blocks",
+            _ => return None,
+        };
+        Some(Self { word_dot: Some(word_dot), ..self })
+    }
+
     pub fn name(self) -> &'static str {
-        self.0
+        self.name
+    }
+
+    pub fn word_dot(self) -> Option<&'static str> {
+        self.word_dot
     }
 }
 

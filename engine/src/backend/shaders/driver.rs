@@ -11,8 +11,7 @@ pub trait Driver: Send + 'static {
     /// The tuned kernels that come with this API, or [`NoLibrary`](super::NoLibrary).
     type Library: LibraryKernel;
 
-    /// Whether the driver runs the optional shaders, `tiles.metal` and `gated.metal`. The first needs SIMD-group
-    /// matrices.
+    /// Whether the driver runs the optional shaders, some of which need SIMD-group matrices.
     const HAS_FAST_SHADERS: bool;
     /// Whether the driver replays a step that has the addresses of an earlier one, so that idle buffers must be kept.
     const NEEDS_STABLE_ADDRESSES: bool = false;
@@ -22,6 +21,8 @@ pub trait Driver: Send + 'static {
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;
     /// Lets kernels read part of a mapped file.
     fn wrap(&self, pages: &Bytes) -> Result<Self::Buffer>;
+    /// Asks the system to keep the buffer in memory between requests, until it is dropped.
+    fn keep_resident(&self, _buffer: &Self::Buffer) {}
     /// Tells the driver that nothing will read the buffer's present contents.
     fn discard(&self, _buffer: &Self::Buffer) {}
 

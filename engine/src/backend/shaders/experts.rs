@@ -42,7 +42,7 @@ impl<D: Driver> Gpu<D> {
             self.route(&self.multiply(routed_by, &router, &Slots::round_robin(x.tokens, 1))?, experts)?;
         self.stage_chosen(&experts.mlps, &slots)?;
         let down = self.group(experts.mlps.iter().map(|mlp| &mlp.down))?;
-        let outputs = self.multiply(&self.gated(x, &experts.mlps, &slots)?, &down, &slots)?;
+        let outputs = self.product(&self.gated(x, &experts.mlps, &slots)?, &down, &slots)?;
         self.sum_experts(&outputs, &slots, &weights)
     }
 
@@ -63,13 +63,23 @@ impl<D: Driver> Gpu<D> {
         let bindings =
             vec![by_value(routes)?, logits.bind(), bias.bind(), scales.bind(), chosen.bind(), weights.bind()];
         self.run(Shader::Route, [tokens, 1, 1], bindings)?;
+        Ok((self.routed_slots(tokens, routing.chosen, routes.experts, chosen)?, weights))
+    }
 
-        let (count, mut members) = (routes.experts, None);
+    /// The slots that have `chosen` among `count` experts.
+    pub(super) fn routed_slots(
+        &self,
+        tokens: usize,
+        per_token: usize,
+        count: usize,
+        chosen: Memory<D>,
+    ) -> Result<Slots<D>> {
+        let (slots, mut members) = (tokens * per_token, None);
         if D::HAS_FAST_SHADERS && slots >= MANY_SLOTS * count {
             let members = members.insert(self.scratch(4 * count * (tokens + 1))?);
             let bindings = vec![by_value(Members { count, tokens, slots })?, chosen.bind(), members.bind()];
             self.run_items(Shader::Members, count, bindings)?;
         }
-        Ok((Slots { tokens, per_token: routing.chosen, chosen: Some(chosen), members }, weights))
+        Ok(Slots { tokens, per_token, chosen: Some(chosen), members })
     }
 }

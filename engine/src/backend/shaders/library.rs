@@ -7,13 +7,41 @@ use std::ops::Range;
 use super::arguments::CacheLayout;
 use super::launch::{Binding, Launch};
 use crate::backend::{Attend, CacheShape};
-use crate::weights::{Linear, Matrix};
+use crate::weights::Linear;
 
 /// A library's kernel takes many tokens in whole blocks of this size.
 pub const QUERY_BLOCK: usize = 32;
 /// A library's kernel takes two-way attention over a view of at least this many patches. A decoder's blocks are shorter, so
 /// only a tower's load has to check that kernel.
 pub const LEAST_VIEW: usize = 128;
+/// From this many positions, a library may take two passes for one query. The number is MLX's.
+pub const LONG_DECODE: usize = 1024;
+/// The most tokens in one launch of a library's product with experts.
+pub const MOST_ROUTED_TOKENS: usize = 512;
+
+/// A product that is offered to a library's kernel.
+#[derive(Clone, Copy)]
+pub struct ProductCall<'a> {
+    /// The matrix, or the first of the experts. The kernel does not add the bias.
+    pub linear: &'a Linear,
+    /// Where the weights start in their buffer.
+    pub offset: usize,
+    pub tokens: usize,
+    /// Whether each matrix has so many slots that it pays to work in tiles.
+    pub in_tiles: bool,
+    pub experts: Option<StackedExperts>,
+}
+
+/// Experts that are evenly spaced in one buffer, and the slots that choose among them.
+#[derive(Clone, Copy)]
+pub struct StackedExperts {
+    pub count: usize,
+    /// The bytes from one expert's weights to the next one's.
+    pub stride: usize,
+    pub per_token: usize,
+    /// One if a token's slots share their inputs, and otherwise `per_token`.
+    pub inputs_per_token: usize,
+}
 
 /// The part of an attention step that a library's kernel takes: the first `tokens` queries.
 pub struct AttentionCall<L> {
@@ -21,34 +49,33 @@ pub struct AttentionCall<L> {
     pub tokens: usize,
     /// The positions that the last of those queries sees.
     pub positions: Range<usize>,
+    /// Set if the kernel leaves so many partial results for each head, which [`LibraryKernel::merge`] joins.
+    pub parts: Option<usize>,
 }
 
 pub trait LibraryKernel: Copy + Eq + Hash + Debug + Send + 'static {
     fn name(self) -> String;
 
-    /// The kernel for a product, if one fits. `offset` is where the weights start in their buffer.
-    fn for_product(linear: &Linear, offset: usize, tokens: usize) -> Option<Self>;
-    /// `buffers` are the weights, the inputs and the outputs.
-    fn product<'a, B>(
-        self,
-        matrix: &Matrix,
-        tokens: usize,
-        work: usize,
-        buffers: [Binding<'a, B>; 3],
-    ) -> Launch<'a, B, Self>;
+    /// The kernel for a product, if one fits.
+    fn for_product(call: &ProductCall) -> Option<Self>;
+    /// `buffers` are the weights, the inputs, the outputs and, for experts, each slot's choice.
+    fn product<'a, B>(self, call: &ProductCall, work: usize, buffers: Vec<Binding<'a, B>>) -> Launch<'a, B, Self>;
 
     /// The kernel for the attention of `tokens` queries, if one fits at least the first of them.
     fn for_attention(shape: CacheShape, how: &Attend, tokens: usize) -> Option<AttentionCall<Self>>;
     /// `buffers` are the queries, the keys, the values and the results, all in f16. The keys and the values start at
-    /// the call's first position.
+    /// the call's first position. For a call in parts, three buffers of f32 replace the results: each part's weighted
+    /// values, the sum of its weights, and its highest score.
     fn attention<'a, B>(
         call: &AttentionCall<Self>,
         heads: usize,
         cache: CacheLayout,
         scale: f32,
         work: usize,
-        buffers: [Binding<'a, B>; 4],
+        buffers: Vec<Binding<'a, B>>,
     ) -> Launch<'a, B, Self>;
+    /// `buffers` are the three that a call in parts has filled, and the results in f32.
+    fn merge<B>(width: usize, heads: usize, buffers: Vec<Binding<'_, B>>) -> Launch<'_, B, Self>;
 }
 
 /// The library of a driver that has none.
@@ -60,11 +87,11 @@ impl LibraryKernel for NoLibrary {
         match self {}
     }
 
-    fn for_product(_: &Linear, _: usize, _: usize) -> Option<Self> {
+    fn for_product(_: &ProductCall) -> Option<Self> {
         None
     }
 
-    fn product<'a, B>(self, _: &Matrix, _: usize, _: usize, _: [Binding<'a, B>; 3]) -> Launch<'a, B, Self> {
+    fn product<'a, B>(self, _: &ProductCall, _: usize, _: Vec<Binding<'a, B>>) -> Launch<'a, B, Self> {
         match self {}
     }
 
@@ -78,8 +105,12 @@ impl LibraryKernel for NoLibrary {
         _: CacheLayout,
         _: f32,
         _: usize,
-        _: [Binding<'a, B>; 4],
+        _: Vec<Binding<'a, B>>,
     ) -> Launch<'a, B, Self> {
         match call.kernel {}
+    }
+
+    fn merge<B>(_: usize, _: usize, _: Vec<Binding<'_, B>>) -> Launch<'_, B, Self> {
+        unreachable!("no call was in parts")
     }
 }

@@ -1,23 +1,19 @@
-//! The probes that the shaders are checked on. Products use a few rows of the model's own weights.
+//! The probes that the shaders are checked on. Those of matrix products are in `product_probes`.
 
 use fastrand::Rng;
 
-use super::Gpu;
 use super::check::FastKernel;
-use super::dequantizers::Dequantizer;
 use super::driver::Driver;
-use super::library::{LEAST_VIEW, QUERY_BLOCK};
-use super::product::Slots;
-use crate::backend::check::samples::{is_informative, one_of_each, probe_rows};
-use crate::backend::check::{Checker, Heads, Random, Workload};
+use super::library::{LEAST_VIEW, LONG_DECODE, LibraryKernel, QUERY_BLOCK};
+use super::{Gpu, product_probes};
+use crate::backend::check::{Checker, Heads, ROUNDED_TOLERANCE, Random, Workload};
 use crate::backend::{
     Attend, Backend, CacheShape, Convolution, DeltaRule, Experts, GateUp, Gating, GroupScore, HeadRows, KeysAndValues,
-    Mlp, Norm, Pairing, Pointwise, Reference, Result, Rope, Routing, Scan, Scoring, Selection, fused, plan_group_mask,
+    Mlp, Norm, Pairing, Pointwise, Reference, Result, Rope, Routing, Scan, Scoring, Selection, plan_group_mask,
 };
-use crate::weights::Linear;
 
 /// A token count that is more than a tile or a block of queries, and no multiple of either.
-const MANY_TOKENS: usize = QUERY_BLOCK + 3;
+pub const MANY_TOKENS: usize = QUERY_BLOCK + 3;
 
 /// Runs `$body` with `$backend` as the reference and then as the GPU, and compares the results.
 macro_rules! probe {
@@ -31,16 +27,13 @@ macro_rules! probe {
 pub fn run<D: Driver>(checker: &Checker<Gpu<D>>, workload: &Workload) -> Result<()> {
     let random = &mut Random(Rng::with_seed(1));
     activations(checker, random)?;
-    for linear in one_of_each(&workload.linears, kind, is_informative) {
-        product(checker, random, &probe_rows(linear))?;
-    }
-    let kinds = |mlp: &Mlp| mlp.gate_up.linears().iter().map(kind).collect::<Vec<_>>();
-    for mlp in one_of_each(&workload.mlps, kinds, |mlp| mlp.gate_up.linears().iter().all(is_informative)) {
-        gate_and_up(checker, random, mlp)?;
-    }
+    product_probes::run(checker, random, workload)?;
     for (place, heads) in workload.attention.iter().enumerate() {
         if !workload.attention[..place].contains(heads) {
             attention(checker, random, *heads, workload.sees_views)?;
+            if D::HAS_FAST_SHADERS {
+                fused_heads(checker, random, heads.cache)?;
+            }
         }
     }
     workload.indexers.first().map_or(Ok(()), |&shape| indexer(checker, random, shape))?;
@@ -48,20 +41,6 @@ pub fn run<D: Driver>(checker: &Checker<Gpu<D>>, workload: &Workload) -> Result<
     workload.scans.first().map_or(Ok(()), |real| scan(checker, random, real))?;
     workload.rules.first().map_or(Ok(()), |rule| delta_rule(checker, random, rule))?;
     if workload.experts.is_empty() { Ok(()) } else { experts(checker) }
-}
-
-/// What decides a linear's path through the kernels. One probe covers all the linears of a kind.
-pub type Kind = (Dequantizer, [usize; 3], [usize; 2], [bool; 2]);
-
-pub fn kind(linear: &Linear) -> Kind {
-    let Linear { matrix, transposed, bias } = linear;
-    let (format, columns) = (matrix.format(), matrix.columns());
-    (
-        Dequantizer::for_matrix(matrix),
-        format.row_bytes(columns),
-        [matrix.rows(), columns],
-        [*transposed, bias.is_some()],
-    )
 }
 
 fn activations<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random) -> Result<()> {
@@ -101,34 +80,6 @@ fn activations<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random) -> Res
     Ok(())
 }
 
-pub fn describe(Linear { matrix, .. }: &Linear) -> String {
-    format!("{} rows of {} {} weights", matrix.rows(), matrix.columns(), matrix.format())
-}
-
-fn product<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, linear: &Linear) -> Result<()> {
-    for tokens in [2, MANY_TOKENS] {
-        let x = random.values(tokens * linear.inputs());
-        probe!(checker, format!("the product of {tokens} tokens with {}", describe(linear)), |backend| {
-            backend.download(&backend.project(&backend.upload(&x, linear.inputs())?, [linear])?[0])
-        })?;
-    }
-    Ok(())
-}
-
-/// Probes only an MLP's gate and up projections, since a few of their rows would not fit its down projection.
-fn gate_and_up<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, mlp: &Mlp) -> Result<()> {
-    let part = [Mlp { gate_up: mlp.gate_up.map(probe_rows), gating: mlp.gating, down: mlp.down.clone() }];
-    let linears = part[0].gate_up.linears();
-    let inputs = linears[0].inputs();
-    let x = random.values(2 * inputs);
-    let expected = fused::gated(&Reference, &Reference.upload(&x, inputs)?, &part[0].gate_up, mlp.gating)?;
-    let expected = Reference.download(&expected)?;
-    let (gpu, what) = (checker.backend, format!("the gated product with {}", describe(&linears[0])));
-    checker.check_each(&what, FastKernel::tolerance, &expected, &|| {
-        gpu.download(&gpu.gated(&gpu.upload(&x, inputs)?, &part, &Slots::round_robin(2, 1))?)
-    })
-}
-
 /// A cache with `length` positions filled and room to spare. With a `span` it is a sliding window's, and is filled in
 /// steps of that length. RoPE is applied to the keys as they are stored.
 pub fn filled_cache<B: Backend>(
@@ -156,11 +107,12 @@ pub fn filled_cache<B: Backend>(
 
 fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: Heads, sees_views: bool) -> Result<()> {
     const LONGEST: usize = 300;
+    const LONG: usize = LONG_DECODE + 9;
     // A few heads exercise the kernels as well as all of them would.
     let shape = CacheShape { heads: heads.cache.heads.min(2), ..heads.cache };
     let count = shape.heads * (heads.queries / heads.cache.heads).min(3);
     let (width, sinks) = (count * shape.key_width, random.vector(count)?);
-    let numbers = random.values(2 + LONGEST * shape.heads * shape.key_width.max(shape.value_width()));
+    let numbers = random.values(2 + LONG * shape.heads * shape.key_width.max(shape.value_width()));
     let selection = Selection::best((70..70 + 3).map(|last| &numbers[..=last]), 40);
 
     let scale = 3.0 / (shape.key_width as f32).sqrt();
@@ -187,7 +139,9 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
     ];
     // The second view ends within a block of keys.
     let views = [LEAST_VIEW, LEAST_VIEW + 7].map(|block| (MANY_TOKENS, Attend { block, ..at(block - MANY_TOKENS) }));
-    for (tokens, how) in trials.into_iter().chain(views.into_iter().filter(|_| sees_views)) {
+    let takes_two_passes = |how: &Attend| D::Library::for_attention(shape, how, 1).is_some_and(|it| it.parts.is_some());
+    let long = Some(at(LONG - 1)).filter(takes_two_passes).map(|how| (1, how));
+    for (tokens, how) in trials.into_iter().chain(views.into_iter().filter(|_| sees_views)).chain(long) {
         let queries = random.values(tokens * width);
         let what = format!("attention of {tokens} tokens after {} with {shape:?}", how.position);
         probe!(checker, what, |backend| {
@@ -197,6 +151,51 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
         })?;
     }
     Ok(())
+}
+
+/// Probes the norms, RoPE and the write to the cache as one operation, over a step of three tokens and then one.
+fn fused_heads<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, shape: CacheShape) -> Result<()> {
+    let shape = CacheShape { heads: shape.heads.min(2), ..shape };
+    let (width, value_width) = (shape.key_width, shape.value_width());
+    let norm =
+        |random: &mut Random, width| random.vector(width).map(|weights| Norm { weights, epsilon: 0.01, bias: None });
+    let norms = [norm(random, width)?, norm(random, width)?, norm(random, value_width)?];
+    let numbers = random.values(9 + 6 * shape.heads * width.max(value_width));
+
+    fn steps<B: Backend>(backend: &B, shape: CacheShape, norms: &[Norm; 3], numbers: &[f32]) -> Result<Vec<f32>> {
+        let (mut cache, mut found) = (backend.cache(shape, 9)?, Vec::new());
+        for (position, tokens, pairing) in [(0, 3, Pairing::Halves), (3, 1, Pairing::Adjacent)] {
+            let rows = |skip: usize, width: usize| backend.upload(&numbers[position + skip..][..tokens * width], width);
+            let angles = rows(5, shape.key_width.div_ceil(4) * 2)?;
+            let rotated = |skip: usize, heads: usize| -> Result<_> {
+                let rope = (shape.key_width > 1).then_some(Rope { heads, angles: &angles, pairing });
+                Ok(HeadRows { rows: rows(skip, heads * shape.key_width)?, norm: Some(&norms[skip]), rope })
+            };
+            let value_width = shape.heads * shape.stored_value_width();
+            let values = (value_width > 0).then(|| rows(2, value_width)).transpose()?;
+            let values = values.map(|rows| HeadRows { rows, norm: Some(&norms[2]), rope: None });
+            let new = KeysAndValues { keys: rotated(1, shape.heads)?, values };
+            let scale = 9.0 / (shape.key_width as f32).sqrt();
+            let how = Attend {
+                position,
+                block: 1,
+                two_way_end: 0,
+                scale,
+                soft_cap: None,
+                window: None,
+                sinks: None,
+                selection: None,
+            };
+            let queries = rotated(0, 2 * shape.heads)?;
+            found.extend(backend.download(&backend.rotate_store_attend(queries, Some(new), &mut cache, &how)?)?);
+        }
+        Ok(found)
+    }
+    let (what, expected) = (format!("the heads of {shape:?}"), steps(&Reference, shape, &norms, &numbers)?);
+    let probe = || steps(checker.backend, shape, &norms, &numbers);
+    checker.check_each(&what, FastKernel::tolerance, &expected, &probe)?;
+    // The queries' copy in f16 is read only if a library's kernel runs too.
+    checker.check_together(&what, ROUNDED_TOLERANCE, &expected, &probe)
 }
 
 fn indexer<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, shape: CacheShape) -> Result<()> {

@@ -1,19 +1,21 @@
-//! Matrix products and MLPs. Each row of outputs is a slot: a token, one of its heads, or one of its experts.
+//! Matrix products. Each row of outputs is a slot: a token, one of its heads, or one of its experts.
 
-use super::arguments::{DOT_ROWS, Gate, Product, RUN, TILE_OUTPUTS, TILE_SLOTS};
+use super::arguments::{DOT_ROWS, Product, RUN, Several, TILE_OUTPUTS, TILE_SLOTS};
 use super::batches::FAST_KERNEL_SPEEDUP;
 use super::check::FastKernel;
+use super::dequantizers::Dequantizer;
 use super::driver::Driver;
-use super::library::LibraryKernel;
 use super::memory::{Memory, Rows};
 use super::source::Shader;
-use super::weights::Group;
+use super::weights::{Group, Stack};
 use super::{Gpu, by_value};
-use crate::backend::{Backend, GateUp, Mlp, Result};
+use crate::backend::Result;
 use crate::weights::Linear;
 
 /// From this many slots for one matrix, it pays to dequantize its weights once for all of them.
 pub const MANY_SLOTS: usize = 8;
+/// The most products in one launch of [`Shader::Several`].
+const SEVERAL: usize = 3;
 
 /// Which matrix of a group each slot takes.
 pub struct Slots<D: Driver> {
@@ -34,8 +36,13 @@ impl<D: Driver> Slots<D> {
         self.tokens * self.per_token
     }
 
+    /// Whether each matrix has so many slots that it pays to work in tiles.
+    pub(super) fn are_many(&self) -> bool {
+        if self.chosen.is_some() { self.members.is_some() } else { self.tokens >= MANY_SLOTS }
+    }
+
     /// The product's sizes. `x` has a row of inputs for each slot, or one that a token's slots share.
-    fn product(&self, x: &Rows<D>, group: &Group<D>) -> Product {
+    pub(super) fn product(&self, x: &Rows<D>, group: &Group<D>) -> Product {
         let inputs = group.first.inputs();
         Product {
             first_group: 0,
@@ -51,34 +58,39 @@ impl<D: Driver> Slots<D> {
 }
 
 impl<D: Driver> Gpu<D> {
-    pub(super) fn linear(&self, x: &Rows<D>, linear: &Linear) -> Result<Rows<D>> {
-        let group = self.group([linear].into_iter())?;
-        match self.library_product(linear, x.tokens)? {
-            Some(kernel) => {
-                let (out, (weights, offset)) =
-                    (self.rows(x.tokens, linear.outputs())?, self.locate(&linear.matrix.planes()[0])?);
-                for (tokens, work) in self.library_pieces(x.tokens, out.count() * x.width) {
-                    let [x, out] = [x, &out].map(|rows| rows.memory.bind_from(4 * tokens.start * rows.width));
-                    let bindings = [weights.bind_from(offset), x, out];
-                    self.launch(kernel.product(&linear.matrix, tokens.len(), work, bindings))?;
-                }
-                if linear.bias.is_some() {
-                    self.add_repeated(&out.memory, &group.added, 1.0)?;
-                }
-                Ok(out)
+    /// Projects one input by each of the `linears`.
+    pub(super) fn linears(&self, x: &Rows<D>, linears: &[&Linear]) -> Result<Vec<Rows<D>>> {
+        let (slots, mut outputs) = (Slots::round_robin(x.tokens, 1), Vec::new());
+        for linears in linears.chunks(SEVERAL) {
+            let groups = linears.iter().map(|&it| self.group([it].into_iter())).collect::<Result<Vec<_>>>()?;
+            let groups: Vec<_> = groups.iter().map(|group| &**group).collect();
+            if let Some(dequantizer) = self.takes_one_launch(x, &groups, &slots) {
+                outputs.extend(self.multiply_several(x, &groups, dequantizer)?);
+                continue;
             }
-            None => self.multiply(x, &group, &Slots::round_robin(x.tokens, 1)),
+            for group in groups {
+                outputs.push(self.product(x, group, &slots)?);
+            }
+        }
+        Ok(outputs)
+    }
+
+    /// Multiplies with a library's kernel if one fits, and otherwise with our shaders.
+    pub(super) fn product(&self, x: &Rows<D>, group: &Group<D>, slots: &Slots<D>) -> Result<Rows<D>> {
+        match self.library_product(x, group, slots) {
+            Some((kernel, call)) => self.multiply_by_library(kernel, call, x, group, slots),
+            None => self.multiply(x, group, slots),
         }
     }
 
-    fn library_product(&self, linear: &Linear, tokens: usize) -> Result<Option<D::Library>> {
-        let (_, offset) = self.locate(&linear.matrix.planes()[0])?;
-        Ok(D::Library::for_product(linear, offset, tokens).filter(|&kernel| self.may_run(FastKernel::Library(kernel))))
+    pub(super) fn takes_tiles(&self, slots: &Slots<D>) -> bool {
+        slots.are_many() && self.may_run(FastKernel::Shader(Shader::Tiles))
     }
 
-    fn takes_tiles(&self, slots: &Slots<D>) -> bool {
-        let many = if slots.chosen.is_some() { slots.members.is_some() } else { slots.tokens >= MANY_SLOTS };
-        many && self.may_run(FastKernel::Tiles)
+    /// The dequantizer with which `shader` reads this stack by whole words, if it may.
+    pub(super) fn by_words(&self, shader: Shader, group: &Group<D>, stack: &Stack<D>) -> Option<Dequantizer> {
+        let fits = !group.first.transposed && group.first.inputs().is_multiple_of(RUN);
+        stack.dequantizer.by_words().filter(|&words| fits && self.may_run(FastKernel::Words(shader, words)))
     }
 
     /// Multiplies with our own shaders, which compute in f32.
@@ -95,59 +107,44 @@ impl<D: Driver> Gpu<D> {
         let out = self.rows(tokens, slots.per_token * outputs)?;
         let work = out.count() * product.inputs / if shader == Shader::Tiles { FAST_KERNEL_SPEEDUP } else { 1 };
         for stack in &group.stacks {
+            let words = if shader == Shader::Vector { self.by_words(shader, group, stack) } else { None };
             for (piece, work) in self.pieces(across, work) {
                 let product = by_value(Product { first_group: piece.start, ..product })?;
                 let mut bindings = vec![product, x.bind(), choices.as_ref().unwrap_or(&self.placeholder).bind()];
                 bindings.extend(group.bind(stack).into_iter().chain([out.bind()]));
-                self.run_heavy(shader, Some(stack.dequantizer), [piece.len(), down, deep], work, bindings)?;
+                self.run_heavy(shader, words.or(Some(stack.dequantizer)), [piece.len(), down, deep], work, bindings)?;
             }
         }
         Ok(out)
     }
 
-    /// Computes the gated activation that the down projections take. `mlps` are the experts, or one dense MLP.
-    pub fn gated(&self, x: &Rows<D>, mlps: &[Mlp], slots: &Slots<D>) -> Result<Rows<D>> {
-        let interleaved = matches!(mlps[0].gate_up, GateUp::Interleaved(_));
-        let how = Gate::new(mlps[0].gating, if interleaved { 2 } else { 1 });
-        let group = |which: usize| self.group(mlps.iter().map(|mlp| &mlp.gate_up.linears()[which]));
-        let (gate, up) = (group(0)?, group(mlps[0].gate_up.linears().len() - 1)?);
-
-        let dense = slots.chosen.is_none();
-        let by_library = dense && self.library_product(&gate.first, x.tokens)?.is_some();
-        if let ([gate_stack], [up_stack]) = (&gate.stacks[..], &up.stacks[..])
-            && matches!(mlps[0].gate_up, GateUp::Separate(_) | GateUp::Interleaved(_))
-            && gate_stack.dequantizer == up_stack.dequantizer
-            && !(gate.first.transposed || by_library || self.takes_tiles(slots))
-            && self.may_run(FastKernel::Gated)
-        {
-            let product = Product { outputs: gate.first.outputs() / how.stride, ..slots.product(x, &gate) };
-            let out = self.rows(x.tokens, slots.per_token * product.outputs)?;
-            let chosen = slots.chosen.as_ref().unwrap_or(&self.placeholder);
-            for (piece, work) in self.pieces(product.outputs.div_ceil(DOT_ROWS / 2), 2 * out.count() * product.inputs) {
-                let product = by_value(Product { first_group: piece.start, ..product })?;
-                let mut bindings = vec![product, by_value(how)?, x.bind(), chosen.bind()];
-                bindings.extend(gate.bind(gate_stack).into_iter().chain(up.bind(up_stack)).chain([out.bind()]));
-                self.run_heavy(
-                    Shader::Gated,
-                    Some(gate_stack.dequantizer),
-                    [piece.len(), slots.count(), 1],
-                    work,
-                    bindings,
-                )?;
-            }
-            return Ok(out);
+    /// The dequantizer with which one launch can multiply by all these single matrices, if there is one.
+    fn takes_one_launch(&self, x: &Rows<D>, groups: &[&Group<D>], slots: &Slots<D>) -> Option<Dequantizer> {
+        let stack = &groups[0].stacks[0];
+        let joins = |group: &&Group<D>| {
+            group.stacks[0].dequantizer == stack.dequantizer
+                && !group.first.transposed
+                && self.library_product(x, group, slots).is_none()
+        };
+        if groups.len() == 1 || slots.are_many() || !groups.iter().all(joins) {
+            return None;
         }
+        self.by_words(Shader::Several, groups[0], stack)
+    }
 
-        let multiply = |it: &Group<D>| if dense { self.linear(x, &it.first) } else { self.multiply(x, it, slots) };
-        let gate = multiply(&gate)?;
-        match &mlps[0].gate_up {
-            GateUp::Separate(_) => self.gated_activation(&gate, &multiply(&up)?, how),
-            GateUp::Interleaved(_) | GateUp::UpOnly(_) => self.gated_activation(&gate, &gate, how),
-            GateUp::Halves(both) => {
-                let width = both.outputs() / 2;
-                let half = |first: usize| self.columns(&gate, slots.per_token, first..first + width);
-                self.gated_activation(&half(0)?, &half(width)?, how)
-            }
+    fn multiply_several(&self, x: &Rows<D>, groups: &[&Group<D>], dequantizer: Dequantizer) -> Result<Vec<Rows<D>>> {
+        let out = groups.iter().map(|group| self.rows(x.tokens, group.first.outputs())).collect::<Result<Vec<_>>>()?;
+        let outputs: [usize; SEVERAL] = std::array::from_fn(|index| out.get(index).map_or(0, |rows| rows.width));
+        // An absent product has no outputs, and binds the last one's buffers.
+        let places = [0, 1, 2].map(|index: usize| index.min(groups.len() - 1));
+        let across = outputs.iter().map(|outputs| outputs.div_ceil(DOT_ROWS)).sum();
+        for (piece, work) in self.pieces(across, x.count() * outputs.iter().sum::<usize>()) {
+            let mut bindings =
+                vec![by_value(Several { first_group: piece.start, inputs: x.width, outputs })?, x.bind()];
+            bindings.extend(places.iter().flat_map(|&place| groups[place].bind(&groups[place].stacks[0])));
+            bindings.extend(places.map(|place| out[place].bind()));
+            self.run_heavy(Shader::Several, Some(dequantizer), [piece.len(), x.tokens, 1], work, bindings)?;
         }
+        Ok(out)
     }
 }

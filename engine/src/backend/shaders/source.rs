@@ -14,6 +14,8 @@ const PRELUDE: &str = include_str!("kernels/prelude.metal");
 pub const COMMON: &str = with_name!("common.h");
 /// The headers for the shaders that read weights.
 pub const WEIGHTS: [&str; 2] = [with_name!("formats.h"), with_name!("matrices.h")];
+/// The header that comes between those two, where a product reads whole words.
+pub const WORDS: &str = with_name!("words.h");
 
 /// How much of a compiler's report is shown.
 const REPORT_CHARACTERS: usize = 800;
@@ -43,7 +45,7 @@ macro_rules! shaders {
     };
 }
 
-// An optional shader is alone in its file, so that if it fails to compile, no required shader fails with it.
+// No file has both optional and required shaders, so that if the former fail to compile, the latter do not.
 shaders! {
     "rows.metal" {
         Copy = copy_runs / WIDE,
@@ -57,6 +59,7 @@ shaders! {
     }
     "vectors.metal" { Vector = multiply_vector / LANES, Transposed = multiply_transposed / LANES }
     "gated.metal" { Gated = multiply_gated / LANES }
+    "several.metal" { Several = multiply_several / LANES }
     "tiles.metal" { Tiles = multiply_tiles / WIDE }
     "attention.metal" {
         Store = store_entries / WIDE,
@@ -64,6 +67,12 @@ shaders! {
         Merge = merge_parts / WIDE,
         Index = score_positions / WIDE,
     }
+    "attention_tiles.metal" {
+        AttendTiles128 = attend_tiles_128 / WIDE,
+        AttendTiles256 = attend_tiles_256 / WIDE,
+        AttendTiles576 = attend_tiles_576 / WIDE,
+    }
+    "heads.metal" { Heads = prepare_heads / LANES }
     "experts.metal" { Route = route_token / LANES, Members = list_members / WIDE, Sum = sum_experts / WIDE }
     "recurrent.metal" {
         Convolve = convolve_columns / WIDE,
@@ -80,8 +89,11 @@ impl Shader {
 
     /// The complete text that Metal compiles for this shader's file.
     pub fn source(self, dequantizer: Option<Dequantizer>) -> String {
-        let weights =
-            dequantizer.map(|dequantizer| format!("#define DECODE {}\n{}", dequantizer.name(), WEIGHTS.concat()));
+        let weights = dequantizer.map(|dequantizer| {
+            let words = dequantizer.word_dot().map(|name| format!("#define DOT_RUN {name}\n{WORDS}"));
+            let [formats, matrices] = WEIGHTS;
+            format!("#define DECODE {}\n{formats}{}{matrices}", dequantizer.name(), words.unwrap_or_default())
+        });
         let (name, text) = self.file();
         format!("{PRELUDE}{}{COMMON}{}#line 1 \"{name}\"\n{text}", declarations(), weights.unwrap_or_default())
     }

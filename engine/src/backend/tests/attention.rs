@@ -27,10 +27,21 @@ pub(super) fn refilled<B: Backend>(backend: &B, shape: CacheShape, keys: &[f32],
 
 fn attention_matches_the_reference(target: Target) {
     let mut rng = Rng::with_seed(8);
-    for trial in 0..40 {
+    for trial in 0..66 {
         let (key_width, sharing) = (rng.usize(8..50), [1, 2, 3, 4, 5, 8, 16][trial % 7]);
         let latent = trial % 4 == 3;
         let values = if latent { Values::KeyPrefix(rng.usize(1..key_width)) } else { Values::Own(rng.usize(1..50)) };
+        // The later trials have widths in multiples of eight, which tiled kernels take, up to those of real models.
+        let (key_width, values) = match (trial, values) {
+            (..40, _) => (key_width, values),
+            (43, _) => (576, Values::KeyPrefix(512)),
+            (45, _) => (256, Values::Own(256)),
+            (46, _) => (192, Values::Own(128)),
+            (_, Values::Own(width)) => (key_width.next_multiple_of(8), Values::Own(width.next_multiple_of(8))),
+            (_, Values::KeyPrefix(width)) => {
+                (key_width.next_multiple_of(8), Values::KeyPrefix(width.next_multiple_of(8)))
+            }
+        };
         let shape = CacheShape { heads: if latent { 1 } else { rng.usize(1..4) }, key_width, values };
         let (position, tokens) = ([2, 63, 64, 700, 130][trial % 5], [1, 2, 37][trial % 3]);
         let (length, heads) = (position + tokens, shape.heads * sharing);

@@ -1,9 +1,4 @@
-// A cache is two planes of f16, each `[head][slot][dimension]`. If values are a prefix of keys, both are the same.
-// A sliding window's cache is a ring, in which a position takes the slot of the one that is `capacity` before it.
-
-inline ulong entry_start(constant CacheLayout& cache, uint head, uint position, uint width) {
-    return (ulong(head) * ulong(cache.capacity) + ulong(position % cache.capacity)) * ulong(width);
-}
+// Writes to the KV cache, and attention in its basic form.
 
 // Writes the KV cache. A thread takes one dimension of one head's key or value, and can first apply RoPE to the keys in
 // place.
@@ -38,20 +33,13 @@ inline float query_dot_key(IN(float) query, IN(half) key, uint width) {
     return sum;
 }
 
-// The offset of a part's result, which holds its weighted values, its highest score, and the sum of its weights.
-inline uint part_start(constant Attention& a, uint token, uint head, uint part) {
-    return ((token * a.heads + head) * a.parts + part) * (a.value_width + 2u);
-}
-
 // Attention over one part of the positions. One SIMD-group takes every `parts`-th tile of LANES positions, for the head
 // `group.y` of the token `group.z`. Lanes are positions while it scores, and dimensions while it sums.
 kernel void attend_part(constant Attention& a, constant CacheLayout& cache, IN(float) queries, IN(half) keys,
                         IN(half) values, IN(uint) selected, OUT(float) parts, POSITION) {
     SHARED_FLOATS(weights, LANES);
     uint token = a.first_token + group.z;
-    uint end = (a.position + token + a.block) / a.block * a.block;
-    uint start = end - min(end, a.window);
-    end = max(end, a.two_way_end);
+    Positions range = seen_by(a, token);
     uint cache_head = group.y / (a.heads / cache.heads);
     IN(float) query = queries + (token * a.heads + group.y) * cache.key_width;
     OUT(float) part = parts + part_start(a, group.z, group.y, group.x);
@@ -61,19 +49,13 @@ kernel void attend_part(constant Attention& a, constant CacheLayout& cache, IN(f
     }
     float highest = LOWEST;
     float total = 0.0f;
-    for (uint tile = start + group.x * LANES; tile < end; tile += a.parts * LANES) {
+    for (uint tile = range.start + group.x * LANES; tile < range.end; tile += a.parts * LANES) {
         uint position = tile + lane;
-        bool seen = position < end;
-        if (seen && a.selection_words != 0u) {
-            seen = ((selected[token * a.selection_words + position / 32u] >> (position % 32u)) & 1u) != 0u;
-        }
+        bool seen = is_seen(a, selected, token, position);
         float score = LOWEST;
         if (seen) {
             IN(half) key = keys + entry_start(cache, cache_head, position, cache.key_width);
-            score = a.scale * query_dot_key(query, key, cache.key_width);
-            if (a.soft_cap != 0.0f) {
-                score = a.soft_cap * precise::tanh(score / a.soft_cap);
-            }
+            score = scaled_score(a, query_dot_key(query, key, cache.key_width));
         }
         float higher = max(highest, simd_max(score));
         float kept = exp(highest - higher);
@@ -85,7 +67,7 @@ kernel void attend_part(constant Attention& a, constant CacheLayout& cache, IN(f
 
         IN(half) rows = values + entry_start(cache, cache_head, 0u, cache.value_stride);
         uint first_slot = tile % cache.capacity;
-        uint count = min(LANES, end - tile);
+        uint count = min(LANES, range.end - tile);
         for (uint i = lane; i < a.value_width; i += LANES) {
             float sum = part[i] * kept;
             for (uint row = 0u; row < count; row++) {

@@ -75,3 +75,43 @@ inline Pair rope_pair(constant RopeLayout& how, OUT(float) head, IN(float) angle
     head[pair.second] = b * cosine + a * sine;
     return pair;
 }
+
+// A cache is two planes of f16, each `[head][slot][dimension]`. If values are a prefix of keys, both are the same.
+// A sliding window's cache is a ring, in which a position takes the slot of the one that is `capacity` before it.
+
+inline ulong entry_start(constant CacheLayout& cache, uint head, uint position, uint width) {
+    return (ulong(head) * ulong(cache.capacity) + ulong(position % cache.capacity)) * ulong(width);
+}
+
+// The offset of a part's result, which holds its weighted values, its highest score, and the sum of its weights.
+inline uint part_start(constant Attention& a, uint token, uint head, uint part) {
+    return ((token * a.heads + head) * a.parts + part) * (a.value_width + 2u);
+}
+
+struct Positions {
+    uint start;
+    uint end;
+};
+
+// The positions that a query may see, before any selection.
+inline Positions seen_by(constant Attention& a, uint token) {
+    uint end = (a.position + token + a.block) / a.block * a.block;
+    Positions range;
+    range.start = end - min(end, a.window);
+    range.end = max(end, a.two_way_end);
+    return range;
+}
+
+inline bool is_seen(constant Attention& a, IN(uint) selected, uint token, uint position) {
+    Positions range = seen_by(a, token);
+    if (position < range.start || position >= range.end) {
+        return false;
+    }
+    return a.selection_words == 0u ||
+           ((selected[token * a.selection_words + position / 32u] >> (position % 32u)) & 1u) != 0u;
+}
+
+inline float scaled_score(constant Attention& a, float product) {
+    float score = a.scale * product;
+    return a.soft_cap != 0.0f ? a.soft_cap * precise::tanh(score / a.soft_cap) : score;
+}

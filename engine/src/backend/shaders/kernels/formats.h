@@ -13,6 +13,8 @@ struct Row {
     uint group_size;
     uint scale_type;
     float factor;
+    // How many bytes `codes` lies past the start of a 32-bit word.
+    uint skew;
 };
 
 #define DECODER(name) inline void name(Row row, uint first, thread float* w)

@@ -26,6 +26,7 @@ inline Row find_row(MatrixLayout stored, IN(uchar) codes, IN(uchar) scales, IN(u
     row.group_size = stored.group_size;
     row.scale_type = stored.scale_type;
     row.factor = stored.factor;
+    row.skew = (stored.codes_low + index * stored.code_stride) % 4u;
     return row;
 }
 
@@ -42,6 +43,19 @@ inline uint input_start(constant Product& a, uint slot) {
 }
 
 #ifdef DECODE
+inline float dot_decoded(Row row, uint first, thread float* x) {
+    float w[RUN];
+    DECODE(row, first, w);
+    float sum = 0.0f;
+    EACH_WEIGHT sum += w[i] * x[i];
+    return sum;
+}
+
+// DOT_RUN is that function, or one from `words.h`.
+#ifndef DOT_RUN
+#define DOT_RUN dot_decoded
+#endif
+
 // Computes the dot products of `x` with DOT_ROWS rows, which share its loads. Every lane gets the sums.
 inline void dot_rows(thread Row* rows, IN(float) x, uint inputs, uint lane, thread float* sums) {
     for (uint r = 0u; r < DOT_ROWS; r++) {
@@ -49,15 +63,34 @@ inline void dot_rows(thread Row* rows, IN(float) x, uint inputs, uint lane, thre
     }
     for (uint first = lane * RUN; first < inputs; first += LANES * RUN) {
         float values[RUN];
-        EACH_WEIGHT values[i] = first + i < inputs ? x[first + i] : 0.0f;
+        if (first + RUN <= inputs) {
+            EACH_WEIGHT values[i] = x[first + i];
+        } else {
+            EACH_WEIGHT values[i] = first + i < inputs ? x[first + i] : 0.0f;
+        }
         for (uint r = 0u; r < DOT_ROWS; r++) {
-            float w[RUN];
-            DECODE(rows[r], first, w);
-            EACH_WEIGHT sums[r] += w[i] * values[i];
+            sums[r] += DOT_RUN(rows[r], first, values);
         }
     }
     for (uint r = 0u; r < DOT_ROWS; r++) {
         sums[r] = simd_sum(sums[r]);
+    }
+}
+
+// Writes DOT_ROWS of one slot's `outputs`, from `first` on.
+inline void dot_outputs(MatrixLayout stored, IN(uchar) codes, IN(uchar) scales, IN(uchar) biases, IN(uchar) codebook,
+                        IN(float) added, IN(float) x, uint inputs, OUT(float) out, uint first, uint outputs,
+                        uint lane) {
+    Row rows[DOT_ROWS];
+    for (uint r = 0u; r < DOT_ROWS; r++) {
+        rows[r] = find_row(stored, codes, scales, biases, codebook, min(first + r, outputs - 1u));
+    }
+    float sums[DOT_ROWS];
+    dot_rows(rows, x, inputs, lane, sums);
+    for (uint r = 0u; r < DOT_ROWS; r++) {
+        if (lane == 0u && first + r < outputs) {
+            out[first + r] = sums[r] + added_to(stored, added, first + r);
+        }
     }
 }
 #endif

@@ -6,4 +6,5 @@ using namespace metal;
 #define IN(T) device const T*
 #define OUT(T) device T*
 #define SHARED(T) threadgroup T*
+#define WORD_AT(bytes, index) ((device const uint*)(bytes))[index]
 #define SHARED_FLOATS(name, count) threadgroup float name[count]

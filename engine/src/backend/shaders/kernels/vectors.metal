@@ -6,18 +6,8 @@ kernel void multiply_vector(constant Product& a, IN(float) x, IN(uint) chosen, M
     if (stored.present == 0u) {
         return;
     }
-    uint first = (a.first_group + group.x) * DOT_ROWS;
-    Row rows[DOT_ROWS];
-    for (uint r = 0u; r < DOT_ROWS; r++) {
-        rows[r] = ROW_OF(w, stored, min(first + r, a.outputs - 1u));
-    }
-    float sums[DOT_ROWS];
-    dot_rows(rows, x + input_start(a, group.y), a.inputs, lane, sums);
-    for (uint r = 0u; r < DOT_ROWS; r++) {
-        if (lane == 0u && first + r < a.outputs) {
-            out[group.y * a.outputs + first + r] = sums[r] + added_to(stored, w_added, first + r);
-        }
-    }
+    dot_outputs(stored, w_codes, w_scales, w_biases, w_codebook, w_added, x + input_start(a, group.y), a.inputs,
+                out + group.y * a.outputs, (a.first_group + group.x) * DOT_ROWS, a.outputs, lane);
 }
 
 // A threadgroup computes RUN outputs of a transposed matrix, which has a row for each input.

@@ -5,7 +5,7 @@ use half::f16;
 
 use super::emulator::Buffer;
 use crate::backend::Result;
-use crate::backend::metal::CandleKernel;
+use crate::backend::metal::{AttentionKernel, CandleKernel, ProductKernel};
 use crate::backend::shaders::{Binding, Kernel, Launch};
 use crate::weights::formats::tests::all_formats;
 use crate::weights::{Bytes, Matrix};
@@ -16,10 +16,7 @@ impl Arguments<'_> {
     fn bytes(&self, index: usize) -> Vec<u8> {
         match &self.0[index] {
             Binding::Words(words) => bytemuck::cast_slice(words).to_vec(),
-            Binding::Buffer(buffer, range) => {
-                assert!(range.start.is_multiple_of(8));
-                buffer.with_bytes(|bytes| bytes[range.clone()].to_vec())
-            }
+            Binding::Buffer(buffer, range) => buffer.with_bytes(|bytes| bytes[range.clone()].to_vec()),
         }
     }
 
@@ -45,34 +42,117 @@ impl Arguments<'_> {
 
 pub fn run(launch: &Launch<Buffer, CandleKernel>) -> Result<()> {
     let (Kernel::Library(kernel), a) = (launch.kernel, Arguments(&launch.bindings)) else { unreachable!() };
-    let [across, down, _] = launch.groups;
     match kernel {
-        CandleKernel::Matvec { format, .. } => {
-            let (rows, threads) = match format {
-                "q3_K" | "q5_K" => (4, 64),
-                "q4_K" => (4, 32),
-                "q6_K" => (2, 64),
-                _ => (8, 64),
-            };
-            assert_eq!((launch.threads.iter().product::<usize>(), a.0.len()), (threads, 19));
-            assert_eq!(([a.long(5), a.long(11)], [17, 18].map(|it| a.value::<u32>(it))), ([1; 2], [1; 2]));
-            multiply(&a, format, [across * rows, a.long(3), down], a.long(9), a.long(15));
+        CandleKernel::Product(kernel) if kernel.routed => routed_product(kernel, launch, &a),
+        CandleKernel::Product(kernel) => product(kernel, launch, &a),
+        CandleKernel::Attention(kernel) => attention(kernel, launch, &a),
+    }
+    Ok(())
+}
+
+/// The rows that a matvec's threadgroup computes. Its threads and its memory must be what the kernel's source assumes.
+fn matvec_rows(format: &str, launch: &Launch<Buffer, CandleKernel>) -> usize {
+    let (rows, threads) = match format {
+        "q3_K" | "q5_K" | "iq4_nl" | "iq4_xs" => (4, 64),
+        "q4_K" => (4, 32),
+        "q6_K" => (2, 64),
+        "f16" => (1, 32),
+        _ => (8, 64),
+    };
+    let codebook = match format {
+        "iq2_xxs" => 2176,
+        "iq2_xs" => 4224,
+        "iq3_xxs" => 1152,
+        "iq3_s" => 2048,
+        "iq4_nl" | "iq4_xs" => 128,
+        _ => 0,
+    };
+    assert_eq!(launch.threads.iter().product::<usize>(), threads);
+    assert!(launch.shared_bytes >= codebook && launch.shared_bytes.is_multiple_of(16));
+    rows
+}
+
+fn product(kernel: ProductKernel, launch: &Launch<Buffer, CandleKernel>, a: &Arguments) {
+    let ([across, down, _], format) = (launch.groups, kernel.format);
+    let (rows, tokens, row_bytes, x_stride, stride) = if kernel.matvec.is_some() {
+        assert_eq!((a.0.len(), [a.long(5), a.long(11)], [17, 18].map(|it| a.value::<u32>(it))), (19, [1; 2], [1; 2]));
+        assert_eq!(a.long(13), 4 * a.long(9));
+        let tokens = if format == "f16" { a.long(10).min(4 * down) } else { down };
+        (across * matvec_rows(format, launch), tokens, a.long(7), a.long(9), a.long(15))
+    } else {
+        assert_eq!((launch.threads, launch.shared_bytes, a.0.len()), ([128, 1, 1], 8192, 17));
+        assert_eq!(([a.long(8), a.long(9)], [15, 16].map(|it| a.value::<u32>(it))), ([1, 4], [1; 2]));
+        (a.long(13).min(64 * down), a.long(14).min(32 * across), a.long(5), a.long(10) / 4, a.long(13))
+    };
+    let places: Vec<_> = (0..tokens).map(|token| (token * x_stride, token * stride)).collect();
+    multiply(a, format, 0, [rows, a.long(3), row_bytes], &places);
+}
+
+fn routed_product(kernel: ProductKernel, launch: &Launch<Buffer, CandleKernel>, a: &Arguments) {
+    let [across, down, deep] = launch.groups;
+    // The two kernels share their first five sizes, and their last nine.
+    let [chosen, tokens, id_stride, columns] = [4, 5, 6, 7].map(|index| a.long(index));
+    let [input_rows, _, _, value_bytes, slot_bytes, token_bytes, outputs, output_rows, _] =
+        std::array::from_fn(|index| a.long(a.0.len() - 9 + index));
+    let (rows, slots, experts, row_bytes, stride) = if kernel.matvec.is_some() {
+        assert_eq!((a.0.len(), down, a.long(8), a.long(13)), (23, 1, outputs, columns));
+        (across * matvec_rows(kernel.format, launch), deep, a.long(9), a.long(11), a.long(12))
+    } else {
+        assert_eq!((a.0.len(), launch.threads, value_bytes), (20, [128, 1, 1], 4));
+        assert!(launch.shared_bytes >= 8192 + 4 * tokens && 32 * across >= tokens);
+        (outputs.min(64 * down), tokens * chosen, deep, a.long(9), a.long(10))
+    };
+    let ids = a.values::<u32>(3);
+    for expert in 0..experts {
+        let slots = (0..slots).map(|slot| (slot / chosen, slot % chosen));
+        let places: Vec<_> = slots
+            .filter(|(token, place)| ids[token * id_stride / 4 + place] as usize == expert)
+            .map(|(token, place)| {
+                ((token * token_bytes + place % input_rows * slot_bytes) / 4, (token * output_rows + place) * outputs)
+            })
+            .collect();
+        assert!((expert * stride).is_multiple_of(8));
+        multiply(a, kernel.format, expert * stride, [rows, columns, row_bytes], &places);
+    }
+}
+
+fn attention(kernel: AttentionKernel, launch: &Launch<Buffer, CandleKernel>, a: &Arguments) {
+    let [across, down, deep] = launch.groups;
+    match kernel {
+        AttentionKernel::FirstPass { width } => {
+            assert_eq!((launch.threads, deep, a.value::<f32>(11), a.0.len()), ([256, 1, 1], 32, 1.0, 12));
+            let [sharing, keys] = [6, 7].map(|it| a.value::<u32>(it) as usize);
+            for (head, part) in (0..down).flat_map(|head| (0..32).map(move |part| (head, part))) {
+                let starts = [head * width, head / sharing * a.long(8), head / sharing * a.long(9)];
+                let positions = (0..keys).filter(|position| position / 8 % 32 == part);
+                let (sums, total, highest) = weigh(a, width, starts, [width; 2], positions, a.value(10));
+                for (place, sum) in sums.into_iter().enumerate() {
+                    a.write(3, (32 * head + part) * width + place, f16::from_f32(sum).to_f32());
+                }
+                a.write(4, 32 * head + part, total);
+                a.write(5, 32 * head + part, highest);
+            }
         }
-        CandleKernel::Matmul { format } => {
-            assert_eq!((launch.threads, launch.shared_bytes, a.0.len()), ([128, 1, 1], 8192, 17));
-            assert_eq!(([a.long(8), a.long(9)], [15, 16].map(|it| a.value::<u32>(it))), ([1, 4], [1; 2]));
-            let sizes = [a.long(13).min(64 * down), a.long(3), a.long(14).min(32 * across)];
-            assert_eq!(multiply(&a, format, sizes, a.long(10) / 4, a.long(13)), a.long(5));
+        AttentionKernel::SecondPass { width } => {
+            assert_eq!((launch.threads, a.0.len()), ([1024, 1, 1], 4));
+            let [sums, totals, highest] = [0, 1, 2].map(|index| a.values::<f32>(index));
+            for (head, place) in (0..down).flat_map(|head| (0..width).map(move |place| (head, place))) {
+                let joined = |value: &dyn Fn(usize) -> f32| -> f64 {
+                    (32 * head..32 * head + 32).map(|it| f64::from(highest[it]).exp() * f64::from(value(it))).sum()
+                };
+                let result = joined(&|part| sums[part * width + place]) / joined(&|part| totals[part]);
+                a.write(3, head * width + place, result as f32);
+            }
         }
-        CandleKernel::DecodeAttention { width } => {
+        AttentionKernel::Decode { width } => {
             assert_eq!((launch.threads, a.value::<f32>(9), a.0.len()), ([1024, 1, 1], 1.0, 10));
             let [sharing, keys] = [4, 5].map(|it| a.value::<u32>(it) as usize);
             for head in 0..down {
                 let starts = [head * width, head / sharing * a.long(6), head / sharing * a.long(7), head * width];
-                attend(&a, width, starts, [width; 2], keys, a.value(8));
+                attend(a, width, starts, [width; 2], keys, a.value(8));
             }
         }
-        CandleKernel::PrefillAttention { width, whole_key_blocks, causal } => {
+        AttentionKernel::Prefill { width, whole_key_blocks, causal } => {
             let (ints, strides) = (a.values::<u32>(4), &a.values::<u64>(4)[8..]);
             let [tokens, keys, sharing, offset] = [3, 4, 5, 14].map(|it| ints[it] as usize);
             let block = if width < 128 { 32 } else { 16 };
@@ -84,43 +164,68 @@ pub fn run(launch: &Launch<Buffer, CandleKernel>) -> Result<()> {
                 let own = |which| head * stride(which, 1) + token * stride(which, 2);
                 let starts = [own(0), head / sharing * stride(1, 1), head / sharing * stride(2, 1), own(3)];
                 let seen = if causal { offset + token + 1 } else { keys };
-                attend(&a, width, starts, [stride(1, 2), stride(2, 2)], seen, f32::from_bits(ints[6]));
+                attend(a, width, starts, [stride(1, 2), stride(2, 2)], seen, f32::from_bits(ints[6]));
             }
         }
     }
-    Ok(())
 }
 
-/// Runs a product, and returns the size in bytes of a row of weights.
-fn multiply(a: &Arguments, format: &str, [rows, columns, tokens]: [usize; 3], x_stride: usize, stride: usize) -> usize {
+/// Multiplies by the matrix that starts at byte `start`. `places` are the offsets of each slot's inputs and outputs.
+fn multiply(
+    a: &Arguments,
+    format: &str,
+    start: usize,
+    [rows, columns, row_bytes]: [usize; 3],
+    places: &[(usize, usize)],
+) {
     let format = all_formats().into_iter().find(|it| it.to_string().eq_ignore_ascii_case(format)).unwrap();
-    let (row_bytes, x) = (format.row_bytes(columns)[0], a.values::<f32>(1));
-    let planes = [Bytes::copy_of(&a.bytes(0)[..rows * row_bytes]), Bytes::default(), Bytes::default()];
-    for (row, weights) in Matrix::new(format, rows, columns, planes).unwrap().to_floats().chunks(columns).enumerate() {
-        for token in 0..tokens {
-            let sum: f32 = weights.iter().zip(&x[token * x_stride..][..columns]).map(|(w, x)| w * x).sum();
-            a.write(2, token * stride + row, sum);
+    assert_eq!(row_bytes, format.row_bytes(columns)[0]);
+    let Binding::Buffer(buffer, range) = &a.0[0] else { panic!("the weights are a buffer") };
+    assert!(range.start.is_multiple_of(8));
+    let codes = buffer.with_bytes(|all| Bytes::copy_of(&all[range.clone()][start..][..rows * row_bytes]));
+    let (matrix, x) =
+        (Matrix::new(format, rows, columns, [codes, Bytes::default(), Bytes::default()]), a.values::<f32>(1));
+    for (row, weights) in matrix.unwrap().to_floats().chunks(columns).enumerate() {
+        for &(inputs, outputs) in places {
+            let sum: f32 = weights.iter().zip(&x[inputs..][..columns]).map(|(w, x)| w * x).sum();
+            a.write(2, outputs + row, sum);
         }
     }
-    row_bytes
 }
 
 /// Runs attention for one query. `starts` are the offsets of the query, the keys, the values and the result.
 fn attend(a: &Arguments, width: usize, starts: [usize; 4], strides: [usize; 2], keys: usize, scale: f32) {
+    let [inputs @ .., result] = starts;
+    let (sums, total, _) = weigh(a, width, inputs, strides, 0..keys, scale);
+    for (place, sum) in sums.into_iter().enumerate() {
+        a.write(3, result + place, f16::from_f32(sum / total));
+    }
+}
+
+/// One query's weighted values over some positions, the sum of the weights, and the score whose weight is one.
+fn weigh(
+    a: &Arguments,
+    width: usize,
+    starts: [usize; 3],
+    strides: [usize; 2],
+    positions: impl Iterator<Item = usize>,
+    scale: f32,
+) -> (Vec<f32>, f32, f32) {
     let row = |index: usize, start: usize| -> Vec<f32> {
         let Binding::Buffer(buffer, range) = &a.0[index] else { panic!("an input is a buffer") };
         let widen = |bytes: &[u8]| bytemuck::pod_read_unaligned::<f16>(bytes).to_f32();
         buffer.with_bytes(|all| all[range.clone()][2 * start..][..2 * width].chunks(2).map(widen).collect())
     };
-    let (query, mut sums, mut total) = (row(0, starts[0]), vec![0.0; width], 0.0);
-    for position in 0..keys {
-        let score: f32 = row(1, starts[1] + position * strides[0]).iter().zip(&query).map(|(k, q)| k * q).sum();
-        let weight = f64::from(scale * score).exp();
+    let query = row(0, starts[0]);
+    let score =
+        |position| row(1, starts[1] + position * strides[0]).iter().zip(&query).map(|(k, q)| k * q).sum::<f32>();
+    let scores: Vec<_> = positions.map(|position| (position, scale * score(position))).collect();
+    let highest = scores.iter().fold(-1e9, |highest, &(_, score)| score.max(highest));
+    let (mut sums, mut total) = (vec![0.0; width], 0.0);
+    for (position, score) in scores {
+        let weight = (score - highest).exp();
         total += weight;
-        let values = row(2, starts[2] + position * strides[1]);
-        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * f64::from(value));
+        sums.iter_mut().zip(row(2, starts[2] + position * strides[1])).for_each(|(sum, value)| *sum += weight * value);
     }
-    for (place, sum) in sums.into_iter().enumerate() {
-        a.write(3, starts[3] + place, f16::from_f64(sum / total));
-    }
+    (sums, total, highest)
 }

@@ -5,20 +5,27 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
-use super::candle_stand_in;
+use super::{all_dequantizers, candle_stand_in};
 use crate::backend::metal::CandleKernel;
 use crate::backend::shaders::arguments::declarations;
+use crate::backend::shaders::source::WORDS;
 use crate::backend::shaders::{Binding, COMMON, Dequantizer, Driver, Kernel, Launch, Shader, WEIGHTS};
 use crate::backend::{DeviceInfo, Error, Result};
 use crate::weights::Bytes;
-use crate::weights::formats::tests::all_formats;
 
 /// A pointer and a length, laid out as `Binding` in `threads.cpp`.
 #[repr(C)]
 struct Extent(*mut u8, usize);
 
-type Emulate =
-    unsafe extern "C" fn(*const c_char, *const c_char, *const Extent, usize, *const usize, usize) -> *const c_char;
+type Emulate = unsafe extern "C" fn(
+    *const c_char,
+    *const c_char,
+    *const c_char,
+    *const Extent,
+    usize,
+    *const usize,
+    usize,
+) -> *const c_char;
 
 unsafe extern "C" {
     fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
@@ -30,10 +37,12 @@ fn shaders_header() -> String {
     let files: String = files.into_iter().map(|(name, text)| format!("#line 1 \"{name}\"\n{text}")).collect();
     let list = |names: BTreeSet<&str>| names.into_iter().map(|name| format!(" EACH({name})")).collect::<String>();
     let kernels = list(Shader::ALL.iter().map(|shader| shader.name()).collect());
-    let dequantizers = all_formats().into_iter().map(Dequantizer::for_format).chain(Dequantizer::REORDERED);
-    let dequantizers = list(dequantizers.map(Dequantizer::name).collect());
-    let lists = format!("#define KERNELS(EACH){kernels}\n#define DEQUANTIZERS(EACH){dequantizers}\n");
-    [&declarations(), COMMON, &WEIGHTS.concat(), &files, &lists].concat()
+    let dequantizers = list(all_dequantizers().map(Dequantizer::name).collect());
+    let dots = list(all_dequantizers().filter_map(|it| it.by_words()?.word_dot()).collect());
+    let lists = format!(
+        "#define KERNELS(EACH){kernels}\n#define DEQUANTIZERS(EACH){dequantizers}\n#define WORD_DOTS(EACH){dots}\n"
+    );
+    [&declarations(), COMMON, WEIGHTS[0], WORDS, WEIGHTS[1], &files, &lists].concat()
 }
 
 static EMULATE: LazyLock<Emulate> = LazyLock::new(|| {
@@ -146,13 +155,15 @@ impl Driver for Emulator {
 
     fn launch(&self, launch: &Launch<Buffer, CandleKernel>) -> Result<()> {
         let Kernel::Shader(shader, dequantizer) = launch.kernel else { return candle_stand_in::run(launch) };
-        let [name, dequantizer] =
-            [shader.name(), dequantizer.map_or("", Dequantizer::name)].map(|it| CString::new(it).unwrap());
+        let names =
+            [Some(shader.name()), dequantizer.map(Dequantizer::name), dequantizer.and_then(Dequantizer::word_dot)];
+        let names = names.map(|name| CString::new(name.unwrap_or_default()).unwrap());
+        let [name, dequantizer, dot] = names.each_ref().map(|name| name.as_ptr());
         let extents: Vec<_> = launch.bindings.iter().map(extent).collect();
         let (groups, threads) = (launch.groups.as_ptr(), launch.threads.iter().product());
         // SAFETY: the extents are alive, and the stand-in for Metal's pointers stays inside them. A fault is a literal.
         let found = unsafe {
-            let found = EMULATE(name.as_ptr(), dequantizer.as_ptr(), extents.as_ptr(), extents.len(), groups, threads);
+            let found = EMULATE(name, dequantizer, dot, extents.as_ptr(), extents.len(), groups, threads);
             (!found.is_null()).then(|| CStr::from_ptr(found).to_string_lossy())
         };
         found.map_or(Ok(()), |found| Err(Error::failed(format!("{:?}: {found}", launch.kernel))))

@@ -26,6 +26,7 @@ struct Checked {
     int64_t offset;
 
     Checked operator+(uint64_t step) const { return {start, count, offset + int64_t(step)}; }
+    Checked operator-(uint64_t step) const { return {start, count, offset - int64_t(step)}; }
     operator Checked<const T>() const { return {start, count, offset}; }
 
     T& operator[](uint64_t index) const {
@@ -44,6 +45,10 @@ typedef uint8_t uchar;
 typedef uint16_t ushort;
 typedef uint32_t uint;
 typedef uint64_t ulong;
+
+struct ulong2 {
+    ulong2(ulong, ulong) {}
+};
 
 struct uint3 {
     uint x, y, z;
@@ -97,9 +102,23 @@ namespace precise {
 inline float tanh(float x) { return std::tanh(x); }
 }
 
+// An aligned word, which may end past the last byte of its buffer.
+inline uint word_at(Checked<const uchar> bytes, uint index) {
+    if (bytes.offset % 4 != 0) emulator::fault("a word is not aligned");
+    uint word = bytes[4 * index];
+    for (uint i = 1; i < 4; i++) {
+        word |= (bytes.offset + 4 * index + i < bytes.count ? uint(bytes[4 * index + i]) : 0xFFu) << (8 * i);
+    }
+    return word;
+}
+
 enum class mem_flags { mem_threadgroup };
 
 inline void threadgroup_barrier(mem_flags) { emulator::barrier(); }
+
+inline void simdgroup_barrier(mem_flags) {
+    emulator::across_lanes(0, [](double, double) { return 0.0; });
+}
 
 inline float simd_sum(float value) {
     return float(emulator::across_lanes(double(value), [](double a, double b) { return a + b; }));
@@ -118,6 +137,10 @@ struct simdgroup_float8x8 {
     float elements[64];
 };
 
+struct simdgroup_half8x8 {
+    float elements[64];
+};
+
 template <class T, int SIZE>
 simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
     simdgroup_float8x8 filled;
@@ -125,9 +148,19 @@ simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
     return filled;
 }
 
-inline void simdgroup_load(simdgroup_float8x8& to, Checked<const float> from, ulong stride) {
+template <class T>
+void load_elements(float* to, Checked<const T> from, ulong stride, bool transposed) {
     if (emulator::lane() != 0) return;
-    for (uint i = 0; i < 64; i++) to.elements[i] = from[i / 8 * stride + i % 8];
+    for (uint i = 0; i < 64; i++) to[transposed ? i % 8 * 8 + i / 8 : i] = float(from[i / 8 * stride + i % 8]);
+}
+
+inline void simdgroup_load(simdgroup_float8x8& to, Checked<const float> from, ulong stride, ulong2 = ulong2(0, 0),
+                           bool transposed = false) {
+    load_elements(to.elements, from, stride, transposed);
+}
+
+inline void simdgroup_load(simdgroup_half8x8& to, Checked<const half> from, ulong stride, ulong2, bool transposed) {
+    load_elements(to.elements, from, stride, transposed);
 }
 
 inline void simdgroup_store(const simdgroup_float8x8& from, Checked<float> to, ulong stride) {
@@ -135,14 +168,19 @@ inline void simdgroup_store(const simdgroup_float8x8& from, Checked<float> to, u
     for (uint i = 0; i < 64; i++) to[i / 8 * stride + i % 8] = from.elements[i];
 }
 
-inline void simdgroup_multiply_accumulate(simdgroup_float8x8& d, const simdgroup_float8x8& a,
-                                          const simdgroup_float8x8& b, const simdgroup_float8x8& c) {
+template <class Right>
+void simdgroup_multiply_accumulate(simdgroup_float8x8& d, const simdgroup_float8x8& a, const Right& b,
+                                   const simdgroup_float8x8& c) {
     if (emulator::lane() != 0) return;
     simdgroup_float8x8 sum = c;
     for (uint row = 0; row < 8; row++)
         for (uint k = 0; k < 8; k++)
             for (uint i = 0; i < 8; i++) sum.elements[8 * row + i] += a.elements[8 * row + k] * b.elements[8 * k + i];
     d = sum;
+}
+
+inline void simdgroup_multiply(simdgroup_float8x8& d, const simdgroup_float8x8& a, const simdgroup_float8x8& b) {
+    if (emulator::lane() == 0) simdgroup_multiply_accumulate(d, a, b, simdgroup_float8x8{});
 }
 
 }
@@ -154,4 +192,5 @@ inline void simdgroup_multiply_accumulate(simdgroup_float8x8& d, const simdgroup
 #define IN(T) Checked<const T>
 #define OUT(T) Checked<T>
 #define SHARED(T) Checked<T>
+#define WORD_AT word_at
 #define SHARED_FLOATS(name, count) Checked<float> name{emulator::shared_floats(__COUNTER__, count), count, 0}

@@ -1,13 +1,17 @@
 //! Tests of what is particular to the shader path. On a Mac they run on Metal, and elsewhere on the emulator. Each
 //! operation is held to the reference in `backend/tests.rs`.
 
+mod attention;
 #[cfg(not(target_os = "macos"))]
 mod candle_stand_in;
+mod compilers;
 #[cfg(not(target_os = "macos"))]
 mod emulator;
+mod experts;
 mod slab;
 mod watched;
 
+use attention::attention;
 use fastrand::Rng;
 pub use watched::{Fault, Watch, Watched};
 
@@ -16,7 +20,7 @@ use super::arguments::{Items, MapArgs, declarations};
 use super::dequantizers::Dequantizer;
 use super::source::first_error;
 use super::weights::regions;
-use super::{FastKernel, Gpu, LibraryKernel};
+use super::{FastKernel, Gpu, LibraryKernel, ProductCall, Shader};
 use crate::backend::check::{Heads, Workload};
 use crate::backend::metal::CandleKernel;
 use crate::backend::*;
@@ -29,10 +33,16 @@ const F32: Format = Format::Float(FloatType::F32);
 /// operations are launched in pieces.
 pub fn basic_and_fast() -> Vec<(&'static str, Gpu<Watched>)> {
     let [basic, mut fast] = [(); 2].map(|()| Gpu::new(Watch::default().driver()).unwrap());
-    fast.verified.borrow_mut().pass(FastKernel::Tiles);
-    fast.verified.borrow_mut().pass(FastKernel::Gated);
+    for &shader in Shader::ALL {
+        let words = all_dequantizers().filter_map(Dequantizer::by_words).map(|it| FastKernel::Words(shader, it));
+        words.chain([FastKernel::Shader(shader)]).for_each(|kernel| fast.verified.borrow_mut().pass(kernel));
+    }
     fast.driver.info.batch_work = 3000;
     vec![("the basic shaders", basic), ("the fast shaders", fast)]
+}
+
+fn all_dequantizers() -> impl Iterator<Item = Dequantizer> {
+    all_formats().into_iter().map(Dequantizer::for_format).chain(Dequantizer::REORDERED)
 }
 
 fn random(rng: &mut Rng, count: usize) -> Vec<f32> {
@@ -70,7 +80,7 @@ fn moved(matrix: &Matrix, gap: usize) -> Matrix {
 #[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
 fn every_format_is_read_where_it_is_mapped_at_any_offset() {
     let mut rng = Rng::with_seed(1);
-    for (gap, by_candle) in [(16385, false), (32, true)] {
+    for (gap, by_candle) in [(16385, false), (2, false), (3, false), (32, true)] {
         let sliced = |format| Linear::new(moved(&random_matrix(&mut rng, format, 152, fitting(format, 96), None), gap));
         let mut linears: Vec<_> = all_formats().into_iter().map(sliced).map(|it| it.slice(120..144)).collect();
         linears.iter_mut().step_by(2).for_each(|linear| linear.bias = Some(random_vector(&mut rng, 24)));
@@ -82,7 +92,38 @@ fn every_format_is_read_where_it_is_mapped_at_any_offset() {
             assert_close(&project(&gpu, &x, linear), &project(&Reference, &x, linear), tolerance, &what);
         }
         let taken = [watch.count("kernel_mul_mv"), watch.count("kernel_mul_mm")];
-        assert_eq!(taken, if by_candle { [10, 12] } else { [0, 0] });
+        assert_eq!(taken, if by_candle { [20, 21] } else { [0, 0] });
+        assert!(watch.count("multiply_vector by words") >= 11);
+    }
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
+fn projections_of_one_format_share_a_launch() {
+    let mut rng = Rng::with_seed(10);
+    let format = Format::Affine { bits: Bits::Four, group: GroupSize::new(64).unwrap(), scales: FloatType::Bf16 };
+    let mut linears =
+        [21, 8, 3, 6].map(|rows| Linear::new(moved(&random_matrix(&mut rng, format, rows, 576, None), rows)));
+    linears[1].bias = Some(random_vector(&mut rng, 8));
+    let watch = Watch::default();
+    let gpu = prepared(&watch, &Workload { linears: linears.iter().collect(), ..Workload::default() });
+    let x = random(&mut rng, 3 * 576);
+    let found = gpu.project(&gpu.upload(&x, 576).unwrap(), linears.each_ref()).unwrap();
+    assert_eq!(watch.log().launched, ["multiply_several by words", "multiply_vector by words"]);
+    for (found, linear) in found.iter().zip(&linears) {
+        assert_close(&gpu.download(found).unwrap(), &project(&Reference, &x, linear), 1e-4, "a projection");
+    }
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
+fn a_slower_path_that_is_first_taken_after_the_load_is_reported_once() {
+    let mut rng = Rng::with_seed(11);
+    let linear = Linear::new(random_matrix(&mut rng, Format::Blocks(BlockType::Q4_0), 8, 64, None));
+    let (gpu, x) = (prepared(&Watch::default(), &Workload::default()), random(&mut rng, 64));
+    for expected in [&["kernel_mul_mv_q4_0_f32"][..], &[]] {
+        assert_close(&project(&gpu, &x, &linear), &project(&Reference, &x, &linear), 1e-4, "the basic shader");
+        assert_eq!(gpu.new_fallbacks().iter().map(|it| &it.kernel).collect::<Vec<_>>(), expected);
     }
 }
 
@@ -92,11 +133,15 @@ fn a_kernel_that_cannot_read_a_layout_declines() {
     let mut rng = Rng::with_seed(2);
     let mut linear = |format, rows, columns| Linear::new(random_matrix(&mut rng, format, rows, columns, None));
     let (q4, grouped) = (Format::Blocks(BlockType::Q4_0), Format::Int4(GroupSize::new(48).unwrap(), FloatType::F32));
-    assert!(matches!(CandleKernel::for_product(&linear(q4, 8, 64), 32, 1), Some(CandleKernel::Matvec { .. })));
+    let chosen = |linear: &Linear, tokens| {
+        let call = ProductCall { linear, offset: 32, tokens, in_tiles: tokens > 1, experts: None };
+        CandleKernel::for_product(&call).map(CandleKernel::name)
+    };
+    assert_eq!(chosen(&linear(q4, 8, 64), 1).unwrap(), "kernel_mul_mv_q4_0_f32");
     let transposed = Linear { transposed: true, ..linear(q4, 8, 64) };
     for unfit in [linear(q4, 9, 64), transposed, linear(grouped, 8, 96), linear(Format::ScaledNvfp4Blocks(2.0), 8, 64)]
     {
-        assert_eq!([1, 32].map(|tokens| CandleKernel::for_product(&unfit, 32, tokens)), [None; 2]);
+        assert_eq!([1, 32].map(|tokens| chosen(&unfit, tokens)), [None, None]);
         assert!(Dequantizer::of(&unfit.matrix).is_some());
     }
 
@@ -117,121 +162,6 @@ fn arguments_are_declared_as_they_are_sent() {
     assert!(declarations().contains("struct MapArgs { uint count; uint kind; float first; float second; };"));
     assert_eq!(MapArgs { count: 7, kind: 1, first: 1.0, second: 0.0 }.words().unwrap(), [7, 1, 0x3F80_0000, 0]);
     assert!(Items { count: 1 << 32 }.words().is_err());
-}
-
-fn mixture<B: Backend>(backend: &B, x: &[f32], experts: &Experts) -> Vec<f32> {
-    let x = backend.upload(x, experts.router.inputs()).unwrap();
-    backend.download(&backend.experts(&x, &x, experts).unwrap()).unwrap()
-}
-
-/// Builds experts of which number `n` has `formats[n % formats.len()]`. The experts of one format lie in one tensor,
-/// which `gpu` has wrapped.
-fn stacked_experts(rng: &mut Rng, gpu: &Gpu<Watched>, formats: &[Format], count: usize, routing: Routing) -> Experts {
-    let (width, inner) = (fitting(formats[0], 64), 64);
-    let mut stacks = |rows: usize, columns: usize| -> Vec<Linear> {
-        let mut stack = |&format: &Format| Linear {
-            bias: Some(random_vector(rng, count * rows)),
-            ..Linear::new(random_matrix(rng, format, count * rows, columns, None))
-        };
-        let stacks: Vec<_> = formats.iter().map(&mut stack).collect();
-        gpu.wrap(&stacks.iter().collect::<Vec<_>>()).unwrap();
-        (0..count).map(|n| stacks[n % formats.len()].slice(n * rows..(n + 1) * rows)).collect()
-    };
-    let (gate_ups, downs) = (stacks(2 * inner, width), stacks(width, inner));
-    let mlp = |(both, down)| Mlp { gate_up: GateUp::Interleaved(Box::new(both)), gating: Gating::Sigmoid, down };
-    Experts {
-        mlps: gate_ups.into_iter().zip(downs).map(mlp).collect(),
-        router: Linear::new(random_matrix(rng, F32, count, width, None)),
-        choice_bias: Some(random_vector(rng, count)),
-        output_scales: None,
-        routing,
-    }
-}
-
-#[test]
-#[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
-fn experts_of_mixed_formats_are_routed_by_groups_like_the_reference() {
-    let mut rng = Rng::with_seed(3);
-    let affine = Format::Affine { bits: Bits::Four, group: GroupSize::new(32).unwrap(), scales: FloatType::Bf16 };
-    let trials: [(&[Format], _, _, _); 3] = [
-        (&[affine], 70, Scoring::Sigmoid, GroupScore::BestTwo),
-        (&[Format::BlockFp8], 14, Scoring::Softmax, GroupScore::Best),
-        (&[affine, Format::Int8, Format::Mxfp4], 14, Scoring::Sigmoid, GroupScore::Best),
-    ];
-    for (formats, count, scoring, score) in trials {
-        let mask = plan_group_mask(7, 3, &[1, count], score).unwrap();
-        let routing = Routing { scoring, mask, chosen: 5, normalize: count == 14, scale: 2.5 };
-        for (path, gpu) in &basic_and_fast() {
-            let experts = stacked_experts(&mut rng, gpu, formats, count, routing);
-            for tokens in [1, 41] {
-                let x: Vec<_> = random(&mut rng, tokens * 64).into_iter().map(|it| it / 64.0).collect();
-                let what = format!("{formats:?}, {tokens} tokens on {path}");
-                assert_close(&mixture(gpu, &x, &experts), &mixture(&Reference, &x, &experts), 1e-4, &what);
-            }
-        }
-    }
-}
-
-#[test]
-#[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
-fn a_tie_goes_to_the_earlier_expert_and_a_nan_reaches_the_output() {
-    let routing = Routing { scoring: Scoring::Softmax, mask: None, chosen: 3, normalize: true, scale: 1.0 };
-    for (path, gpu) in &basic_and_fast() {
-        let experts =
-            Experts { choice_bias: None, ..stacked_experts(&mut Rng::with_seed(4), gpu, &[F32], 40, routing) };
-        let mut x = vec![0.0; 2 * 64];
-        let tied = mixture(&Reference, &x[..64], &experts);
-        x[70] = f32::NAN;
-        let found = mixture(gpu, &x, &experts);
-        assert_close(&found[..64], &tied, 1e-5, path);
-        assert!(found[64..].iter().all(|value| value.is_nan()), "{path}");
-    }
-}
-
-fn attention<B: Backend>(backend: &B, width: usize, tokens: usize, how: &Attend) -> Vec<f32> {
-    let (mut rng, length) = (Rng::with_seed(5), how.position + tokens);
-    let mut rows = |count: usize, width: usize| backend.upload(&random(&mut rng, count * width), width).unwrap();
-    let shape = CacheShape { heads: 2, key_width: width, values: Values::Own(width) };
-    let mut cache = backend.cache(shape, length + 9).unwrap();
-    backend.store(&mut cache, 0, &rows(length, 2 * width), Some(&rows(length, 2 * width))).unwrap();
-    backend.download(&backend.attend(&rows(tokens, 4 * width), &cache, how).unwrap()).unwrap()
-}
-
-#[test]
-#[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
-fn candle_takes_the_attention_that_fits_it_and_our_shader_the_rest() {
-    for width in [64, 128] {
-        let (watch, cache) = (Watch::default(), CacheShape { heads: 2, key_width: width, values: Values::Own(width) });
-        let heads = Heads { queries: 4, cache, sinks: false, soft_cap: false };
-        let gpu = prepared(&watch, &Workload { attention: vec![heads], sees_views: true, ..Workload::default() });
-        let sinks = random_vector(&mut Rng::with_seed(6), 4);
-        let at = |position| Attend {
-            position,
-            block: 1,
-            two_way_end: 0,
-            scale: 0.3,
-            soft_cap: None,
-            window: None,
-            sinks: None,
-            selection: None,
-        };
-        let trials = [
-            (1, Attend { window: Some(20), ..at(90) }, [1, 0, 0]),
-            (1, Attend { sinks: Some(&sinks), ..at(300) }, [0, 0, 1]),
-            (64, at(16), [0, 1, 0]),
-            (45, at(3), [0, 1, 1]),
-            (45, Attend { window: Some(40), ..at(3) }, [0, 1, 1]),
-            (45, Attend { window: Some(30), ..at(3) }, [0, 0, 1]),
-            (32, Attend { block: 16, ..at(16) }, [0, 0, 1]),
-            (45, Attend { block: 150, ..at(105) }, [0, 1, 1]),
-        ];
-        for (trial, (tokens, how, launches)) in trials.into_iter().enumerate() {
-            watch.log().launched.clear();
-            let expected = attention(&Reference, width, tokens, &how);
-            assert_close(&attention(&gpu, width, tokens, &how), &expected, 1e-2, &format!("trial {trial}"));
-            assert_eq!(["sdpa_vector", "steel_attention", "attend_part"].map(|it| watch.count(it)), launches);
-        }
-    }
 }
 
 #[test]
@@ -262,7 +192,7 @@ fn a_long_operation_is_cut_into_batches_and_gives_the_same_values() {
         check(kernel, least_launches, project(&gpu, &x, linear), project(&Reference, &x, linear));
     }
     let sinks = random_vector(&mut rng, 4);
-    for (kernel, sinks, least_launches) in [("attend_part", Some(&sinks), 30), ("steel_attention", None, 2)] {
+    for (kernel, sinks, least_launches) in [("attend_tiles", Some(&sinks), 2), ("steel_attention", None, 2)] {
         let how = Attend {
             position: 21,
             block: 1,
@@ -313,7 +243,7 @@ fn a_report_starts_at_the_first_error() {
 #[cfg(not(target_os = "macos"))]
 #[test]
 fn the_emulator_notices_a_wrong_launch() {
-    use super::{Shader, by_value};
+    use super::by_value;
 
     let gpu = Gpu::new(Watch::default().driver()).unwrap();
     let (from, to) = (gpu.scratch(2 * 10).unwrap(), gpu.rows(1, 10).unwrap());

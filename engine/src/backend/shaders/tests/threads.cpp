@@ -1,5 +1,5 @@
 // Runs a launch on the CPU. Each thread of a threadgroup is a fiber, which runs until it must wait for others.
-// `emulator.rs` writes `shaders.h`: the shaders' own text, and the lists KERNELS and DEQUANTIZERS.
+// `emulator.rs` writes `shaders.h`: the shaders' own text, and the lists KERNELS, DEQUANTIZERS and WORD_DOTS.
 
 // A checked `longjmp` refuses to change stacks.
 #undef _FORTIFY_SOURCE
@@ -19,7 +19,9 @@ namespace shaders {
 // Metal compiles a kernel once for each dequantizer. A pointer keeps this build short.
 struct Row;
 static thread_local void (*chosen_dequantizer)(Row, uint, float*);
+static thread_local float (*chosen_dot)(Row, uint, float*);
 #define DECODE chosen_dequantizer
+#define DOT_RUN chosen_dot
 #include "shaders.h"
 }
 
@@ -188,8 +190,8 @@ void bind(void (*function)(Arguments...), const Binding* bindings, size_t count)
 }
 
 // Runs a launch, and returns its first fault, or null.
-extern "C" const char* emulate(const char* kernel_name, const char* dequantizer_name, const Binding* bindings,
-                               size_t count, const size_t* groups, size_t threads) {
+extern "C" const char* emulate(const char* kernel_name, const char* dequantizer_name, const char* dot_name,
+                               const Binding* bindings, size_t count, const size_t* groups, size_t threads) {
     using namespace emulator;
     static thread_local std::unique_ptr<Machine> owner;
     // After a fault, the fibers are stuck in the middle of a kernel, so they are made anew.
@@ -198,11 +200,15 @@ extern "C" const char* emulate(const char* kernel_name, const char* dequantizer_
 
     machine->body = nullptr;
     shaders::chosen_dequantizer = nullptr;
+    shaders::chosen_dot = *dot_name ? nullptr : shaders::dot_decoded;
 #define FIND_KERNEL(name) if (!std::strcmp(kernel_name, #name)) bind(shaders::name, bindings, count);
 #define FIND_DECODER(name) if (!std::strcmp(dequantizer_name, #name)) shaders::chosen_dequantizer = shaders::name;
+#define FIND_DOT(name) if (!std::strcmp(dot_name, #name)) shaders::chosen_dot = shaders::name;
     KERNELS(FIND_KERNEL)
     DEQUANTIZERS(FIND_DECODER)
-    if (!machine->body || (*dequantizer_name && !shaders::chosen_dequantizer)) fault("there is no such kernel");
+    WORD_DOTS(FIND_DOT)
+    bool has_functions = shaders::chosen_dot && (shaders::chosen_dequantizer || !*dequantizer_name);
+    if (!machine->body || !has_functions) fault("there is no such kernel");
     if (threads % LANES != 0 || threads > WIDE) fault("the threadgroup has an odd size");
 
     for (size_t index = 0; index < groups[0] * groups[1] * groups[2] && !machine->fault; index++) {

@@ -36,6 +36,8 @@ pub struct Log {
     pub wrapped: Vec<usize>,
     /// The indices in `wrapped` of the regions that a launch has bound.
     pub bound: HashSet<usize>,
+    /// The size of each buffer that was to be kept resident.
+    pub kept_resident: Vec<usize>,
     pub allocated: Vec<usize>,
     /// A size of buffer for which there is no memory.
     pub refused: Option<usize>,
@@ -69,6 +71,7 @@ impl Watch {
 
 pub struct Buffer {
     inner: <Inner as Driver>::Buffer,
+    bytes: usize,
     in_flight: Arc<AtomicBool>,
     /// The buffer's index in [`Log::wrapped`].
     region: Option<usize>,
@@ -105,7 +108,7 @@ impl Driver for Watched {
             return Err(Error::OutOfMemory("the buffer was refused".into()));
         }
         log.allocated.push(bytes);
-        Ok(Buffer { inner: self.inner.allocate(bytes)?, in_flight: Arc::default(), region: None })
+        Ok(Buffer { inner: self.inner.allocate(bytes)?, bytes, in_flight: Arc::default(), region: None })
     }
 
     fn wrap(&self, pages: &Bytes) -> Result<Buffer> {
@@ -113,7 +116,17 @@ impl Driver for Watched {
         assert!(pages.len().next_multiple_of(self.info.page) <= self.info.largest_buffer);
         let wrapped = &mut self.watch.log().wrapped;
         wrapped.push(pages.len());
-        Ok(Buffer { inner: self.inner.wrap(pages)?, in_flight: Arc::default(), region: Some(wrapped.len() - 1) })
+        Ok(Buffer {
+            inner: self.inner.wrap(pages)?,
+            bytes: pages.len(),
+            in_flight: Arc::default(),
+            region: Some(wrapped.len() - 1),
+        })
+    }
+
+    fn keep_resident(&self, buffer: &Buffer) {
+        self.watch.log().kept_resident.push(buffer.bytes);
+        self.inner.keep_resident(&buffer.inner);
     }
 
     fn discard(&self, buffer: &Buffer) {
@@ -150,6 +163,7 @@ impl Driver for Watched {
         let run = || self.inner.launch(&Launch { kernel, bindings, groups, threads, shared_bytes, work });
 
         let name = match kernel {
+            Kernel::Shader(shader, Some(it)) if it.word_dot().is_some() => format!("{} by words", shader.name()),
             Kernel::Shader(shader, _) => shader.name().into(),
             Kernel::Library(kernel) => kernel.name(),
         };

@@ -31,7 +31,9 @@ fn assert_cases_hold(groups: &[&str]) {
     for case in cases_with_numbers(groups) {
         let loaded = load(&case, Device::Metal, &Watch::default());
         assert_eq!(loaded.diagnostics, [], "{case}");
-        assert_scores_as_expected(&case, &mut loaded.on(Device::Metal), BOUND);
+        let mut model = loaded.on(Device::Metal);
+        assert_scores_as_expected(&case, &mut model, BOUND);
+        assert_eq!(model.network().backend.new_fallbacks(), [], "{case}");
     }
 }
 
@@ -113,13 +115,23 @@ fn a_token_takes_one_wait_and_no_copy_of_weights() {
 #[test]
 #[cfg_attr(target_os = "macos", ignore = "needs a GPU that runs Metal")]
 fn decode_is_fused() {
+    // Qwen3 has a norm for its queries and one for its keys. Every branch is added by the norm after it.
     let watch = Watch::default();
-    let (mut model, report) = load("llama", Device::Metal, &watch).model.unwrap();
+    let (mut model, report) = load("mlx-affine-4bit-g64", Device::Metal, &watch).model.unwrap();
     watch.log().launched.clear();
     model.feed(&[3], &|| false).unwrap();
-    // Only the queries need a RoPE launch of their own, and every branch is added by the norm after it.
-    let counts = ["multiply_gated", "rope_heads", "gated_activation", "add_scaled"].map(|name| watch.count(name));
-    assert_eq!(counts, [report.layers, report.layers, 0, 0]);
+    let layer = [
+        "normalize_runs",
+        "multiply_several by words",
+        "prepare_heads",
+        "attend_tiles_128",
+        "merge_parts",
+        "multiply_vector by words",
+        "normalize_runs",
+        "multiply_gated by words",
+        "multiply_vector by words",
+    ];
+    assert_eq!(watch.log().launched[..layer.len() * report.layers], layer.repeat(report.layers));
 }
 
 #[test]
@@ -168,6 +180,10 @@ fn a_faulty_shortcut_is_named_and_never_taken() {
     let shortcuts = [
         ("llama", "multiply_tiles"),
         ("llama", "multiply_gated"),
+        ("llama", "prepare_heads"),
+        ("llama", "attend_tiles"),
+        ("mlx-affine-4bit-g64", "multiply_vector by words"),
+        ("mlx-affine-4bit-g64", "multiply_several"),
         ("gguf-Q4_K", "kernel_mul_mv_q4_K"),
         ("gguf-Q8_0", "kernel_mul_mm_q8_0"),
     ];
@@ -227,7 +243,7 @@ fn any_other_faulty_shader_sends_the_model_to_the_cpu() {
 fn after_a_failure_on_the_device_nothing_more_is_computed() {
     let watch = Watch::default();
     let mut model = load("llama", Device::Metal, &watch).on(Device::Metal);
-    watch.log().fault = Some(("store_entries", Fault::FailsOnTheDevice));
+    watch.log().fault = Some(("prepare_heads", Fault::FailsOnTheDevice));
     model.feed(&[3], &|| false).unwrap();
     watch.log().fault = None;
     let Err(Abort::Failed(failures)) = model.logits(0..1) else { panic!("it went unnoticed") };
@@ -268,6 +284,8 @@ fn all_memory_is_taken_while_the_cpu_can_still_stand_in() {
     let (plane, log) = (report.memory.cache_bytes as usize / (2 * report.layers), std::mem::take(&mut *watch.log()));
     assert_eq!((report.device, report.instruction_set), (Device::Metal, watch.driver().info.name));
     assert_eq!(log.bound.len(), log.wrapped.len());
+    assert_eq!(log.kept_resident.iter().filter(|&&bytes| bytes == plane).count(), 2 * report.layers);
+    assert!(log.wrapped.iter().all(|bytes| log.kept_resident.contains(bytes)));
     assert_eq!(log.allocated.iter().filter(|&&bytes| bytes == plane).count(), 2 * report.layers);
 
     watch.log().refused = Some(plane);

@@ -1,0 +1,67 @@
+//! Hands attention to a library's kernels.
+
+use super::arguments::Items;
+use super::cache::Cache;
+use super::check::FastKernel;
+use super::driver::Driver;
+use super::heads::Queries;
+use super::library::{AttentionCall, LibraryKernel};
+use super::memory::{Memory, Rows};
+use super::source::Shader;
+use super::{Gpu, by_value};
+use crate::backend::{Attend, Result};
+
+impl<D: Driver> Gpu<D> {
+    /// Runs a library's kernel on as many of the first queries as it takes, and returns their number. Such a kernel has
+    /// one type for all its buffers, so queries and results are cast through f16.
+    pub(super) fn attend_by_library(
+        &self,
+        queries: &Queries<D>,
+        cache: &Cache<D>,
+        how: &Attend,
+        out: &Rows<D>,
+    ) -> Result<usize> {
+        let Some(call) = D::Library::for_attention(cache.shape, how, out.tokens) else { return Ok(0) };
+        if cache.wraps(&call.positions) || !self.may_run(FastKernel::Library(call.kernel)) {
+            return Ok(0);
+        }
+        let (count, width) = (call.tokens * out.width, cache.shape.key_width);
+        let (heads, work) = (out.width / width, 2 * count * call.positions.len());
+        let halves = match &queries.halves {
+            Some(halves) => halves.clone(),
+            None => {
+                let halves = self.scratch(2 * count)?;
+                self.cast(Shader::CastToF16, count, &queries.rows.memory, &halves)?;
+                halves
+            }
+        };
+        let results = match call.parts {
+            Some(parts) => [width, 1, 1].map(|each| self.scratch(4 * heads * parts * each)).into_iter().collect(),
+            None => self.scratch(2 * count).map(|results| vec![results]),
+        }?;
+        let start = 2 * (call.positions.start % cache.capacity) * width;
+        for (tokens, work) in self.library_pieces(call.tokens, work) {
+            let (positions, skipped) =
+                (call.positions.start..how.range(tokens.end - 1).end, 2 * tokens.start * out.width);
+            let mut bindings =
+                vec![halves.bind_from(skipped), cache.keys.bind_from(start), cache.values.bind_from(start)];
+            bindings.extend(results.iter().map(|results| results.bind_from(skipped)));
+            let piece = AttentionCall { tokens: tokens.len(), positions, ..call };
+            self.launch(D::Library::attention(&piece, heads, cache.entries(), how.scale, work, bindings))?;
+        }
+        if call.parts.is_some() {
+            self.launch(D::Library::merge(
+                width,
+                heads,
+                results.iter().chain([&out.memory]).map(Memory::bind).collect(),
+            ))?;
+        } else {
+            self.cast(Shader::CastToF32, count, &results[0], &out.memory)?;
+        }
+        Ok(call.tokens)
+    }
+
+    fn cast(&self, shader: Shader, count: usize, from: &Memory<D>, to: &Memory<D>) -> Result<()> {
+        self.run_items(shader, count, vec![by_value(Items { count })?, from.bind(), to.bind()])
+    }
+}

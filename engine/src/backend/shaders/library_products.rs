@@ -1,0 +1,75 @@
+//! Hands products to a library's kernels.
+
+use super::Gpu;
+use super::arguments::MatrixLayout;
+use super::check::FastKernel;
+use super::driver::Driver;
+use super::library::{LibraryKernel, MOST_ROUTED_TOKENS, ProductCall, StackedExperts};
+use super::memory::Rows;
+use super::product::Slots;
+use super::weights::Group;
+use crate::backend::Result;
+
+fn offset(layout: &MatrixLayout) -> usize {
+    layout.codes_low | layout.codes_high.unbounded_shl(32)
+}
+
+/// The distance from each matrix to the next, if it is always the same, as in a tensor of stacked experts.
+fn stride(layouts: &[MatrixLayout]) -> Option<usize> {
+    let mut distances = layouts.windows(2).map(|pair| offset(&pair[1]).checked_sub(offset(&pair[0])));
+    let first = distances.next().unwrap_or(Some(0));
+    first.filter(|_| distances.all(|distance| distance == first))
+}
+
+impl<D: Driver> Gpu<D> {
+    /// The library's kernel for a product with one matrix or with routed experts, if one fits and may run.
+    pub(super) fn library_product<'a>(
+        &self,
+        x: &Rows<D>,
+        group: &'a Group<D>,
+        slots: &Slots<D>,
+    ) -> Option<(D::Library, ProductCall<'a>)> {
+        let [stack] = &group.stacks[..] else { return None };
+        let experts = match slots.chosen {
+            Some(_) if stack.layouts.iter().any(|layout| layout.has_bias) => return None,
+            Some(_) => Some(StackedExperts {
+                count: group.count,
+                stride: stride(&stack.layouts)?,
+                per_token: slots.per_token,
+                inputs_per_token: x.width / group.first.inputs(),
+            }),
+            None if group.count == 1 => None,
+            None => return None,
+        };
+        let (linear, offset) = (&group.first, offset(&stack.layouts[0]));
+        let call = ProductCall { linear, offset, tokens: slots.tokens, in_tiles: slots.are_many(), experts };
+        let kernel = D::Library::for_product(&call)?;
+        self.may_run(FastKernel::Library(kernel)).then_some((kernel, call))
+    }
+
+    pub(super) fn multiply_by_library(
+        &self,
+        kernel: D::Library,
+        call: ProductCall,
+        x: &Rows<D>,
+        group: &Group<D>,
+        slots: &Slots<D>,
+    ) -> Result<Rows<D>> {
+        let out = self.rows(slots.tokens, slots.per_token * group.first.outputs())?;
+        let most = if slots.chosen.is_some() { MOST_ROUTED_TOKENS } else { slots.tokens.max(1) };
+        for start in (0..slots.tokens).step_by(most) {
+            let count = most.min(slots.tokens - start);
+            for (piece, work) in self.library_pieces(count, count * out.width * group.first.inputs()) {
+                let first = start + piece.start;
+                let mut bindings = vec![group.stacks[0].planes[0].bind_from(call.offset)];
+                bindings.extend([x, &out].map(|rows| rows.memory.bind_from(4 * first * rows.width)));
+                bindings.extend(slots.chosen.as_ref().map(|chosen| chosen.bind_from(4 * first * slots.per_token)));
+                self.launch(kernel.product(&ProductCall { tokens: piece.len(), ..call }, work, bindings))?;
+            }
+        }
+        if group.first.bias.is_some() {
+            self.add_repeated(&out.memory, &group.added, 1.0)?;
+        }
+        Ok(out)
+    }
+}

@@ -14,10 +14,6 @@ pub const QUERY_BLOCK: usize = 32;
 /// A library's kernel takes two-way attention over a view of at least this many patches. A decoder's blocks are shorter, so
 /// only a tower's load has to check that kernel.
 pub const LEAST_VIEW: usize = 128;
-/// From this many positions, a library may take two passes for one query. The number is MLX's.
-pub const LONG_DECODE: usize = 1024;
-/// The most tokens in one launch of a library's product with experts.
-pub const MOST_ROUTED_TOKENS: usize = 512;
 
 /// A product that is offered to a library's kernel.
 #[derive(Clone, Copy)]
@@ -49,8 +45,6 @@ pub struct AttentionCall<L> {
     pub tokens: usize,
     /// The positions that the last of those queries sees.
     pub positions: Range<usize>,
-    /// Set if the kernel leaves so many partial results for each head, which [`LibraryKernel::merge`] joins.
-    pub parts: Option<usize>,
 }
 
 pub trait LibraryKernel: Copy + Eq + Hash + Debug + Send + 'static {
@@ -64,18 +58,15 @@ pub trait LibraryKernel: Copy + Eq + Hash + Debug + Send + 'static {
     /// The kernel for the attention of `tokens` queries, if one fits at least the first of them.
     fn for_attention(shape: CacheShape, how: &Attend, tokens: usize) -> Option<AttentionCall<Self>>;
     /// `buffers` are the queries, the keys, the values and the results, all in f16. The keys and the values start at
-    /// the call's first position. For a call in parts, three buffers of f32 replace the results: each part's weighted
-    /// values, the sum of its weights, and its highest score.
+    /// the call's first position.
     fn attention<'a, B>(
         call: &AttentionCall<Self>,
         heads: usize,
         cache: CacheLayout,
         scale: f32,
         work: usize,
-        buffers: Vec<Binding<'a, B>>,
+        buffers: [Binding<'a, B>; 4],
     ) -> Launch<'a, B, Self>;
-    /// `buffers` are the three that a call in parts has filled, and the results in f32.
-    fn merge<B>(width: usize, heads: usize, buffers: Vec<Binding<'_, B>>) -> Launch<'_, B, Self>;
 }
 
 /// The library of a driver that has none.
@@ -105,12 +96,8 @@ impl LibraryKernel for NoLibrary {
         _: CacheLayout,
         _: f32,
         _: usize,
-        _: Vec<Binding<'a, B>>,
+        _: [Binding<'a, B>; 4],
     ) -> Launch<'a, B, Self> {
         match call.kernel {}
-    }
-
-    fn merge<B>(_: usize, _: usize, _: Vec<Binding<'_, B>>) -> Launch<'_, B, Self> {
-        unreachable!("no call was in parts")
     }
 }

@@ -35,29 +35,15 @@ impl<D: Driver> Gpu<D> {
                 halves
             }
         };
-        let results = match call.parts {
-            Some(parts) => [width, 1, 1].map(|each| self.scratch(4 * heads * parts * each)).into_iter().collect(),
-            None => self.scratch(2 * count).map(|results| vec![results]),
-        }?;
-        let start = 2 * (call.positions.start % cache.capacity) * width;
+        let (results, start) = (self.scratch(2 * count)?, 2 * (call.positions.start % cache.capacity) * width);
         for (tokens, work) in self.library_pieces(call.tokens, work) {
-            let (positions, skipped) =
-                (call.positions.start..how.range(tokens.end - 1).end, 2 * tokens.start * out.width);
-            let mut bindings =
-                vec![halves.bind_from(skipped), cache.keys.bind_from(start), cache.values.bind_from(start)];
-            bindings.extend(results.iter().map(|results| results.bind_from(skipped)));
-            let piece = AttentionCall { tokens: tokens.len(), positions, ..call };
+            let positions = call.positions.start..how.range(tokens.end - 1).end;
+            let [halves, results] = [&halves, &results].map(|it| it.bind_from(2 * tokens.start * out.width));
+            let bindings = [halves, cache.keys.bind_from(start), cache.values.bind_from(start), results];
+            let piece = AttentionCall { kernel: call.kernel, tokens: tokens.len(), positions };
             self.launch(D::Library::attention(&piece, heads, cache.entries(), how.scale, work, bindings))?;
         }
-        if call.parts.is_some() {
-            self.launch(D::Library::merge(
-                width,
-                heads,
-                results.iter().chain([&out.memory]).map(Memory::bind).collect(),
-            ))?;
-        } else {
-            self.cast(Shader::CastToF32, count, &results[0], &out.memory)?;
-        }
+        self.cast(Shader::CastToF32, count, &results, &out.memory)?;
         Ok(call.tokens)
     }
 

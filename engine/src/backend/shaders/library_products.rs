@@ -4,7 +4,7 @@ use super::Gpu;
 use super::arguments::MatrixLayout;
 use super::check::FastKernel;
 use super::driver::Driver;
-use super::library::{LibraryKernel, MOST_ROUTED_TOKENS, ProductCall, StackedExperts};
+use super::library::{LibraryKernel, ProductCall, StackedExperts};
 use super::memory::Rows;
 use super::product::Slots;
 use super::weights::Group;
@@ -56,16 +56,11 @@ impl<D: Driver> Gpu<D> {
         slots: &Slots<D>,
     ) -> Result<Rows<D>> {
         let out = self.rows(slots.tokens, slots.per_token * group.first.outputs())?;
-        let most = if slots.chosen.is_some() { MOST_ROUTED_TOKENS } else { slots.tokens.max(1) };
-        for start in (0..slots.tokens).step_by(most) {
-            let count = most.min(slots.tokens - start);
-            for (piece, work) in self.library_pieces(count, count * out.width * group.first.inputs()) {
-                let first = start + piece.start;
-                let mut bindings = vec![group.stacks[0].planes[0].bind_from(call.offset)];
-                bindings.extend([x, &out].map(|rows| rows.memory.bind_from(4 * first * rows.width)));
-                bindings.extend(slots.chosen.as_ref().map(|chosen| chosen.bind_from(4 * first * slots.per_token)));
-                self.launch(kernel.product(&ProductCall { tokens: piece.len(), ..call }, work, bindings))?;
-            }
+        for (tokens, work) in self.library_pieces(slots.tokens, out.count() * group.first.inputs()) {
+            let mut bindings = vec![group.stacks[0].planes[0].bind_from(call.offset)];
+            bindings.extend([x, &out].map(|rows| rows.memory.bind_from(4 * tokens.start * rows.width)));
+            bindings.extend(slots.chosen.as_ref().map(|chosen| chosen.bind_from(4 * tokens.start * slots.per_token)));
+            self.launch(kernel.product(&ProductCall { tokens: tokens.len(), ..call }, work, bindings))?;
         }
         if group.first.bias.is_some() {
             self.add_repeated(&out.memory, &group.added, 1.0)?;

@@ -47,9 +47,7 @@ pub use dequantizers::Dequantizer;
 pub use driver::Driver;
 pub use experts::routes;
 pub use launch::{Binding, Kernel, Launch};
-pub use library::{
-    AttentionCall, LEAST_VIEW, LONG_DECODE, LibraryKernel, MOST_ROUTED_TOKENS, NoLibrary, ProductCall, QUERY_BLOCK,
-};
+pub use library::{AttentionCall, LEAST_VIEW, LibraryKernel, NoLibrary, ProductCall, QUERY_BLOCK};
 use memory::Pooled;
 pub use memory::{Memory, Rows};
 pub use probes::filled_cache;

@@ -4,13 +4,14 @@ use fastrand::Rng;
 
 use super::check::FastKernel;
 use super::driver::Driver;
-use super::library::{LEAST_VIEW, LONG_DECODE, LibraryKernel, QUERY_BLOCK};
+use super::library::{LEAST_VIEW, QUERY_BLOCK};
 use super::{Gpu, product_probes};
 use crate::backend::check::{Checker, Heads, ROUNDED_TOLERANCE, Random, Workload};
 use crate::backend::{
     Attend, Backend, CacheShape, Convolution, DeltaRule, Experts, GateUp, Gating, GroupScore, HeadRows, KeysAndValues,
     Mlp, Norm, Pairing, Pointwise, Reference, Result, Rope, Routing, Scan, Scoring, Selection, plan_group_mask,
 };
+use crate::weights::Vector;
 
 /// A token count that is more than a tile or a block of queries, and no multiple of either.
 pub const MANY_TOKENS: usize = QUERY_BLOCK + 3;
@@ -32,7 +33,7 @@ pub fn run<D: Driver>(checker: &Checker<Gpu<D>>, workload: &Workload) -> Result<
         if !workload.attention[..place].contains(heads) {
             attention(checker, random, *heads, workload.sees_views)?;
             if D::HAS_FAST_SHADERS {
-                fused_heads(checker, random, heads.cache)?;
+                fused_heads(checker, random, *heads)?;
             }
         }
     }
@@ -105,27 +106,22 @@ pub fn filled_cache<B: Backend>(
     Ok(cache)
 }
 
+/// Causal attention from position zero, with a soft cap and sinks if the layer has them.
+fn causal(heads: Heads, scale: f32, sinks: &Vector) -> Attend<'_> {
+    let (soft_cap, sinks) = (heads.soft_cap.then_some(1.0), heads.sinks.then_some(sinks));
+    Attend { position: 0, block: 1, two_way_end: 0, scale, soft_cap, window: None, sinks, selection: None }
+}
+
 fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: Heads, sees_views: bool) -> Result<()> {
     const LONGEST: usize = 300;
-    const LONG: usize = LONG_DECODE + 9;
     // A few heads exercise the kernels as well as all of them would.
     let shape = CacheShape { heads: heads.cache.heads.min(2), ..heads.cache };
     let count = shape.heads * (heads.queries / heads.cache.heads).min(3);
     let (width, sinks) = (count * shape.key_width, random.vector(count)?);
-    let numbers = random.values(2 + LONG * shape.heads * shape.key_width.max(shape.value_width()));
+    let numbers = random.values(2 + LONGEST * shape.heads * shape.key_width.max(shape.value_width()));
     let selection = Selection::best((70..70 + 3).map(|last| &numbers[..=last]), 40);
 
-    let scale = 3.0 / (shape.key_width as f32).sqrt();
-    let at = |position| Attend {
-        position,
-        block: 1,
-        two_way_end: 0,
-        scale,
-        soft_cap: heads.soft_cap.then_some(1.0),
-        window: None,
-        sinks: heads.sinks.then_some(&sinks),
-        selection: None,
-    };
+    let at = |position| Attend { position, ..causal(heads, 3.0 / (shape.key_width as f32).sqrt(), &sinks) };
     let trials = [
         (1, at(2)),
         (1, Attend { window: Some(LONGEST - 7), ..at(LONGEST - 1) }),
@@ -139,9 +135,7 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
     ];
     // The second view ends within a block of keys.
     let views = [LEAST_VIEW, LEAST_VIEW + 7].map(|block| (MANY_TOKENS, Attend { block, ..at(block - MANY_TOKENS) }));
-    let takes_two_passes = |how: &Attend| D::Library::for_attention(shape, how, 1).is_some_and(|it| it.parts.is_some());
-    let long = Some(at(LONG - 1)).filter(takes_two_passes).map(|how| (1, how));
-    for (tokens, how) in trials.into_iter().chain(views.into_iter().filter(|_| sees_views)).chain(long) {
+    for (tokens, how) in trials.into_iter().chain(views.into_iter().filter(|_| sees_views)) {
         let queries = random.values(tokens * width);
         let what = format!("attention of {tokens} tokens after {} with {shape:?}", how.position);
         probe!(checker, what, |backend| {
@@ -154,48 +148,45 @@ fn attention<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: H
 }
 
 /// Probes the norms, RoPE and the write to the cache as one operation, over a step of three tokens and then one.
-fn fused_heads<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, shape: CacheShape) -> Result<()> {
-    let shape = CacheShape { heads: shape.heads.min(2), ..shape };
+fn fused_heads<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, heads: Heads) -> Result<()> {
+    let shape = CacheShape { heads: heads.cache.heads.min(2), ..heads.cache };
     let (width, value_width) = (shape.key_width, shape.value_width());
-    let norm =
-        |random: &mut Random, width| random.vector(width).map(|weights| Norm { weights, epsilon: 0.01, bias: None });
-    let norms = [norm(random, width)?, norm(random, width)?, norm(random, value_width)?];
-    let numbers = random.values(9 + 6 * shape.heads * width.max(value_width));
+    let mut norm = |width| random.vector(width).map(|weights| Norm { weights, epsilon: 0.01, bias: None });
+    let norms = [norm(width)?, norm(width)?, norm(value_width)?];
+    let (numbers, sinks) =
+        (random.values(9 + 6 * shape.heads * width.max(value_width)), random.vector(2 * shape.heads)?);
+    let how = causal(heads, 9.0 / (width as f32).sqrt(), &sinks);
 
-    fn steps<B: Backend>(backend: &B, shape: CacheShape, norms: &[Norm; 3], numbers: &[f32]) -> Result<Vec<f32>> {
-        let (mut cache, mut found) = (backend.cache(shape, 9)?, Vec::new());
-        for (position, tokens, pairing) in [(0, 3, Pairing::Halves), (3, 1, Pairing::Adjacent)] {
-            let rows = |skip: usize, width: usize| backend.upload(&numbers[position + skip..][..tokens * width], width);
-            let angles = rows(5, shape.key_width.div_ceil(4) * 2)?;
-            let rotated = |skip: usize, heads: usize| -> Result<_> {
-                let rope = (shape.key_width > 1).then_some(Rope { heads, angles: &angles, pairing });
-                Ok(HeadRows { rows: rows(skip, heads * shape.key_width)?, norm: Some(&norms[skip]), rope })
-            };
-            let value_width = shape.heads * shape.stored_value_width();
-            let values = (value_width > 0).then(|| rows(2, value_width)).transpose()?;
-            let values = values.map(|rows| HeadRows { rows, norm: Some(&norms[2]), rope: None });
-            let new = KeysAndValues { keys: rotated(1, shape.heads)?, values };
-            let scale = 9.0 / (shape.key_width as f32).sqrt();
-            let how = Attend {
-                position,
-                block: 1,
-                two_way_end: 0,
-                scale,
-                soft_cap: None,
-                window: None,
-                sinks: None,
-                selection: None,
-            };
-            let queries = rotated(0, 2 * shape.heads)?;
-            found.extend(backend.download(&backend.rotate_store_attend(queries, Some(new), &mut cache, &how)?)?);
-        }
-        Ok(found)
-    }
-    let (what, expected) = (format!("the heads of {shape:?}"), steps(&Reference, shape, &norms, &numbers)?);
-    let probe = || steps(checker.backend, shape, &norms, &numbers);
+    let (what, expected) = (format!("the heads of {shape:?}"), fused_steps(&Reference, shape, &how, &norms, &numbers)?);
+    let probe = || fused_steps(checker.backend, shape, &how, &norms, &numbers);
     checker.check_each(&what, FastKernel::tolerance, &expected, &probe)?;
     // The queries' copy in f16 is read only if a library's kernel runs too.
     checker.check_together(&what, ROUNDED_TOLERANCE, &expected, &probe)
+}
+
+fn fused_steps<B: Backend>(
+    backend: &B,
+    shape: CacheShape,
+    how: &Attend,
+    norms: &[Norm; 3],
+    numbers: &[f32],
+) -> Result<Vec<f32>> {
+    let (mut cache, mut found) = (backend.cache(shape, 9)?, Vec::new());
+    for (position, tokens, pairing) in [(0, 3, Pairing::Halves), (3, 1, Pairing::Adjacent)] {
+        let rows = |skip: usize, width: usize| backend.upload(&numbers[position + skip..][..tokens * width], width);
+        let angles = rows(5, shape.key_width.div_ceil(4) * 2)?;
+        let rotated = |skip: usize, heads: usize| -> Result<_> {
+            let rope = (shape.key_width > 1).then_some(Rope { heads, angles: &angles, pairing });
+            Ok(HeadRows { rows: rows(skip, heads * shape.key_width)?, norm: Some(&norms[skip]), rope })
+        };
+        let value_width = shape.heads * shape.stored_value_width();
+        let values = (value_width > 0).then(|| rows(2, value_width)).transpose()?;
+        let values = values.map(|rows| HeadRows { rows, norm: Some(&norms[2]), rope: None });
+        let (queries, new) = (rotated(0, 2 * shape.heads)?, KeysAndValues { keys: rotated(1, shape.heads)?, values });
+        let mixed = backend.rotate_store_attend(queries, Some(new), &mut cache, &Attend { position, ..*how })?;
+        found.extend(backend.download(&mixed)?);
+    }
+    Ok(found)
 }
 
 fn indexer<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, shape: CacheShape) -> Result<()> {

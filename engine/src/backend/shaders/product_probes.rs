@@ -91,7 +91,7 @@ fn routed_product<D: Driver>(checker: &Checker<Gpu<D>>, random: &mut Random, lin
     let (gpu, inputs, step) = (checker.backend, linear.inputs(), linear.outputs() / 24 * 8);
     let experts = [0, 1, 2].map(|index| linear.slice(index * step..linear.outputs() - (2 - index) * step));
     // A token's slots share their inputs in the gate and up projections, and have their own in the down projection.
-    for (tokens, inputs_per_token) in [(2, 1), (2, 2), (MANY_TOKENS, 1), (MANY_TOKENS, 2)] {
+    for (tokens, inputs_per_token) in [(2, 1), (2, 2), (MANY_TOKENS, 2)] {
         let x = random.values(tokens * inputs_per_token * inputs);
         let chosen: Vec<u32> = (0..tokens as u32).flat_map(|token| [(token + 2) % 3, token % 3]).collect();
         let rows = Reference.upload(&x, inputs)?;

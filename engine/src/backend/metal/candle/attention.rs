@@ -2,20 +2,17 @@
 
 use super::{CandleKernel, int, long};
 use crate::backend::shaders::arguments::{CacheLayout, LANES};
-use crate::backend::shaders::{AttentionCall, Binding, Kernel, LEAST_VIEW, LONG_DECODE, Launch, QUERY_BLOCK};
+use crate::backend::shaders::{AttentionCall, Binding, Kernel, LEAST_VIEW, Launch, QUERY_BLOCK};
 use crate::backend::{Attend, CacheShape, Values};
 
-/// The number of parts into which the first of two passes splits a head's positions.
-const PARTS: usize = 32;
+/// From this many positions, one threadgroup for each head leaves too much of the GPU idle. The number is MLX's. candle's
+/// kernel for longer decodes rounds sums to f16 before it divides them, where they can overflow, so ours takes those.
+const LONG_DECODE: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionKernel {
     /// One query, with one threadgroup for each head.
     Decode { width: usize },
-    /// One query, with one threadgroup for each part of each head.
-    FirstPass { width: usize },
-    /// Merges the parts into results in f32.
-    SecondPass { width: usize },
     Prefill {
         width: usize,
         whole_key_blocks: bool,
@@ -28,8 +25,6 @@ impl AttentionKernel {
     pub fn name(self) -> String {
         match self {
             Self::Decode { width } => format!("sdpa_vector_float16_t_{width}"),
-            Self::FirstPass { width } => format!("sdpa_vector_2pass_1_float16_t_{width}"),
-            Self::SecondPass { width } => format!("sdpa_vector_2pass_2_float_{width}"),
             Self::Prefill { width, .. } => {
                 format!("steel_attention_float16_bq32_bk{}_bd{width}_wm4_wn1_maskfloat16", key_block(width))
             }
@@ -40,8 +35,7 @@ impl AttentionKernel {
     pub fn switches(self) -> Vec<(usize, bool)> {
         match self {
             // The constant says that there is no mask.
-            Self::Decode { .. } | Self::FirstPass { .. } => vec![(20, false)],
-            Self::SecondPass { .. } => Vec::new(),
+            Self::Decode { .. } => vec![(20, false)],
             // The constants say: whole blocks of queries, perhaps whole blocks of keys, no mask, and perhaps causal.
             Self::Prefill { whole_key_blocks, causal, .. } => {
                 vec![(200, true), (201, whole_key_blocks), (300, false), (301, causal)]
@@ -59,14 +53,10 @@ pub fn choose(shape: CacheShape, how: &Attend, tokens: usize) -> Option<Attentio
         return None;
     }
     if tokens == 1 {
-        let positions = how.range(0);
-        let (kernel, parts) = match positions.len() {
-            ..LONG_DECODE => (AttentionKernel::Decode { width }, None),
-            _ => (AttentionKernel::FirstPass { width }, Some(PARTS)),
-        };
-        let call = AttentionCall { kernel: CandleKernel::Attention(kernel), tokens, positions, parts };
-        // candle has kernels for 512 too, but they need more registers than an M1 has for 1,024 threads.
-        return [32, 64, 96, 128, 256].contains(&width).then_some(call);
+        let (kernel, positions) = (CandleKernel::Attention(AttentionKernel::Decode { width }), how.range(0));
+        // candle has a kernel for 512 too, but it needs more registers than an M1 has for 1,024 threads.
+        let fits = positions.len() < LONG_DECODE && [32, 64, 96, 128, 256].contains(&width);
+        return fits.then_some(AttentionCall { kernel, tokens, positions });
     }
     // With a last block of queries that is not full, the causal kernel reads past the last key.
     let tokens = tokens / QUERY_BLOCK * QUERY_BLOCK;
@@ -74,7 +64,7 @@ pub fn choose(shape: CacheShape, how: &Attend, tokens: usize) -> Option<Attentio
     let whole_key_blocks = positions.end.is_multiple_of(key_block(width));
     let kernel = CandleKernel::Attention(AttentionKernel::Prefill { width, whole_key_blocks, causal });
     let fits = positions.start == 0 && [32, 64, 72, 80, 96, 128, 256].contains(&width);
-    fits.then_some(AttentionCall { kernel, tokens, positions, parts: None })
+    fits.then_some(AttentionCall { kernel, tokens, positions })
 }
 
 pub fn launch<'a, B>(
@@ -83,7 +73,7 @@ pub fn launch<'a, B>(
     cache: CacheLayout,
     scale: f32,
     work: usize,
-    mut bindings: Vec<Binding<'a, B>>,
+    buffers: [Binding<'a, B>; 4],
 ) -> Launch<'a, B, CandleKernel> {
     const NO_SOFT_CAP: f32 = 1.0;
     let (tokens, keys, width) = (call.tokens, call.positions.len(), cache.key_width);
@@ -106,18 +96,10 @@ pub fn launch<'a, B>(
     } else {
         let values =
             vec![int(sharing), int(keys), long(head_stride), long(head_stride), float(scale), float(NO_SOFT_CAP)];
-        match call.parts {
-            Some(parts) => (values, [1, heads, parts], [8 * LANES, 1, 1]),
-            None => (values, [1, heads, 1], [32 * LANES, 1, 1]),
-        }
+        (values, [1, heads, 1], [32 * LANES, 1, 1])
     };
-    bindings.extend(values.into_iter().map(Binding::Words));
+    let bindings = buffers.into_iter().chain(values.into_iter().map(Binding::Words)).collect();
     Launch { kernel: Kernel::Library(call.kernel), bindings, groups, threads, shared_bytes: 0, work }
-}
-
-pub fn merge<B>(width: usize, heads: usize, bindings: Vec<Binding<'_, B>>) -> Launch<'_, B, CandleKernel> {
-    let kernel = Kernel::Library(CandleKernel::Attention(AttentionKernel::SecondPass { width }));
-    Launch { kernel, bindings, groups: [1, heads, 1], threads: [PARTS * LANES, 1, 1], shared_bytes: 0, work: 0 }
 }
 
 fn key_block(width: usize) -> usize {

@@ -48,13 +48,9 @@ impl LibraryKernel for CandleKernel {
         cache: CacheLayout,
         scale: f32,
         work: usize,
-        buffers: Vec<Binding<'a, B>>,
+        buffers: [Binding<'a, B>; 4],
     ) -> Launch<'a, B, Self> {
         attention::launch(call, heads, cache, scale, work, buffers)
-    }
-
-    fn merge<B>(width: usize, heads: usize, buffers: Vec<Binding<'_, B>>) -> Launch<'_, B, Self> {
-        attention::merge(width, heads, buffers)
     }
 }
 

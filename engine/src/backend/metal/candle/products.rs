@@ -1,7 +1,7 @@
 //! candle's matrix products, for f16, bf16 and GGUF's blocks.
 
 use super::{CandleKernel, int, long};
-use crate::backend::shaders::{Binding, Kernel, Launch, MOST_ROUTED_TOKENS, ProductCall};
+use crate::backend::shaders::{Binding, Kernel, Launch, ProductCall};
 use crate::weights::{BlockType, FloatType, Format};
 
 /// The threadgroup memory in which a matmul keeps its tiles.
@@ -12,7 +12,7 @@ pub struct ProductKernel {
     pub format: &'static str,
     /// `None` for the matmul, which works in tiles of 32 tokens and 64 outputs.
     pub matvec: Option<Matvec>,
-    /// Whether the kernel looks up each slot's expert.
+    /// Whether the matvec looks up each slot's expert.
     pub routed: bool,
 }
 
@@ -77,9 +77,8 @@ impl ProductKernel {
         if !call.in_tiles {
             return matvec.map(|_| Self { format, matvec, routed });
         }
-        // bf16 has only the dense matmul.
-        let exists = matvec.is_some() || !routed;
-        (exists && matrix.columns() >= 64).then_some(Self { format, matvec: None, routed })
+        // The routed matmul is left out, because each of its threads scans the choices of all tokens.
+        (!routed && matrix.columns() >= 64).then_some(Self { format, matvec: None, routed })
     }
 
     /// The comments give ggml's names of the sizes (`ne`) and the strides in bytes (`nb`).
@@ -91,35 +90,31 @@ impl ProductKernel {
     ) -> Launch<'a, B, CandleKernel> {
         let (matrix, tokens) = (&call.linear.matrix, call.tokens);
         let (outputs, inputs, row) = (matrix.rows(), matrix.columns(), matrix.row_bytes());
-        let tiles = |depth| [tokens.div_ceil(32), outputs.div_ceil(64), depth];
-        let (sizes, groups) = match (call.experts, self.matvec) {
-            (None, Some(matvec)) => (
-                // ne00, ne01, ne02, nb00, nb01, nb02, ne10, ne11, ne12, nb10, nb11, nb12, ne0, ne1
-                vec![inputs, outputs, 1, 0, row, 0, inputs, tokens, 1, 4, 4 * inputs, 0, outputs, tokens],
-                [outputs / matvec.rows, tokens.div_ceil(matvec.tokens), 1],
-            ),
-            (None, None) => {
+        let (sizes, groups) = match (self.matvec, call.experts) {
+            (None, _) => {
                 let (weights, x) = (outputs * row, 4 * tokens * inputs);
                 // ne00, ne02, nb01, nb02, nb03, ne12, nb10, nb11, nb12, nb13, ne0, ne1
-                (vec![inputs, 1, row, weights, weights, 1, 4, 4 * inputs, x, x, outputs, tokens], tiles(1))
+                let sizes = vec![inputs, 1, row, weights, weights, 1, 4, 4 * inputs, x, x, outputs, tokens];
+                (sizes, [tokens.div_ceil(32), outputs.div_ceil(64), 1])
             }
-            (Some(experts), matvec) => {
+            (Some(matvec), None) => {
+                // ne00, ne01, ne02, nb00, nb01, nb02, ne10, ne11, ne12, nb10, nb11, nb12, ne0, ne1
+                let sizes = vec![inputs, outputs, 1, 0, row, 0, inputs, tokens, 1, 4, 4 * inputs, 0, outputs, tokens];
+                (sizes, [outputs / matvec.rows, tokens.div_ceil(matvec.tokens), 1])
+            }
+            (Some(matvec), Some(experts)) => {
                 let (chosen, input_rows) = (experts.per_token, experts.inputs_per_token);
-                // nei0, nei1, nbi1
-                let ids = [chosen, tokens, 4 * chosen];
-                // ne11, ne12, ne13, nb10, nb11, nb12, ne0, ne1, nb1
-                let rest =
-                    [input_rows, tokens, 1, 4, 4 * inputs, 4 * inputs * input_rows, outputs, chosen, 4 * outputs];
-                let (weights, groups) = match matvec {
-                    Some(matvec) => (
-                        // ne00, ne01, ne02, nb00, nb01, nb02, ne10
-                        vec![inputs, outputs, experts.count, 0, row, experts.stride, inputs],
-                        [outputs / matvec.rows, 1, tokens * chosen],
-                    ),
-                    // ne00, ne02, nb01, nb02
-                    None => (vec![inputs, experts.count, row, experts.stride], tiles(experts.count)),
-                };
-                ([&ids[..], &weights, &rest].concat(), groups)
+                let sizes = [
+                    // nei0, nei1, nbi1
+                    &[chosen, tokens, 4 * chosen][..],
+                    // ne00, ne01, ne02, nb00, nb01, nb02
+                    &[inputs, outputs, experts.count, 0, row, experts.stride],
+                    // ne10, ne11, ne12, ne13, nb10, nb11, nb12
+                    &[inputs, input_rows, tokens, 1, 4, 4 * inputs, 4 * inputs * input_rows],
+                    // ne0, ne1, nb1
+                    &[outputs, chosen, 4 * outputs],
+                ];
+                (sizes.concat(), [outputs / matvec.rows, 1, tokens * chosen])
             }
         };
         bindings.extend(sizes.into_iter().map(long).map(Binding::Words));
@@ -130,8 +125,7 @@ impl ProductKernel {
         let (threads, shared_bytes) = match self.matvec {
             // Some kernels declare threadgroup memory that they never use, and Metal's validation wants it set.
             Some(Matvec { threads: [across, down], shared_bytes, .. }) => ([across, down, 1], shared_bytes.max(16)),
-            // After its tiles, the routed matmul lists an expert's slots, of which each token has at most one.
-            None => ([128, 1, 1], TILE_BYTES + if self.routed { 4 * MOST_ROUTED_TOKENS } else { 0 }),
+            None => ([128, 1, 1], TILE_BYTES),
         };
         Launch { kernel: Kernel::Library(CandleKernel::Product(self)), bindings, groups, threads, shared_bytes, work }
     }

@@ -33,7 +33,7 @@ fn candle_takes_the_attention_that_fits_it_and_our_tiles_the_rest() {
             (1, Attend { window: Some(20), ..at(90) }, [1, 0, 0]),
             (1, Attend { sinks: Some(&sinks), ..at(300) }, [0, 0, 1]),
             (1, at(1022), [1, 0, 0]),
-            (1, Attend { window: Some(1024), ..at(1100) }, [2, 0, 0]),
+            (1, Attend { window: Some(1024), ..at(1100) }, [0, 0, 1]),
             (64, at(16), [0, 1, 0]),
             (45, at(3), [0, 1, 1]),
             (45, Attend { window: Some(40), ..at(3) }, [0, 1, 1]),

@@ -90,18 +90,11 @@ fn product(kernel: ProductKernel, launch: &Launch<Buffer, CandleKernel>, a: &Arg
 
 fn routed_product(kernel: ProductKernel, launch: &Launch<Buffer, CandleKernel>, a: &Arguments) {
     let [across, down, deep] = launch.groups;
-    // The two kernels share their first five sizes, and their last nine.
-    let [chosen, tokens, id_stride, columns] = [4, 5, 6, 7].map(|index| a.long(index));
-    let [input_rows, _, _, value_bytes, slot_bytes, token_bytes, outputs, output_rows, _] =
-        std::array::from_fn(|index| a.long(a.0.len() - 9 + index));
-    let (rows, slots, experts, row_bytes, stride) = if kernel.matvec.is_some() {
-        assert_eq!((a.0.len(), down, a.long(8), a.long(13)), (23, 1, outputs, columns));
-        (across * matvec_rows(kernel.format, launch), deep, a.long(9), a.long(11), a.long(12))
-    } else {
-        assert_eq!((a.0.len(), launch.threads, value_bytes), (20, [128, 1, 1], 4));
-        assert!(launch.shared_bytes >= 8192 + 4 * tokens && 32 * across >= tokens);
-        (outputs.min(64 * down), tokens * chosen, deep, a.long(9), a.long(10))
-    };
+    let [chosen, _, id_stride, columns, rows, experts, _, row_bytes, stride] = std::array::from_fn(|it| a.long(4 + it));
+    let [inputs, input_rows, _, _, _, slot_bytes, token_bytes, outputs, output_rows, _] =
+        std::array::from_fn(|index| a.long(13 + index));
+    assert_eq!((a.0.len(), down, rows, inputs), (23, 1, outputs, columns));
+    let (rows, slots) = (across * matvec_rows(kernel.format, launch), deep);
     let ids = a.values::<u32>(3);
     for expert in 0..experts {
         let slots = (0..slots).map(|slot| (slot / chosen, slot % chosen));
@@ -117,33 +110,8 @@ fn routed_product(kernel: ProductKernel, launch: &Launch<Buffer, CandleKernel>, 
 }
 
 fn attention(kernel: AttentionKernel, launch: &Launch<Buffer, CandleKernel>, a: &Arguments) {
-    let [across, down, deep] = launch.groups;
+    let [across, down, _] = launch.groups;
     match kernel {
-        AttentionKernel::FirstPass { width } => {
-            assert_eq!((launch.threads, deep, a.value::<f32>(11), a.0.len()), ([256, 1, 1], 32, 1.0, 12));
-            let [sharing, keys] = [6, 7].map(|it| a.value::<u32>(it) as usize);
-            for (head, part) in (0..down).flat_map(|head| (0..32).map(move |part| (head, part))) {
-                let starts = [head * width, head / sharing * a.long(8), head / sharing * a.long(9)];
-                let positions = (0..keys).filter(|position| position / 8 % 32 == part);
-                let (sums, total, highest) = weigh(a, width, starts, [width; 2], positions, a.value(10));
-                for (place, sum) in sums.into_iter().enumerate() {
-                    a.write(3, (32 * head + part) * width + place, f16::from_f32(sum).to_f32());
-                }
-                a.write(4, 32 * head + part, total);
-                a.write(5, 32 * head + part, highest);
-            }
-        }
-        AttentionKernel::SecondPass { width } => {
-            assert_eq!((launch.threads, a.0.len()), ([1024, 1, 1], 4));
-            let [sums, totals, highest] = [0, 1, 2].map(|index| a.values::<f32>(index));
-            for (head, place) in (0..down).flat_map(|head| (0..width).map(move |place| (head, place))) {
-                let joined = |value: &dyn Fn(usize) -> f32| -> f64 {
-                    (32 * head..32 * head + 32).map(|it| f64::from(highest[it]).exp() * f64::from(value(it))).sum()
-                };
-                let result = joined(&|part| sums[part * width + place]) / joined(&|part| totals[part]);
-                a.write(3, head * width + place, result as f32);
-            }
-        }
         AttentionKernel::Decode { width } => {
             assert_eq!((launch.threads, a.value::<f32>(9), a.0.len()), ([1024, 1, 1], 1.0, 10));
             let [sharing, keys] = [4, 5].map(|it| a.value::<u32>(it) as usize);
@@ -195,37 +163,20 @@ fn multiply(
 
 /// Runs attention for one query. `starts` are the offsets of the query, the keys, the values and the result.
 fn attend(a: &Arguments, width: usize, starts: [usize; 4], strides: [usize; 2], keys: usize, scale: f32) {
-    let [inputs @ .., result] = starts;
-    let (sums, total, _) = weigh(a, width, inputs, strides, 0..keys, scale);
-    for (place, sum) in sums.into_iter().enumerate() {
-        a.write(3, result + place, f16::from_f32(sum / total));
-    }
-}
-
-/// One query's weighted values over some positions, the sum of the weights, and the score whose weight is one.
-fn weigh(
-    a: &Arguments,
-    width: usize,
-    starts: [usize; 3],
-    strides: [usize; 2],
-    positions: impl Iterator<Item = usize>,
-    scale: f32,
-) -> (Vec<f32>, f32, f32) {
     let row = |index: usize, start: usize| -> Vec<f32> {
         let Binding::Buffer(buffer, range) = &a.0[index] else { panic!("an input is a buffer") };
         let widen = |bytes: &[u8]| bytemuck::pod_read_unaligned::<f16>(bytes).to_f32();
         buffer.with_bytes(|all| all[range.clone()][2 * start..][..2 * width].chunks(2).map(widen).collect())
     };
-    let query = row(0, starts[0]);
-    let score =
-        |position| row(1, starts[1] + position * strides[0]).iter().zip(&query).map(|(k, q)| k * q).sum::<f32>();
-    let scores: Vec<_> = positions.map(|position| (position, scale * score(position))).collect();
-    let highest = scores.iter().fold(-1e9, |highest, &(_, score)| score.max(highest));
-    let (mut sums, mut total) = (vec![0.0; width], 0.0);
-    for (position, score) in scores {
-        let weight = (score - highest).exp();
+    let (query, mut sums, mut total) = (row(0, starts[0]), vec![0.0; width], 0.0);
+    for position in 0..keys {
+        let score: f32 = row(1, starts[1] + position * strides[0]).iter().zip(&query).map(|(k, q)| k * q).sum();
+        let weight = f64::from(scale * score).exp();
         total += weight;
-        sums.iter_mut().zip(row(2, starts[2] + position * strides[1])).for_each(|(sum, value)| *sum += weight * value);
+        let values = row(2, starts[2] + position * strides[1]);
+        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * f64::from(value));
     }
-    (sums, total, highest)
+    for (place, sum) in sums.into_iter().enumerate() {
+        a.write(3, starts[3] + place, f16::from_f64(sum / total));
+    }
 }

@@ -97,14 +97,14 @@ fn candle_takes_the_experts_that_are_stacked_in_its_formats() {
         let mlps: Vec<_> = stacked.mlps.iter().collect();
         let linears = stacked.mlps.iter().flat_map(Mlp::linears).chain([&router]).collect();
         let gpu = prepared(&watch, &Workload { linears, mlps, experts: vec![&stacked], ..Workload::default() });
-        // More than 512 tokens take two launches for each of the three projections.
-        let trials = [(&stacked, 3, [3, 0]), (&stacked, 41, [0, 3]), (&stacked, 530, [0, 6]), (&shuffled, 3, [0, 0])];
+        // With many tokens, the router takes the tiles too.
+        let trials = [(&stacked, 3, [3, 0]), (&stacked, 41, [0, 4]), (&shuffled, 3, [0, 0])];
         for (experts, tokens, launches) in trials {
             watch.log().launched.clear();
             let x: Vec<_> = random(&mut rng, tokens * 96).into_iter().map(|it| it / 64.0).collect();
             let what = format!("{tokens} tokens with {format}");
             assert_close(&mixture(&gpu, &x, experts), &mixture(&Reference, &x, experts), 1e-2, &what);
-            assert_eq!(["kernel_mul_mv_id", "kernel_mul_mm_id"].map(|it| watch.count(it)), launches, "{what}");
+            assert_eq!(["kernel_mul_mv_id", "multiply_tiles"].map(|it| watch.count(it)), launches, "{what}");
         }
         assert!(gpu.new_fallbacks().is_empty(), "{format}");
     }

@@ -34,7 +34,7 @@ pub fn examine(
     if diagnostics.iter().any(|diagnostic| diagnostic.code == Code::MemoryShort) {
         options.memory_free = None;
         options.context.get_or_insert(USUAL_CONTEXT);
-        (outcome, diagnostics) = check(&stored.path, options);
+        (outcome, diagnostics) = check(&stored.path, options.clone());
     }
     let Outcome::Loaded(report) = outcome else {
         entry.verdict = Some(Verdict::Unsupported);
@@ -42,7 +42,10 @@ pub fn examine(
         return;
     };
     let falls_back = diagnostics.iter().any(|diagnostic| diagnostic.code == Code::DeviceFallback);
-    let verdict = verdict_for_report(&report, falls_back, free);
+    let mut verdict = verdict_for_report(&report, falls_back, free);
+    if verdict == Verdict::Fits && tower_overfills_gpu(&report, || sconce_engine::gpu_memory_free(&options)) {
+        verdict = Verdict::Tight;
+    }
     entry.verdict = Some(verdict);
     if !matches!(verdict, Verdict::TooBig { .. }) {
         entry.speed = speeds.of_installed(&stored.path, &report);
@@ -79,6 +82,12 @@ fn verdict_for_report(report: &LoadReport, falls_back: bool, free: Option<u64>) 
         Verdict::Fits | Verdict::Tight if falls_back => Verdict::CpuOnly,
         verdict => verdict,
     }
+}
+
+/// Whether a GPU with memory of its own lacks room for the tower beside the model, so that the CPU would read pictures.
+fn tower_overfills_gpu(report: &LoadReport, gpu_free: impl FnOnce() -> Option<u64>) -> bool {
+    let (Vision::Ready { bytes }, Some(division)) = (&report.vision, report.division) else { return false };
+    gpu_free().is_some_and(|free| division.gpu_memory.total_bytes() + bytes > free)
 }
 
 fn verdict_for_headers(memory: Memory, free: Option<u64>) -> Verdict {
@@ -167,6 +176,15 @@ mod tests {
         report.vision = Vision::Ready { bytes: 600 };
         let verdicts = [2500, 1700, 1500].map(|free| verdict_for_report(&report, false, Some(free)));
         assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::Tight]);
+    }
+
+    #[test]
+    fn a_tower_needs_room_on_the_gpu_that_holds_its_model() {
+        let mut report = LoadReport::default();
+        report.division.insert(Default::default()).gpu_memory.weights_bytes = 1000;
+        assert!(!tower_overfills_gpu(&report, || Some(1000)));
+        report.vision = Vision::Ready { bytes: 600 };
+        assert_eq!([1600, 1599].map(|free| tower_overfills_gpu(&report, || Some(free))), [false, true]);
     }
 
     #[test]

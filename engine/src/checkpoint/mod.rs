@@ -2,6 +2,12 @@
 //! mode string.
 
 pub mod adapter;
+#[cfg(test)]
+#[cfg_attr(
+    not(any(feature = "cuda", target_os = "macos", all(target_os = "linux", target_arch = "x86_64"))),
+    allow(dead_code)
+)]
+mod blank;
 mod config;
 mod embedding;
 mod files;

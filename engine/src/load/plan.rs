@@ -232,10 +232,14 @@ impl Plan {
         let mut report = self.cpu_report.clone();
         let head = self.weights.draft_head.as_ref().map(|head| head.name().into());
         report.drafter = self.draft.as_ref().map(|draft| draft.name.clone()).or(head);
-        report.vision = self.sight.as_ref().map_or_else(Blind::vision, |sight| Vision::Ready { bytes: sight.bytes() });
         if let Some(gpu) = &self.gpu {
             gpu.describe(&mut report);
         }
+        report.vision = match &self.sight {
+            Ok(sight) if report.division.is_some() => Vision::Ready { bytes: sight.tower.gpu_bytes() },
+            Ok(sight) => Vision::Ready { bytes: sight.bytes() },
+            Err(blind) => blind.vision(),
+        };
         report
     }
 }

@@ -23,6 +23,12 @@ pub const ROUNDED_TOLERANCE: f32 = 3e-2;
 /// An error this small always passes, because a GPU may flush subnormal numbers to zero.
 const NEGLIGIBLE: f32 = 1e-30;
 
+#[cfg(test)]
+thread_local! {
+    /// Set by tests that plan a full-size model's launches and run none. Every probe then passes.
+    pub static PLANS_ONLY: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 /// Runs a piece of work on the back end, and downloads its result.
 pub type Probe<'a> = &'a dyn Fn() -> Result<Vec<f32>>;
 
@@ -123,6 +129,10 @@ impl<B: Checked> Checker<'_, B> {
         self.backend.verified().borrow_mut().begin_trial(allowed);
         let found = self.run(probe);
         let requested = self.backend.verified().borrow_mut().end_trial();
+        #[cfg(test)]
+        if PLANS_ONLY.get() {
+            return (requested, Ok(()));
+        }
         (requested, found.and_then(|found| require_close(&found, expected, tolerance)))
     }
 

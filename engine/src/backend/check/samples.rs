@@ -47,6 +47,10 @@ fn last_rows(matrix: &Matrix) -> Range<usize> {
 fn informative_rows(matrix: &Matrix) -> Option<Range<usize>> {
     let informative = |row: &&[f32]| row.iter().all(|it| it.is_finite()) && row.iter().any(|it| it.abs() >= MIN_WEIGHT);
     let last = last_rows(matrix);
+    #[cfg(test)]
+    if super::PLANS_ONLY.get() {
+        return Some(last);
+    }
     let starts = (0..PLACES).rev().map(|place| last.start * place / (PLACES - 1) / 8 * 8);
     starts.map(|start| start..start + last.len()).find(|rows| {
         2 * matrix.slice(rows.clone()).to_floats().chunks(matrix.columns()).filter(informative).count() > rows.len()

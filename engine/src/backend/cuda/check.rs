@@ -4,18 +4,14 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 
+use super::launch_modes::{self, GRAPHS};
+use super::probes::Samples;
 use super::program::{Kernel, Program};
 use super::{Cuda, probes};
-use crate::backend::check::{
-    self, Checked, Fallback, OptionalKernel, ROUNDED_TOLERANCE, VerifiedKernels, Workload, require_close,
-};
+use crate::backend::check::{self, Checked, Fallback, OptionalKernel, VerifiedKernels, Workload};
 use crate::backend::shaders::Driver;
-use crate::backend::{CacheShape, DeviceInfo, Error, GpuBackend, Result};
+use crate::backend::{CacheShape, DeviceInfo, GpuBackend, Result};
 
-/// The name of CUDA graphs, in diagnostics and in `SCONCE_CUDA_WITHOUT`.
-const GRAPHS: &str = "graphs";
-/// The name of programmatic dependent launch, in diagnostics and in `SCONCE_CUDA_WITHOUT`.
-const DEPENDENT_LAUNCH: &str = "overlap";
 /// The name of the slab for streamed weights, in `SCONCE_CUDA_WITHOUT`.
 const SLAB: &str = "slab";
 
@@ -61,19 +57,23 @@ impl GpuBackend for Cuda {
         self.upload_weights(workload, cancelled)?;
         let checker = Checker { backend: self, cancelled };
         let stream = self.stream();
+        let samples = Samples::of(workload);
 
         // A dry run lists the programs that the probes need, so that all cores can compile them at once. Any error
         // comes again in the real run.
-        stream.dry_run.replace(Some(Vec::new()));
-        let _ = probes::run(&checker, workload);
-        self.reset();
-        stream.compiler.load_all(stream.dry_run.take().unwrap_or_default(), cancelled);
+        if !stream.plans_only() {
+            stream.dry_run.replace(Some(Vec::new()));
+            let _ = probes::run(&checker, workload, &samples);
+            self.reset();
+            stream.compiler.load_all(stream.dry_run.take().unwrap_or_default(), cancelled);
+        }
 
         stream.fills_with_nan.set(true);
         let checks = || {
             self.portable.check(workload, cancelled)?;
-            check_launch_modes(&checker)?;
-            probes::run(&checker, workload)
+            launch_modes::check_with_shaders(&checker)?;
+            probes::run(&checker, workload, &samples)?;
+            launch_modes::check_with_layer(&checker, workload, &samples)
         };
         let checked = checks();
         // The back end outlives the failed check of a head or a draft model.
@@ -88,32 +88,6 @@ impl GpuBackend for Cuda {
     fn reserve(&self, caches: &[(CacheShape, usize)]) -> Result<()> {
         self.portable.reserve(caches)
     }
-}
-
-/// Turns on graphs and programmatic dependent launch, each unless a chain of dependent launches then goes wrong.
-fn check_launch_modes(checker: &Checker) -> Result<()> {
-    let cuda = checker.backend;
-    let stream = cuda.stream();
-    let expected = probes::chain(cuda)?;
-    let modes = [
-        (GRAPHS, &stream.uses_graphs, true),
-        (DEPENDENT_LAUNCH, &stream.dependent_launch, stream.device.has_dependent_launch()),
-    ];
-    for (name, switch, is_supported) in modes {
-        if !is_supported || cuda.verified.borrow().is_disabled(name) {
-            continue;
-        }
-        switch.set(true);
-        let verdict = checker.run(&|| probes::chain(cuda)).and_then(|found| {
-            require_close(&found, &expected, ROUNDED_TOLERANCE)?;
-            stream.capture_failure().map_or(Ok(()), |error| Err(Error::Failed(error)))
-        });
-        if let Err(error) = verdict {
-            switch.set(false);
-            cuda.verified.borrow_mut().report(name, || format!("in a chain of launches, {error}"), false);
-        }
-    }
-    Ok(())
 }
 
 impl Cuda {

@@ -206,6 +206,22 @@ impl Heap {
     }
 }
 
+#[cfg(test)]
+impl CudaDevice {
+    /// This device with another's limits, for a test that only plans.
+    pub fn like(&self, capability: usize, multiprocessors: usize, shared_bytes: usize) -> &'static Self {
+        Box::leak(Box::new(Self { name: self.name.clone(), capability, multiprocessors, shared_bytes, ..*self }))
+    }
+}
+
+#[cfg(test)]
+impl Heap {
+    /// A buffer without memory, for a test that only plans.
+    pub fn pretend(self: &Arc<Self>, bytes: usize) -> Buffer {
+        Buffer { address: 0, bytes: bytes.next_multiple_of(16), heap: self.clone() }
+    }
+}
+
 impl Drop for Heap {
     fn drop(&mut self) {
         self.collect();
@@ -214,6 +230,10 @@ impl Drop for Heap {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        #[cfg(test)]
+        if self.address == 0 {
+            return;
+        }
         self.heap.dropped.lock().unwrap().push((self.address, self.bytes));
     }
 }

@@ -9,6 +9,7 @@ mod delta;
 mod device;
 mod inputs;
 mod kernel_cache;
+mod launch_modes;
 mod libraries;
 mod matvec;
 mod norm;
@@ -69,7 +70,11 @@ impl Cuda {
     /// Opens the first GPU. Compiled kernels are kept in the folder `kernel_cache`, and NVRTC is also looked for under
     /// `nvrtc_downloads`.
     pub fn open_with(kernel_cache: Option<&Path>, nvrtc_downloads: Option<&Path>) -> Result<Self> {
-        let portable = Gpu::new(Stream::open(kernel_cache, nvrtc_downloads)?)?;
+        Self::on(Stream::open(kernel_cache, nvrtc_downloads)?)
+    }
+
+    fn on(stream: Stream) -> Result<Self> {
+        let portable = Gpu::new(stream)?;
         let mut verified = VerifiedKernels::default();
         for name in std::env::var("SCONCE_CUDA_WITHOUT").unwrap_or_default().split(',') {
             verified.disable(name.trim());

@@ -9,7 +9,7 @@ use super::{Cuda, Rows, Stream, matvec, tiles};
 use crate::backend::check::samples::{is_informative, one_of_each};
 use crate::backend::check::{ROUNDED_TOLERANCE, Random, TOLERANCE, Workload};
 use crate::backend::shaders::{Gpu, Kind, describe, kind};
-use crate::backend::{Backend, Experts, Mlp, Norm, Normed, Pointwise, Result};
+use crate::backend::{Backend, Experts, Mlp, Norm, Normed, Result};
 use crate::weights::{Linear, Matrix};
 
 /// A probe's tokens repeat after this many, so that the portable path need compute no more. The number divides no
@@ -31,7 +31,33 @@ macro_rules! probe {
 }
 pub(super) use probe;
 
-pub fn run(checker: &Checker, workload: &Workload) -> Result<()> {
+/// One of each kind of product in a model.
+pub struct Samples<'a> {
+    pub projections: Vec<Vec<Linear>>,
+    heads: Vec<&'a [Linear]>,
+    pub dense: Vec<&'a Mlp>,
+    pub experts: Vec<&'a Experts>,
+}
+
+impl<'a> Samples<'a> {
+    pub fn of(workload: &Workload<'a>) -> Self {
+        let sets: Vec<_> = workload.projections.iter().collect();
+        let sets = one_of_each(&sets, |set| kinds(set.iter().copied()), |set| set.iter().all(|it| is_informative(it)));
+        let cut = |it: &&Linear| if it.transposed { (*it).clone() } else { it.slice(0..it.outputs().min(MAX_ROWS)) };
+        let heads: Vec<_> = workload.heads.iter().collect();
+        let heads = one_of_each(&heads, |heads| kinds(heads.iter()), |heads| is_informative(&heads[0]));
+        let informative = |mlp: &Mlp| mlp.linears().all(is_informative);
+        let all_kinds = |it: &Experts| kinds(it.mlps.iter().flat_map(Mlp::linears).chain([&it.router]));
+        Self {
+            projections: sets.into_iter().map(|set| set.iter().map(cut).collect()).collect(),
+            heads: heads.into_iter().copied().collect(),
+            dense: one_of_each(&workload.dense, |mlp| kinds(mlp.linears()), informative),
+            experts: one_of_each(&workload.experts, all_kinds, |it| informative(&it.mlps[0])),
+        }
+    }
+}
+
+pub fn run(checker: &Checker, workload: &Workload, samples: &Samples) -> Result<()> {
     let random = &mut Random(Rng::with_seed(3));
     workload.tables.iter().try_for_each(|table| embeddings(checker, table))?;
     probe!(checker, "rotary angles", TOLERANCE, |backend| {
@@ -42,44 +68,15 @@ pub fn run(checker: &Checker, workload: &Workload) -> Result<()> {
     super::delta::probe(checker, random, workload)?;
     super::attention::probes::run(checker, random, workload)?;
 
-    let sets: Vec<_> = workload.projections.iter().collect();
-    for set in one_of_each(&sets, |set| kinds(set.iter().copied()), |set| set.iter().all(|it| is_informative(it))) {
-        let cut = |it: &&Linear| if it.transposed { (*it).clone() } else { it.slice(0..it.outputs().min(MAX_ROWS)) };
-        products(checker, random, Work::Projections(&set.iter().map(cut).collect::<Vec<_>>()))?;
-    }
-    let heads: Vec<_> = workload.heads.iter().collect();
-    for heads in one_of_each(&heads, |heads| kinds(heads.iter()), |heads| is_informative(&heads[0])) {
-        products(checker, random, Work::Heads(heads))?;
-    }
-    let informative = |mlp: &Mlp| mlp.linears().all(is_informative);
-    for mlp in one_of_each(&workload.dense, |mlp| kinds(mlp.linears()), informative) {
-        products(checker, random, Work::Mlp(mlp))?;
-    }
-    let all_kinds = |it: &Experts| kinds(it.mlps.iter().flat_map(Mlp::linears).chain([&it.router]));
-    for experts in one_of_each(&workload.experts, all_kinds, |it| informative(&it.mlps[0])) {
-        products(checker, random, Work::Experts(experts))?;
-    }
-    Ok(())
+    let sets = samples.projections.iter().map(|set| Work::Projections(set));
+    let heads = samples.heads.iter().map(|heads| Work::Heads(heads));
+    let mlps = samples.dense.iter().map(|mlp| Work::Mlp(mlp));
+    let experts = samples.experts.iter().map(|experts| Work::Experts(experts));
+    sets.chain(heads).chain(mlps).chain(experts).try_for_each(|work| products(checker, random, work))
 }
 
 fn kinds<'a>(linears: impl Iterator<Item = &'a Linear>) -> Vec<Kind> {
     linears.map(kind).collect()
-}
-
-/// A chain in which each launch needs the last one's results. It runs three times, so that the queue becomes a graph.
-pub fn chain(cuda: &Cuda) -> Result<Vec<f32>> {
-    let (portable, random) = (&cuda.portable, &mut Random(Rng::with_seed(4)));
-    let (mut x, mut found) = (portable.upload(&random.values(64 * 300), 300)?, Vec::new());
-    let norm = Norm { weights: random.vector(300)?.map(|_, it| 1.0 + it / 4.0), epsilon: 0.01, bias: None };
-    for _ in 0..3 {
-        for _ in 0..4 {
-            let normed = portable.norm(&x, &norm)?;
-            portable.add(&mut x, &normed, 0.5)?;
-            portable.map(&mut x, Pointwise::Scale(-0.8))?;
-        }
-        found.extend(portable.download(&x)?);
-    }
-    Ok(found)
 }
 
 fn embeddings(checker: &Checker, table: &Matrix) -> Result<()> {
@@ -166,7 +163,9 @@ fn router_input(backend: &Gpu<Stream>, experts: &Experts, tokens: usize) -> Resu
 
 /// Repeats the rows of `distinct` until there are `tokens` of them.
 fn repeated(distinct: &[f32], tokens: usize) -> Vec<f32> {
-    distinct.iter().copied().cycle().take(distinct.len() / DISTINCT_TOKENS * tokens).collect()
+    let mut rows = distinct.repeat(tokens.div_ceil(DISTINCT_TOKENS));
+    rows.truncate(distinct.len() / DISTINCT_TOKENS * tokens);
+    rows
 }
 
 /// The reciprocal of the largest value. Each output is scaled by it, so that a small output is held to the same

@@ -41,7 +41,7 @@ pub struct Destination<'a> {
     pub added: Option<f32>,
 }
 
-/// An MLP's gate and up projections. If they are interleaved, the two groups are the same.
+/// An MLP's gate and up projections. If they are interleaved, or if there is no gate, the two groups are the same.
 pub struct GatedProduct<'a> {
     pub x: &'a FusedInput,
     pub gate: &'a Group,

@@ -21,7 +21,7 @@ const MIN_GRAPH_LAUNCHES: usize = 3;
 /// captures both hold this lock.
 pub static CAPTURE: Mutex<()> = Mutex::new(());
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Command {
     pub function: Function,
     pub blocks: [u32; 3],
@@ -68,6 +68,8 @@ struct Graph(Handle<sys::CUgraphExec>);
 
 impl Graph {
     fn capture(commands: &[Command], stream: sys::CUstream) -> Result<Self> {
+        #[cfg(test)]
+        let commands: &Vec<_> = &commands.iter().filter(|it| !super::tests::is_lost_in_a_graph(it)).cloned().collect();
         let _alone = CAPTURE.lock();
         // SAFETY: the stream is alive. The capture is ended whatever happens in it, and its graph is destroyed once.
         unsafe {
@@ -117,6 +119,9 @@ impl Graphs {
             Some(graph) => unsafe { graph::launch(graph.0.0, stream) }.context("launching a graph").map(|()| true),
             None => send_each(&commands, stream).map(|()| false),
         };
+        #[cfg(test)]
+        super::tests::GRAPH_LAUNCHES
+            .set(super::tests::GRAPH_LAUNCHES.get() + graph.as_ref().map_or(0, |_| commands.len()));
         self.known.push_front((commands, graph));
         self.known.truncate(REMEMBERED);
         sent

@@ -107,6 +107,14 @@ impl Stream {
         })
     }
 
+    /// Whether a test only plans, so that the stream takes no memory, and copies and launches nothing.
+    pub fn plans_only(&self) -> bool {
+        #[cfg(test)]
+        return crate::backend::check::PLANS_ONLY.get();
+        #[cfg(not(test))]
+        false
+    }
+
     fn count(&self, change: impl FnOnce(&mut Counts)) {
         let mut counts = self.counts.get();
         change(&mut counts);
@@ -114,6 +122,11 @@ impl Stream {
     }
 
     pub fn enqueue(&self, entry: Entry, grid: Grid, words: Vec<u32>) -> Result<()> {
+        #[cfg(test)]
+        if self.plans_only() {
+            assert!(grid.shared_bytes <= self.device.shared_bytes && grid.threads <= 1024, "{}", entry.name());
+            return Ok(());
+        }
         if let Some(entries) = &mut *self.dry_run.borrow_mut() {
             entries.push(entry);
             return Ok(());
@@ -199,6 +212,10 @@ impl Driver for Stream {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        #[cfg(test)]
+        if self.plans_only() {
+            return Ok(self.heap.pretend(bytes));
+        }
         self.count(|counts| counts.allocations += 1);
         let buffer = self.heap.allocate(bytes).or_else(|error| {
             if !error.is_out_of_memory() {
@@ -225,7 +242,7 @@ impl Driver for Stream {
     /// A write does not wait for the queue, which is why no queued launch may use the buffer.
     fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() <= buffer.bytes, "the bytes are inside the buffer");
-        if bytes.is_empty() {
+        if bytes.is_empty() || self.plans_only() {
             return Ok(());
         }
         self.device.bind()?;
@@ -236,7 +253,7 @@ impl Driver for Stream {
 
     fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         assert!(offset + bytes.len() <= buffer.bytes, "the bytes are inside the buffer");
-        if bytes.is_empty() || self.dry_run.borrow().is_some() {
+        if bytes.is_empty() || self.plans_only() || self.dry_run.borrow().is_some() {
             return Ok(());
         }
         self.device.bind()?;

@@ -196,6 +196,8 @@ impl<'a> Store<'a> {
     /// Returns one matrix, or each matrix of a stack. After a fault, one placeholder stands for the whole stack, since
     /// its declared size cannot be trusted.
     pub fn matrices(&self, module: &str, shape: Shape) -> Vec<Matrix> {
+        #[cfg(test)]
+        super::blank::note(&format!("{module}.weight"), &shape.stacked(&[shape.rows, shape.columns]), true);
         let Some((matrices, format)) = quant::matrices(self, module, shape) else {
             // The scales of a faulty weight must not be reported as a second fault.
             self.ignore(&format!("{module}."));
@@ -209,6 +211,8 @@ impl<'a> Store<'a> {
 
     /// A tensor of floats, flattened.
     pub fn vector(&self, name: &str, shape: &[usize]) -> Vector {
+        #[cfg(test)]
+        super::blank::note(name, shape, false);
         let read = || {
             let tensor = self.require(name)?;
             let Kind::Float(kind) = tensor.kind else { return quant::unsupported_type(self, name, &tensor.kind) };

@@ -359,6 +359,8 @@ struct Block {
                 float value = result(t, factor, a.is_gated ? i : i / 2, a.is_gated ? 0 : i % 2);
                 if (a.is_gated) {
                     out[i] = apply_gate(a.gate, value, result(t, factor, i, 1));
+                } else if (a.gates_itself) {
+                    out[i] = apply_gate(a.gate, value, value);
                 } else if (a.adds) {
                     // No other thread adds here. An atomic is used because, unlike a load, it need not be waited for.
                     atomicAdd(out + i, a.scale * value);

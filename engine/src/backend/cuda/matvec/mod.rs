@@ -62,6 +62,8 @@ arguments! {
         is_gated: bool,
         /// Whether up is a separate matrix from the gate. It is then the second part's source.
         has_separate_up: bool,
+        /// Whether each result is its own gate, as in an MLP that has no gate projection.
+        gates_itself: bool,
         gate: Gate,
         adds: bool,
         scale: f32,
@@ -96,13 +98,15 @@ struct Job<'a> {
     weights: Option<&'a Memory>,
     /// The gated activation, with the group of the up projections.
     gate: Option<(Gate, &'a Group)>,
+    /// The activation of an MLP that has no gate projection.
+    activation: Option<Gate>,
     added: Option<f32>,
     is_exact: bool,
 }
 
 impl<'a> Job<'a> {
     fn new(x: &'a FusedInput, targets: &'a [Target<'a>], slots: &'a Slots) -> Self {
-        Self { x, targets, slots, weights: None, gate: None, added: None, is_exact: false }
+        Self { x, targets, slots, weights: None, gate: None, activation: None, added: None, is_exact: false }
     }
 
     fn columns(&self) -> usize {
@@ -132,7 +136,7 @@ impl<'a> Job<'a> {
             tokens,
             summed: self.summed(),
             repeats: self.slots.count().div_ceil(tokens * self.summed()),
-            is_divisible: self.gate.is_none() && self.x.norm.is_none(),
+            is_divisible: self.gate.is_none() && self.activation.is_none() && self.x.norm.is_none(),
         };
         shape.plan(machine)
     }
@@ -183,7 +187,8 @@ impl<'a> Job<'a> {
             columns: self.columns(),
             is_gated: self.gate.is_some(),
             has_separate_up: self.has_separate_up(),
-            gate: self.gate.map(|(how, _)| how).unwrap_or_default(),
+            gates_itself: self.activation.is_some(),
+            gate: self.gate.map(|(how, _)| how).or(self.activation).unwrap_or_default(),
             scale: self.added.unwrap_or(1.0),
             team_bits: plan.team.ilog2() as usize,
             shares: plan.shares,
@@ -269,7 +274,13 @@ impl Cuda {
         }
         let out = self.portable.rows(slots.tokens, slots.per_token * gate.first.outputs() / how.stride)?;
         let targets = [Target { group: gate, packing, out: &out }];
-        Ok(self.run_jobs(&[Job { gate: Some((how, up)), ..Job::new(x, &targets, slots) }])?.then_some(out))
+        let mut job = Job::new(x, &targets, slots);
+        if std::ptr::eq(gate, up) && how.stride == 1 {
+            job.activation = Some(how);
+        } else {
+            job.gate = Some((how, up));
+        }
+        Ok(self.run_jobs(&[job])?.then_some(out))
     }
 
     /// The group's packing, if the kernel can read it. Many tokens and transposed matrices give `None` without a
@@ -286,10 +297,28 @@ impl Cuda {
         self.decline(&MATVEC, || format!("{} with {} columns: {reason}", matrix.format(), matrix.columns()));
     }
 
-    /// Runs all of the jobs, or returns false and runs none.
+    /// Runs all of the jobs, which share one input, or returns false and runs none.
     fn run_jobs(&self, jobs: &[Job]) -> Result<bool> {
-        let plans: Option<Vec<_>> = jobs.iter().map(|job| self.permitted_plan(job)).collect();
-        let Some(plans) = plans else { return Ok(false) };
+        let mut plans = Vec::new();
+        for job in jobs {
+            if job.summed() > MAX_SUMMED {
+                self.decline_group(job.targets[0].group, &format!("a token has more than {MAX_SUMMED} experts"));
+                return Ok(false);
+            }
+            match self.plan_job(job) {
+                Some(plan) if self.may_run(&plan.0) => plans.push(plan),
+                Some(_) => return Ok(false),
+                // A fused norm needs a whole row in shared memory. Once it has run alone, the columns can be divided.
+                None if job.x.norm.is_some() => {
+                    let x = &FusedInput::from(self.apply_norm(job.x)?);
+                    return self.run_jobs(&jobs.iter().map(|&job| Job { x, ..job }).collect::<Vec<_>>());
+                }
+                None => {
+                    self.decline_group(job.targets[0].group, "its inputs do not fit in shared memory");
+                    return Ok(false);
+                }
+            }
+        }
         for (job, (program, plan, tokens)) in jobs.iter().zip(plans) {
             let (mut arguments, across) = (job.arguments(&plan, tokens), plan.blocks.iter().sum());
             let down = arguments.slots.div_ceil(arguments.slots_per_block);
@@ -305,23 +334,15 @@ impl Cuda {
         Ok(true)
     }
 
-    /// The job's program and plan, and the number of tokens that share a block's weights. Returns `None` if the kernel
-    /// declines or may not run.
-    fn permitted_plan(&self, job: &Job) -> Option<(Program, Plan, usize)> {
+    /// The job's program and plan, and the number of tokens that share a block's weights. Returns `None` if its inputs
+    /// do not fit in shared memory.
+    fn plan_job(&self, job: &Job) -> Option<(Program, Plan, usize)> {
         let (device, group) = (self.stream().device, job.targets[0].group);
-        if job.summed() > MAX_SUMMED {
-            self.decline_group(group, &format!("a token has more than {MAX_SUMMED} experts"));
-            return None;
-        }
         assert!(job.x.norm.is_none() || job.weights.is_none(), "what experts sum is never normed");
         let machine = Machine { multiprocessors: device.multiprocessors, shared_bytes: device.shared_bytes };
         let shares_weights = job.slots.tokens > 1 && job.slots.chosen.is_none() && group.count == 1;
         let choices = if shares_weights { &[TOKENS_AT_ONCE, 1][..] } else { &[1] };
-        let Some((plan, tokens)) = choices.iter().find_map(|&tokens| Some((job.plan(machine, tokens)?, tokens))) else {
-            self.decline_group(group, "its inputs do not fit in shared memory");
-            return None;
-        };
-        let program = job.program(&plan, tokens);
-        self.may_run(&program).then_some((program, plan, tokens))
+        let (plan, tokens) = choices.iter().find_map(|&tokens| Some((job.plan(machine, tokens)?, tokens)))?;
+        Some((job.program(&plan, tokens), plan, tokens))
     }
 }

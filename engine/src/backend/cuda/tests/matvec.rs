@@ -129,6 +129,23 @@ fn inputs_too_long_for_shared_memory_take_several_launches() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU or the simulator"]
+fn a_normed_input_too_long_for_shared_memory_is_normed_first() {
+    let cuda = unchecked();
+    let rng = &mut Rng::with_seed(16);
+    // The first is the width of SmolVLM's connector, which is too long for Turing. The second is for every GPU.
+    for (inputs, tokens) in [(12_288, 1), (12_288, 3), (61_440, 1)] {
+        let linear = linear(rng, BF16, 5, inputs);
+        let (norm, x) = normed_inputs(rng, tokens, inputs);
+        let launches = compare!(cuda, EXACT, format!("{tokens}×{inputs}"), |backend| {
+            let x = backend.upload(&x, inputs).unwrap();
+            backend.download(&backend.norm_project(&Normed::new(&x, &norm), [&linear]).unwrap()[0]).unwrap()
+        });
+        assert!(launches > 0 && cuda.new_fallbacks().is_empty(), "{tokens}×{inputs}");
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
 fn a_slice_of_rows_keeps_its_scales_and_its_bias() {
     let cuda = unchecked();
     let rng = &mut Rng::with_seed(5);
@@ -206,10 +223,11 @@ fn each_head_has_its_own_matrix() {
     }
 }
 
-/// Gate and up are interleaved if the gating is shifted, as in the models that have it.
+/// Gate and up are interleaved if the gating is shifted, and ReLU has no gate, as in the models that have it.
 fn mlp(rng: &mut Rng, [gate, up, down]: [Format; 3], gating: Gating, width: usize, hidden: usize) -> Mlp {
     let gate_up = match gating {
         Gating::Shifted { .. } => GateUp::Interleaved(Box::new(linear(rng, gate, 2 * hidden, width))),
+        Gating::Relu => GateUp::UpOnly(Box::new(linear(rng, up, hidden, width))),
         _ => GateUp::Separate(Box::new([gate, up].map(|format| linear(rng, format, hidden, width)))),
     };
     Mlp { gate_up, gating, down: linear(rng, down, width, hidden) }
@@ -227,6 +245,7 @@ fn an_mlp_and_its_residual_take_two_launches() {
         ([Q4_K, Q6_K, BF16], Gating::Gelu, 48, EXACT),
         ([int4(48), int4(64), BF16], Gating::Sigmoid, 16, EXACT),
         ([BF16; 3], SHIFTED, 80, EXACT),
+        ([Q4_K, Q4_K, BF16], Gating::Relu, 48, EXACT),
         ([Q8_0; 3], Gating::Silu, 96, ROUNDED),
     ] {
         let mlp = mlp(rng, formats, gating, 256, hidden);
@@ -260,6 +279,7 @@ fn experts_are_weighted_and_summed_onto_the_residual() {
     for (formats, gating, hidden, tolerance) in [
         ([Q4_K, Q4_K, BF16], Gating::Silu, 48, EXACT),
         ([Q8_0, Q8_0, BF16], SHIFTED, 32, EXACT),
+        ([Q8_0, Q8_0, BF16], Gating::Relu, 48, EXACT),
         ([BF16, BF16, Q8_0], Gating::Silu, 96, ROUNDED),
     ] {
         let experts = experts(rng, F32, formats, gating, hidden);

@@ -19,7 +19,8 @@ use std::path::PathBuf;
 
 use super::Cuda;
 use super::program::Program;
-use super::stream::Counts;
+use super::queue::Command;
+use super::stream::{Counts, Stream};
 use crate::backend::check::Allowed;
 
 /// The record of a back end's launches, and the fault that a test injects.
@@ -51,6 +52,10 @@ impl Cuda {
         self.verified.borrow_mut().disable(name);
     }
 
+    pub fn has_dependent_launch(&self) -> bool {
+        self.stream().device.has_dependent_launch()
+    }
+
     pub fn counts(&self) -> Counts {
         self.stream().counts.get()
     }
@@ -63,8 +68,26 @@ thread_local! {
     pub static LAUNCHES: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
     /// [`Watch::launched`] for a back end that a model owns.
     pub static FAST_LAUNCHES: std::cell::RefCell<Vec<&'static str>> = Default::default();
+    /// How many of them were sent as parts of a graph.
+    pub static GRAPH_LAUNCHES: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
     /// [`Watch::idle`] for a back end that the test does not open itself.
     pub static IDLE: std::cell::Cell<Option<&'static str>> = const { std::cell::Cell::new(None) };
+    pub static GRAPH_FAULT: std::cell::Cell<Option<GraphFault>> = const { std::cell::Cell::new(None) };
+}
+
+/// When a graph loses the launches that take dynamic shared memory, as only fast kernels do.
+#[derive(Clone, Copy, Debug)]
+pub enum GraphFault {
+    Always,
+    WithDependentLaunch,
+}
+
+pub(super) fn is_lost_in_a_graph(command: &Command) -> bool {
+    match GRAPH_FAULT.get() {
+        None => false,
+        Some(GraphFault::Always) => command.shared_bytes > 0,
+        Some(GraphFault::WithDependentLaunch) => command.shared_bytes > 0 && command.dependent_launch,
+    }
 }
 
 impl Drop for Cuda {
@@ -82,6 +105,13 @@ pub fn kernel_cache() -> PathBuf {
 /// Opens a back end that has not been through the check, and so takes only the portable path.
 pub fn open() -> Cuda {
     Cuda::open(Some(&kernel_cache())).expect("this test needs an NVIDIA GPU or the simulator")
+}
+
+/// Opens a back end that plans as a GPU with these limits would. Nothing may run on it.
+pub fn open_like(capability: usize, multiprocessors: usize, shared_bytes: usize) -> crate::backend::Result<Cuda> {
+    let mut stream = Stream::open(Some(&kernel_cache()), None)?;
+    stream.device = stream.device.like(capability, multiprocessors, shared_bytes);
+    Cuda::on(stream)
 }
 
 /// Opens a back end on which every fast kernel may run unchecked, and every new buffer starts as NaN.

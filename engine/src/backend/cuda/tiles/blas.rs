@@ -72,6 +72,9 @@ impl Cuda {
         if !(groups.iter().all(may_read) && self.may_run(&CUBLAS.program())) {
             return false;
         }
+        if self.stream().plans_only() {
+            return true;
+        }
         if let Err(cause) = self.tiles.blas.get_or_init(|| self.start_blas().map_err(|error| error.to_string())) {
             self.decline(&CUBLAS, || format!("{cause}, so long prompts take a slower kernel"));
             return false;
@@ -133,7 +136,7 @@ impl Cuda {
         if !self.note_launch(&CUBLAS.program()) {
             return Ok(());
         }
-        if self.stream().dry_run.borrow().is_some() {
+        if self.stream().plans_only() || self.stream().dry_run.borrow().is_some() {
             return Ok(());
         }
         let Some(Ok(blas)) = self.tiles.blas.get() else { unreachable!("the path was allowed") };

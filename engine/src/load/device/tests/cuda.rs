@@ -4,7 +4,7 @@ use sconce_protocol::{Code, Device};
 
 use super::*;
 use crate::backend::cuda::Cuda;
-use crate::backend::cuda::tests::{LAST_WATCH, LAUNCHES, kernel_cache};
+use crate::backend::cuda::tests::{GRAPH_FAULT, GraphFault, LAST_WATCH, LAUNCHES, kernel_cache};
 
 pub(super) fn open() -> Result<Box<dyn AnyGpu>> {
     Ok(Box::new(Cuda::open(Some(&kernel_cache()))?))
@@ -164,8 +164,8 @@ fn tokens_sent_as_graphs_give_the_same_logits_to_the_bit() {
             (logits, LAST_WATCH.take().final_counts.graph_launches)
         });
         assert!(by_graphs == one_by_one, "{case}");
-        // The check at load sends two graphs of its own.
-        assert!(none == 0 && (graphs > 2 || idle.is_some()), "{case}: {graphs} and {none}");
+        // The check at load sends up to four graphs of its own.
+        assert!(none == 0 && (graphs > 4 || idle.is_some()), "{case}: {graphs} and {none}");
     }
 }
 
@@ -243,4 +243,29 @@ fn an_integrated_gpu_holds_both_shares_in_one_memory_and_never_splits() {
     assert_eq!(plan(u64::MAX / 1000).memory, reports[0].memory);
     let loaded = load_with(case, &options, Device::Cuda, |findings| on_integrated(both_shares, findings));
     assert_holds(case, loaded, &[], FLOAT_BOUND);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
+fn a_way_of_launching_that_spoils_fast_kernels_is_named_and_stays_off() {
+    let has_dependent_launch = crate::backend::cuda::tests::open().has_dependent_launch();
+    let faults = [(GraphFault::Always, "graphs"), (GraphFault::WithDependentLaunch, "overlap")];
+    for (fault, name) in faults.into_iter().take(1 + usize::from(has_dependent_launch)) {
+        GRAPH_FAULT.set(Some(fault));
+        let mut loaded = load("llama", u64::MAX);
+        loaded.diagnostics.retain(|it| !it.message.contains("does not take"));
+        let [Diagnostic { code, message, .. }] = &loaded.diagnostics[..] else { panic!("{:?}", loaded.diagnostics) };
+        assert!(*code == Code::KernelFallback && message.contains("in a layer of the model"), "{message}");
+        assert!(message.starts_with(&format!("CUDA's {name} failed its check")), "{message}");
+
+        // A later check, as for a head or a tower, may have no layer that would show the fault.
+        let mut model = loaded.on(Device::Cuda);
+        assert_eq!(model.network().backend.add_weights(&Default::default()).unwrap(), []);
+        let found = logits_of_a_rough_reply(&mut model);
+        drop(model);
+        let graphs = LAST_WATCH.take().final_counts.graph_launches;
+        assert_eq!(graphs > 20, name == "overlap", "{graphs} graphs");
+        GRAPH_FAULT.set(None);
+        assert!(found == logits_of_a_rough_reply(&mut load("llama", u64::MAX).on(Device::Cuda)), "{fault:?}");
+    }
 }

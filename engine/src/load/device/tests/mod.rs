@@ -1,11 +1,13 @@
 //! Whole models on a GPU's back end.
 
+mod catalogue;
 #[cfg(feature = "cuda")]
 mod cuda;
 #[cfg(feature = "cuda")]
 mod cuda_replies;
 #[cfg(feature = "cuda")]
 mod cuda_streaming;
+mod drafters;
 #[cfg(any(target_os = "macos", all(target_os = "linux", target_arch = "x86_64")))]
 mod metal;
 mod rings;

@@ -239,6 +239,30 @@ fn hidden_states_lead_to_the_expected_logprobs(load: Load) {
     }
 }
 
+/// The decoder's side of a picture: positions on three axes with deepstack rows, and attention in both directions.
+fn pictures_match_the_reference(load: Load) {
+    for case in ["qwen3_vl", "gemma4-two-way"].map(assemble::vision_case) {
+        let [found, expected] = [load(&case), on_cpu(&case, Kernels::Reference)].map(|sequence| {
+            let network = sequence.network();
+            let [mut rows, more] = [1, 2].map(|seed| embeddings_of(network, &tokens(seed, 12), 0));
+            if !network.spec.has_two_way_pictures() {
+                (rows.grid, rows.deepstack) = (Some(Grid { rows: 3, columns: 4 }), vec![more.rows]);
+            }
+            let prompt = [Segment::Tokens(&[1, 2, 3]), Segment::Embeddings(&rows), Segment::Tokens(&[4])];
+            logits_of_each_row(network, &prompt)
+        });
+        let mean = found.iter().zip(&expected).map(|(a, b)| f64::from(a - b).abs()).sum::<f64>() / found.len() as f64;
+        assert!(mean <= FLOAT_BOUND, "{case} has a mean error of {mean}");
+    }
+}
+
+fn scans_and_short_convolutions_rewind(load: Load) {
+    for case in ["nemotron_h", "lfm2"] {
+        let network = load(case).network().clone();
+        assert_rewinds_hold(case, &|| sibling(&network));
+    }
+}
+
 /// Declares each test for one back end. `$is_present` says whether this machine has it.
 macro_rules! on_backend {
     ($(#[$attribute:meta])* $name:ident, $load:expr) => {
@@ -248,6 +272,8 @@ macro_rules! on_backend {
             on_backend!(@one $(#[$attribute])* interleaved_sequences_equal_separate_runs, $load);
             on_backend!(@one $(#[$attribute])* networks_share_a_backend, $load);
             on_backend!(@one $(#[$attribute])* segments_hold, $load);
+            on_backend!(@one $(#[$attribute])* pictures_match_the_reference, $load);
+            on_backend!(@one $(#[$attribute])* scans_and_short_convolutions_rewind, $load);
             on_backend!(@one $(#[$attribute])* hidden_states_lead_to_the_expected_logprobs, $load);
         }
     };

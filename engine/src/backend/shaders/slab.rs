@@ -19,8 +19,8 @@ use crate::weights::{Bytes, Linear};
 pub struct Slab<D: Driver> {
     /// The streamed runs of planes, by their host addresses. No two overlap.
     runs: BTreeMap<usize, Run<D>>,
-    /// The [`key`] of each layer's streamed experts.
-    routed: HashSet<usize>,
+    /// The [`ends`] of each group that is one projection of all of a layer's streamed experts.
+    routed: HashSet<[usize; 2]>,
     layers: usize,
     /// The layer that was staged last, and those of its planes that the slab holds.
     held_layer: usize,
@@ -36,8 +36,6 @@ impl<D: Driver> Default for Slab<D> {
 struct Run<D: Driver> {
     bytes: Bytes,
     layer: usize,
-    /// Whether the planes are those of routed experts.
-    is_routed: bool,
     /// The slab of the run's network, and the run's place in it.
     memory: Memory<D>,
     offset: usize,
@@ -65,8 +63,9 @@ fn addresses(bytes: &Bytes) -> Range<usize> {
     bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len()
 }
 
-fn key(experts: &[Mlp]) -> usize {
-    experts[0].down.matrix.planes()[0].as_ptr().addr()
+/// The host addresses of a group's first and last matrix.
+fn ends(first: &Linear, last: &Linear) -> [usize; 2] {
+    [first, last].map(|linear| linear.matrix.planes()[0].as_ptr().addr())
 }
 
 /// The starts of those `ranges` that overlap another.
@@ -99,8 +98,12 @@ impl<D: Driver> Slab<D> {
     /// What must be staged whenever a group of these linears is used. That is nothing for a layer's experts together,
     /// since [`Gpu::stage_chosen`] stages those that are read.
     pub fn pieces_of_group(&self, linears: &[&Linear]) -> Vec<Piece> {
-        let pieces = planes(linears.iter().copied()).filter_map(|plane| self.piece(plane));
-        pieces.filter(|piece| linears.len() == 1 || !self.runs[&piece.run].is_routed).collect()
+        if let [first, .., last] = linears
+            && self.routed.contains(&ends(first, last))
+        {
+            return Vec::new();
+        }
+        planes(linears.iter().copied()).filter_map(|plane| self.piece(plane)).collect()
     }
 }
 
@@ -114,15 +117,16 @@ impl<D: Driver> Gpu<D> {
         let memory = self.allocate(bytes)?;
         let (slab, mut placed) = (&mut *self.slab.borrow_mut(), Vec::new());
         for (layer, StreamedLayer { dense, experts }) in (slab.layers..).zip(&workload.streamed) {
-            let dense = runs(planes(dense.iter().copied())).into_iter().map(|run| (run, false));
-            let routed = runs(planes(experts.iter().flat_map(Mlp::linears))).into_iter().map(|run| (run, true));
+            let linears = dense.iter().copied().chain(experts.iter().flat_map(Mlp::linears));
             let mut offset = 0;
-            for (bytes, is_routed) in dense.chain(routed) {
+            for bytes in runs(planes(linears)) {
                 let length = bytes.len().next_multiple_of(RUN_ALIGNMENT);
-                placed.push(Run { bytes, layer, is_routed, memory: memory.clone(), offset });
+                placed.push(Run { bytes, layer, memory: memory.clone(), offset });
                 offset += length;
             }
-            slab.routed.extend((!experts.is_empty()).then(|| key(experts)));
+            if let [first, .., last] = experts {
+                slab.routed.extend(first.linears().zip(last.linears()).map(|(first, last)| ends(first, last)));
+            }
         }
         slab.layers += workload.streamed.len();
 
@@ -144,7 +148,7 @@ impl<D: Driver> Gpu<D> {
 
     /// If these `experts` are streamed, reads the router's choices back, and stages only the experts that were chosen.
     pub fn stage_chosen(&self, experts: &[Mlp], slots: &Slots<D>) -> Result<()> {
-        let is_streamed = self.slab.borrow().routed.contains(&key(experts));
+        let is_streamed = self.slab.borrow().routed.contains(&ends(&experts[0].down, &experts[experts.len() - 1].down));
         let Some(choices) = slots.chosen.as_ref().filter(|_| is_streamed) else { return Ok(()) };
         self.wait()?;
         let mut chosen = vec![0u32; slots.count()];

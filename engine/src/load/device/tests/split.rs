@@ -27,7 +27,7 @@ fn assert_every_split_holds(cases: &[&str], bound: f64) {
     {
         let (watch, on_cpu) = (Watch::default(), division(&planned).on_cpu().unwrap());
         let loaded = load_watched(case, &options, need(&planned), &watch);
-        assert_eq!(loaded.codes(), [Code::DeviceFallback], "{case}");
+        assert_eq!(loaded.codes(), [Code::DeviceFallback], "{case}: {:?}", loaded.diagnostics);
         assert!(loaded.diagnostics[0].message.contains(&on_cpu), "{case}: {:?}", loaded.diagnostics);
         let (mut model, checked) = (loaded.on(Device::Cuda), std::mem::take(&mut watch.log().launched));
         assert_scores_as_expected(case, &mut model, bound);

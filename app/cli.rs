@@ -6,10 +6,11 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, ValueHint};
 use clap_complete::Shell;
 use sconce_engine::quantize::Mix;
-use sconce_protocol::Kernels;
+use sconce_protocol::{Device, Kernels};
 use sconce_session::Settings;
 use sconce_session::settings::MAX_TOKENS;
 
+use crate::doctor::models::Kind;
 use crate::history::LAST;
 use crate::setting_flags::{ForLoad, ForReply, SettingFlags, between};
 
@@ -26,6 +27,7 @@ Examples:
   sconce history search tokio            Find saved conversations
   sconce pull Qwen/Qwen3-4B-GGUF:Q4_K_M  Download one quantization
   sconce inspect ./model                 Find out why a model is refused
+  sconce doctor                          Check the GPU, for a bug report
 
 In the chat, ? lists the keys and commands.
 Exit status: 0 done, 1 refused or failed, 2 wrong usage, 130 interrupted.";
@@ -57,6 +59,14 @@ Examples:
   sconce quantize HuggingFaceTB/SmolLM3-3B --to q4_k_m
   sconce quantize ./my-model --to q8_0 -o my-model.gguf";
 
+const DOCTOR_EXAMPLES: &str = "\
+It downloads nothing, and its report has no personal paths or names.
+The exit status is 1 if a check fails.
+
+Examples:
+  sconce doctor
+  sconce doctor experts mxfp4 --device cuda";
+
 const HISTORY_EXAMPLES: &str = "\
 ID is an id from the list, or the word last.
 
@@ -67,7 +77,7 @@ Examples:
   sconce history delete 3f9a01c2
   sconce --resume 3f9a01c2";
 
-fn version() -> &'static str {
+pub fn version() -> &'static str {
     if cfg!(target_os = "macos") {
         concat!(env!("CARGO_PKG_VERSION"), " (back ends: cpu, metal)")
     } else if cfg!(feature = "cuda") {
@@ -124,6 +134,9 @@ pub enum Command {
     /// Download NVIDIA's compiler, which a GPU needs besides its driver
     #[command(after_help = "Example:\n  sconce setup cuda")]
     Setup(Setup),
+    /// Check the GPU and the CPU on small built-in models, and print a report
+    #[command(after_help = DOCTOR_EXAMPLES)]
+    Doctor(Doctor),
     /// Download a model into the Hugging Face cache, or bring it up to date
     #[command(after_help = "Example:\n  sconce pull Qwen/Qwen3-4B-GGUF:Q4_K_M")]
     Pull(Pull),
@@ -371,6 +384,25 @@ pub struct Bench {
     pub repeats: usize,
     #[command(flatten)]
     pub load: LoadFlags,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// The built-in models to run [default: all]
+    #[arg(value_name = "KIND")]
+    pub models: Vec<Kind>,
+    /// The GPU to check beside the CPU; one that is named must be there
+    #[arg(long, default_value = "auto", value_parser = devices())]
+    pub device: Device,
+    /// Only compare the results, and measure no speed
+    #[arg(long)]
+    pub no_timing: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+fn devices() -> impl TypedValueParser<Value = Device> {
+    PossibleValuesParser::new(["auto", "cpu", "cuda", "metal"]).try_map(|name| serde_json::from_value(name.into()))
 }
 
 #[derive(Args)]

@@ -1,8 +1,13 @@
 //! Puts the program's flags and commands into the engine's hints, which name none.
 
+use sconce_engine::REPORT_IT;
 use sconce_protocol::{Code, Diagnostic, Event, HintPhrase};
 
 use crate::nvrtc::Package;
+
+/// The program's words for the engine's request to report a GPU's fault.
+const REPORT_WITH_DOCTOR: &str =
+    "Please report this, with all of the message, the model's name and the output of `sconce doctor`.";
 
 /// Returns `event` with the program's words in its diagnostic, if it has one.
 pub fn reword_event(event: Event) -> Event {
@@ -10,7 +15,7 @@ pub fn reword_event(event: Event) -> Event {
 }
 
 pub fn reword(mut diagnostic: Diagnostic) -> Diagnostic {
-    diagnostic.hint = HintPhrase::reword(&diagnostic.hint, words);
+    diagnostic.hint = HintPhrase::reword(&diagnostic.hint, words).replace(REPORT_IT, REPORT_WITH_DOCTOR);
     // A GPU that has failed gives its advice in the message. Other messages may quote the user's text.
     if diagnostic.code == Code::DeviceFailed {
         diagnostic.message = HintPhrase::reword(&diagnostic.message, words);

@@ -13,6 +13,7 @@ mod commands;
 mod config;
 mod content_parts;
 pub mod crash;
+pub mod doctor;
 pub mod documents;
 mod files;
 mod hints;

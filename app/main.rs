@@ -16,5 +16,6 @@ fn main() -> ExitCode {
     sconce::documents::isolate(allocator::limit);
     sconce::tools::isolate();
     sconce::crash::install();
+    sconce::doctor::isolate();
     sconce::run()
 }

@@ -11,6 +11,7 @@ use sconce_protocol::{Diagnostic, Progress, Stage};
 use serde_json::{Map, Value, json};
 
 use super::CommandError;
+use crate::doctor::redact::Redactor;
 use crate::files;
 
 pub const INTERRUPTED: u8 = 130;
@@ -26,6 +27,8 @@ pub struct Console {
     /// The JSON object that is printed at the end, if `--json` is given.
     json: Option<Map<String, Value>>,
     diagnostics: Vec<Diagnostic>,
+    /// It is set if the output is meant to be published.
+    pub redactor: Option<Redactor>,
     bar: Option<(Stage, ProgressBar)>,
     /// Whether text has been left on the terminal without its newline.
     line_open: bool,
@@ -83,7 +86,10 @@ impl Console {
         to_stderr(&format!("{start}{}\n", escape_for_terminal(line)));
     }
 
-    pub fn report(&mut self, diagnostic: Diagnostic) {
+    pub fn report(&mut self, mut diagnostic: Diagnostic) {
+        if let Some(redactor) = &self.redactor {
+            diagnostic = redactor.diagnostic(diagnostic);
+        }
         self.tell(&describe(&diagnostic));
         self.diagnostics.push(diagnostic);
     }

@@ -2,6 +2,7 @@
 
 mod ask;
 mod console;
+mod doctor;
 mod history;
 mod manage;
 mod measure;
@@ -16,9 +17,11 @@ use clap::error::{ContextKind, ErrorKind};
 use sconce_protocol::{Code, Diagnostic};
 
 use self::console::Console;
+pub use self::console::describe;
 use self::runner::Runner;
 use crate::abort::Abort;
 use crate::cli::{Bench, Command, Inspect, Pull, Quantize, Score};
+use crate::doctor::redact::Redactor;
 
 /// Why a command did not finish.
 enum CommandError {
@@ -67,6 +70,7 @@ pub fn run(command: Command) -> ExitCode {
         Command::Serve(_) => false,
         Command::Setup(setup) => setup.format.json,
         Command::History(history) => history.json,
+        Command::Doctor(doctor) => doctor.format.json,
         Command::List(list) => list.format.json,
         Command::Inspect(Inspect { target, .. })
         | Command::Score(Score { target, .. })
@@ -75,6 +79,7 @@ pub fn run(command: Command) -> ExitCode {
         | Command::Pull(Pull { target, .. })
         | Command::Rm(target) => target.format.json,
     });
+    console.redactor = matches!(command, Command::Doctor(_)).then(Redactor::for_this_machine);
     let runtime =
         runner::end_if_stuck().and_then(|()| tokio::runtime::Builder::new_current_thread().enable_all().build());
     let result = runtime.map_err(internal).and_then(|runtime| {
@@ -96,6 +101,7 @@ async fn dispatch(command: Command, console: &mut Console) -> Result<(), Command
         Command::Score(arguments) => measure::score(runner, arguments).await,
         Command::Bench(arguments) => measure::bench(runner, &arguments).await,
         Command::Setup(arguments) => setup::run(runner, &arguments).await,
+        Command::Doctor(arguments) => doctor::run(runner, &arguments).await,
         Command::Pull(arguments) => manage::pull(runner, &arguments).await,
         Command::Quantize(arguments) => quantize::run(runner, &arguments).await,
         Command::List(arguments) => manage::list(runner, arguments.all),

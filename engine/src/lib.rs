@@ -61,3 +61,9 @@ pub use {
     text::calls::exact_json,
     text::{Part, Splitter},
 };
+// `sconce doctor` names the GPU, and tells a fault from a kernel that only declines by the hint's request for a report.
+#[doc(hidden)]
+pub use {
+    load::{GpuDescription, describe_gpu},
+    model::device_errors::REPORT_IT,
+};

@@ -10,6 +10,7 @@ mod confinement;
 mod contract;
 mod cuda_setup;
 mod defaults;
+mod doctor;
 mod documents;
 mod download;
 mod draft;

@@ -4,6 +4,7 @@ mod bench;
 mod cache_file;
 mod limits;
 mod load;
+mod logits;
 mod measure_tools;
 mod read_ahead;
 mod sampling_defaults;

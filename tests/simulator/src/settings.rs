@@ -12,6 +12,10 @@ pub struct Settings {
     pub no_device: bool,
     pub skip_replays: bool,
     pub profile: bool,
+    /// The kernel whose launches do nothing.
+    pub idle_kernel: Option<String>,
+    /// The kernel whose launch aborts the process.
+    pub crashing_kernel: Option<String>,
 }
 
 /// The shared memory that a block may have without opting in.
@@ -36,6 +40,8 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         no_device,
         skip_replays: number("SCONCE_SIMULATE_SKIP", 0) != 0,
         profile: number("SCONCE_SIMULATE_PROFILE", 0) != 0,
+        idle_kernel: std::env::var("SCONCE_SIMULATE_IDLE").ok(),
+        crashing_kernel: std::env::var("SCONCE_SIMULATE_CRASH").ok(),
     }
 });
 

@@ -35,6 +35,7 @@ use std::path::Path;
 
 use program::{Entry, Program};
 use stream::{Grid, Stream};
+pub use tiles::describe_cublas;
 #[cfg(not(target_os = "macos"))]
 pub use {
     device::{CudaDevice, version_name},

@@ -1,6 +1,7 @@
 //! Decides whether a model runs on the GPU, and how much of it. Its headers decide first, and the check at load has the
 //! last word.
 
+mod description;
 mod gpu;
 mod messages;
 mod placement;
@@ -8,6 +9,7 @@ mod setup;
 #[cfg(all(test, any(feature = "cuda", target_os = "macos", all(target_os = "linux", target_arch = "x86_64"))))]
 mod tests;
 
+pub use description::{GpuDescription, describe_gpu};
 pub use gpu::OpenGpu;
 pub use placement::{Placement, WORKING_MEMORY_FACTOR, add_draft_head};
 use sconce_protocol::{Code, Device, Diagnostic, Division, HintPhrase, LoadOptions, LoadReport, Memory, format_bytes};

@@ -114,6 +114,16 @@ impl Product {
     }
 }
 
+/// Gives the major version, the minor version or the patch level. They are those of the driver.
+#[unsafe(no_mangle)]
+extern "C" fn cublasGetProperty(which: u32, value: Out<u32>) -> Code {
+    let version = [SETTINGS.driver_version / 1000, SETTINGS.driver_version % 1000 / 10, 0];
+    match version.get(which as usize).map(|&part| value.give(part)) {
+        Some(Ok(())) => 0,
+        _ => 7,
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cublasCreate_v2(handle: Out<Handle>) -> Code {
     blas(|| forbid_in_capture("cublasCreate").and_then(|()| handle.give(HANDLES.add(Blas { stream: 0.into() }))))

@@ -95,6 +95,11 @@ impl Stream {
         };
         let ran = match *work {
             _ if self.fault.is_some() => Ok(()),
+            Work::Kernel(ref launch) if SETTINGS.idle_kernel.as_ref() == Some(&launch.kernel.name) => Ok(()),
+            Work::Kernel(ref launch) if SETTINGS.crashing_kernel.as_ref() == Some(&launch.kernel.name) => {
+                eprintln!("simulator: a crash was asked for in {}", launch.kernel.name);
+                std::process::abort()
+            }
             Work::Kernel(ref launch) => {
                 // This sequence has no period, so a kernel in a repeated series of launches runs both ways.
                 self.launches += 1;

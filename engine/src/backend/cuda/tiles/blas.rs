@@ -1,7 +1,7 @@
 //! Long dense steps: the matrix is dequantized to bf16, and cuBLAS multiplies it. Turing has no bf16, and cuBLAS could
 //! not undo the scaling that f16 needs, so there our own kernel takes every step.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 
 use cudarc::cublas::result::{self, CublasError};
 use cudarc::cublas::sys::{self, cublasOperation_t as Operation, cudaDataType_t as Type};
@@ -30,6 +30,25 @@ impl Drop for Blas {
         let _alone = CAPTURE.lock();
         // SAFETY: the handle is destroyed only here, and cuBLAS first waits for the whole GPU.
         let _ = self.device.bind().map(|()| unsafe { result::destroy_handle(self.handle.0) });
+    }
+}
+
+/// Names the cuBLAS that long prompts would use, as in `cuBLAS 12.4.5`.
+pub fn describe_cublas() -> String {
+    if !CudaDevice::first().is_ok_and(find_cublas) {
+        return "no cuBLAS".into();
+    }
+    // The function is called directly, because cudarc would panic without it, and a stub's status fits no enum.
+    type Property = unsafe extern "C" fn(c_int, &mut c_int) -> c_int;
+    let property = |which| {
+        let mut value = 0;
+        // SAFETY: `Property` is the function's type in cublas_api.h.
+        let status = unsafe { sys::culib().get::<Property>(b"cublasGetProperty").map(|ask| ask(which, &mut value)) };
+        matches!(status, Ok(0)).then_some(value)
+    };
+    match [0, 1, 2].map(property) {
+        [Some(major), Some(minor), Some(patch)] => format!("cuBLAS {major}.{minor}.{patch}"),
+        _ => "cuBLAS of an unknown version".into(),
     }
 }
 

@@ -131,7 +131,7 @@ impl<B: Checked> Checker<'_, B> {
         let requested = self.backend.verified().borrow_mut().end_trial();
         #[cfg(test)]
         if PLANS_ONLY.get() {
-            return (requested, Ok(()));
+            return (requested, found.map(drop));
         }
         (requested, found.and_then(|found| require_close(&found, expected, tolerance)))
     }

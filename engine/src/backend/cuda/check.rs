@@ -75,7 +75,7 @@ impl GpuBackend for Cuda {
             probes::run(&checker, workload, &samples)?;
             launch_modes::check_with_layer(&checker, workload, &samples)
         };
-        let checked = checks();
+        let checked = launch_modes::restoring_modes(self, checks);
         // The back end outlives the failed check of a head or a draft model.
         stream.fills_with_nan.set(false);
         checked?;
@@ -93,11 +93,14 @@ impl GpuBackend for Cuda {
 impl Cuda {
     /// The fallbacks that were recorded since the last call.
     pub(super) fn take_fallbacks(&self) -> Vec<Fallback> {
-        let mut verified = self.verified.borrow_mut();
+        self.report_capture_failure();
+        self.verified.borrow_mut().new_fallbacks()
+    }
+
+    pub(super) fn report_capture_failure(&self) {
         if let Some(error) = self.stream().capture_failure() {
-            verified.report(GRAPHS, || error, true);
+            self.verified.borrow_mut().report(GRAPHS, || error, true);
         }
-        verified.new_fallbacks()
     }
 
     /// Ask for every program of a path before launching the first. The choice of a program may depend on formats,

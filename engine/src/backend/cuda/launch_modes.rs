@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::check::Checker;
 use super::probes::Samples;
 use super::{Cache, Cuda, Rows, Stream};
-use crate::backend::check::{Checked, Heads, ROUNDED_TOLERANCE, Random, Workload, require_close};
+use crate::backend::check::{Checked, Heads, Probe, ROUNDED_TOLERANCE, Random, Workload, require_close};
 use crate::backend::shaders::filled_cache;
 use crate::backend::{
     Attend, Backend, DeltaRule, Error, HeadRows, KeysAndValues, Norm, Normed, Pairing, Pointwise, Result, Rope,
@@ -54,8 +54,29 @@ fn give_up(cuda: &Cuda, mode: Mode, reason: String) {
     verified.report(mode.name, || reason, false);
 }
 
-fn require_captured(cuda: &Cuda) -> Result<()> {
-    cuda.stream().capture_failure().map_or(Ok(()), |error| Err(Error::Failed(error)))
+/// Runs the `checks`. If they fail, the modes are as they were before, since the back end outlives the failed check of
+/// a head or a tower.
+pub fn restoring_modes(cuda: &Cuda, checks: impl FnOnce() -> Result<()>) -> Result<()> {
+    let mut in_use = modes(cuda);
+    in_use.retain(|mode| mode.switch.get());
+    checks().inspect_err(|_| {
+        in_use.retain(|mode| !cuda.verified.borrow().is_disabled(mode.name));
+        use_only(cuda, &in_use);
+    })
+}
+
+/// Runs a probe with the modes that are on, and judges its result. The outer error ends the check, and the inner one
+/// is the modes' fault.
+fn verdict(checker: &Checker, probe: Probe, judge: impl Fn(&[f32]) -> Result<()>) -> Result<Result<()>> {
+    let cuda = checker.backend;
+    // A capture that failed earlier says nothing about these modes.
+    cuda.report_capture_failure();
+    let found = checker.run(probe);
+    let captured = cuda.stream().capture_failure().map_or(Ok(()), |error| Err(Error::Failed(error)));
+    match found {
+        Err(error) if error.is_out_of_memory() || !cuda.is_usable() => Err(error),
+        found => Ok(found.and_then(|found| judge(&found)).and(captured)),
+    }
 }
 
 /// Turns on each mode, unless a chain of portable shaders then goes wrong. This comes before the fast kernels' probes,
@@ -66,8 +87,8 @@ pub fn check_with_shaders(checker: &Checker) -> Result<()> {
     let expected = chain(cuda)?;
     for mode in modes(cuda) {
         mode.switch.set(true);
-        let verdict = checker.run(&|| chain(cuda)).and_then(|it| require_close(&it, &expected, ROUNDED_TOLERANCE));
-        if let Err(error) = verdict.and(require_captured(cuda)) {
+        let judge = |found: &[f32]| require_close(found, &expected, ROUNDED_TOLERANCE);
+        if let Err(error) = verdict(checker, &|| chain(cuda), judge)? {
             give_up(cuda, mode, format!("in a chain of launches, {error}"));
         }
     }
@@ -98,15 +119,11 @@ pub fn check_with_layer(checker: &Checker, workload: &Workload, samples: &Sample
         return Ok(());
     }
     let layer = Layer::new(workload, samples);
-    let decode = |chosen: &[Mode]| {
+    use_only(cuda, &[]);
+    let expected = checker.run(&|| layer.decode(cuda))?;
+    let verdict = |chosen: &[Mode]| {
         use_only(cuda, chosen);
-        checker.run(&|| layer.decode(cuda))
-    };
-    let expected = decode(&[])?;
-    // The outer error ends the check, and the inner one is the modes' fault.
-    let verdict = |chosen: &[Mode]| match decode(chosen) {
-        Err(error) if error.is_out_of_memory() || !cuda.is_usable() => Err(error),
-        found => Ok(found.and_then(|found| require_same_bits(&found, &expected)).and(require_captured(cuda))),
+        verdict(checker, &|| layer.decode(cuda), |found| require_same_bits(found, &expected))
     };
     while let Some(last) = modes.len().checked_sub(1) {
         let Err(error) = verdict(&modes)? else { break };

@@ -122,11 +122,6 @@ impl Stream {
     }
 
     pub fn enqueue(&self, entry: Entry, grid: Grid, words: Vec<u32>) -> Result<()> {
-        #[cfg(test)]
-        if self.plans_only() {
-            assert!(grid.shared_bytes <= self.device.shared_bytes && grid.threads <= 1024, "{}", entry.name());
-            return Ok(());
-        }
         if let Some(entries) = &mut *self.dry_run.borrow_mut() {
             entries.push(entry);
             return Ok(());
@@ -138,6 +133,11 @@ impl Stream {
                 entry.name(),
                 grid.blocks
             )));
+        }
+        #[cfg(test)]
+        if self.plans_only() {
+            assert!(shared_bytes <= self.device.shared_bytes && threads <= 1024, "{}", entry.name());
+            return Ok(());
         }
         self.queue.borrow_mut().push(Command {
             function: self.compiler.function(&entry, shared_bytes)?,

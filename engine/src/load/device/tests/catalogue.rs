@@ -42,7 +42,7 @@ impl Entry {
 enum Recipe {
     /// That of llama.cpp's quantizer, with the tower in f16.
     Usual,
-    /// Only the routed experts and the MLPs have the named type. All else is in Q8_0.
+    /// Only the routed experts and the MLPs have the named type. All else is in Q8_0, or in bf16 where that cannot be.
     Wide,
 }
 
@@ -56,8 +56,11 @@ fn kind_of(format: &str, recipe: Recipe, name: &str, columns: usize) -> Kind {
     if has(&["mlp.gate.", "shared_expert_gate", "pos_embed", "position_embedding"]) {
         return Kind::Float(FloatType::F32);
     }
-    if names::is_vision(name) && (recipe == Recipe::Usual || !columns.is_multiple_of(32)) {
+    if names::is_vision(name) && recipe == Recipe::Usual {
         return Kind::Float(FloatType::F16);
+    }
+    if names::is_vision(name) && !columns.is_multiple_of(32) {
+        return Kind::Float(FloatType::Bf16);
     }
     // Q4_K_M gives more bits to some matrices of about every second layer.
     let layer = name.split('.').find_map(|part| part.parse::<usize>().ok());

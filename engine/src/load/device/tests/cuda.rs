@@ -247,6 +247,18 @@ fn an_integrated_gpu_holds_both_shares_in_one_memory_and_never_splits() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU or the simulator"]
+fn the_check_sends_a_layer_with_experts_or_the_delta_rule_as_a_graph() {
+    for case in ["gpt_oss", "qwen3_5_moe"] {
+        GRAPH_FAULT.set(Some(GraphFault::Always));
+        let loaded = load(case, u64::MAX);
+        GRAPH_FAULT.set(None);
+        let is_noticed = |it: &Diagnostic| it.message.contains("in a layer of the model");
+        assert!(loaded.diagnostics.iter().any(is_noticed), "{case}: {:?}", loaded.diagnostics);
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
 fn a_way_of_launching_that_spoils_fast_kernels_is_named_and_stays_off() {
     let has_dependent_launch = crate::backend::cuda::tests::open().has_dependent_launch();
     let faults = [(GraphFault::Always, "graphs"), (GraphFault::WithDependentLaunch, "overlap")];

@@ -36,15 +36,20 @@ fn wired_after(event: &Event) -> Option<u64> {
 
 /// The bytes that a model may take, counting those that the loaded one gives back.
 pub fn free() -> Option<u64> {
-    Some(available()? + own_status("RssAnon:").unwrap_or(0))
+    Some(available_with(WIRED.load(Ordering::Relaxed))? + own_status("RssAnon:").unwrap_or(0))
 }
 
-/// The bytes that this process could still take, if it let go of the mapped weights.
+/// The bytes that this process could still take, if it let go of the mapped weights. The engine asks while a model
+/// runs, so what a GPU holds of that model counts as taken.
 pub fn available() -> Option<u64> {
+    available_with(0)
+}
+
+fn available_with(wired: u64) -> Option<u64> {
     let mut system = System::new().ok()?;
     system.refresh_memory();
     // Mapped weights are page cache, and so already count as available unless they are locked.
-    let locked = own_status("VmLck:").unwrap_or(0) + WIRED.load(Ordering::Relaxed);
+    let locked = own_status("VmLck:").unwrap_or(0) + wired;
     let on_machine = (system.available_memory() + locked).min(system.total_memory());
     let under_limits = [cgroup::available(), left_under_resident_limit()].into_iter().flatten();
     (system.total_memory() > 0).then(|| under_limits.fold(on_machine, u64::min))

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sconce_engine::{Control, Engine, USUAL_CONTEXT, with_room_to_spare};
+use sconce_engine::{Control, CudaMemory, Engine, USUAL_CONTEXT, with_room_to_spare};
 use sconce_protocol::{Code, Device, Diagnostic, Event, LoadOptions, LoadReport, Memory, Outcome, Request, Vision};
 use sconce_session::{ModelEntry, Verdict};
 
@@ -102,20 +102,24 @@ fn verdict_for_headers(memory: Memory, free: Option<u64>) -> Verdict {
 #[derive(Default)]
 pub struct MemoryBudget {
     pub host: Option<u64>,
-    /// The free memory of a GPU that has its own.
-    pub gpu: Option<u64>,
+    pub gpu: Option<CudaMemory>,
     pub context: Option<usize>,
 }
 
 impl MemoryBudget {
     /// Measures the free memory, which may start the GPU's driver.
     pub fn new(options: &LoadOptions) -> Self {
-        Self { host: options.memory_free, gpu: sconce_engine::gpu_memory_free(options), context: options.context }
+        Self { host: options.memory_free, gpu: sconce_engine::cuda_memory(options), context: options.context }
     }
 
-    /// The GPU's memory that is left for a model. It is `None` if there is no GPU, or if the GPU is full.
-    pub(super) fn gpu_room(&self) -> Option<u64> {
-        self.gpu?.checked_sub(USUAL_GPU_WORKING_BYTES)
+    /// Whether a download would run on CUDA, if it fits.
+    pub(super) fn uses_cuda(&self) -> bool {
+        self.gpu == Some(CudaMemory::Unified) || self.gpu_room().is_some()
+    }
+
+    /// The GPU's own memory that is left for a model. It is `None` if there is no such memory, or if it is full.
+    fn gpu_room(&self) -> Option<u64> {
+        self.gpu?.own_bytes()?.checked_sub(USUAL_GPU_WORKING_BYTES)
     }
 
     /// The verdict on a download. Only the size of its weights is known, so its KV cache is taken to be typical for
@@ -190,7 +194,7 @@ mod tests {
     #[test]
     fn a_download_has_the_gpus_memory_and_then_the_hosts() {
         const GB: u64 = 1_000_000_000;
-        let budget = MemoryBudget { host: Some(8 * GB), gpu: Some(24 * GB), context: None };
+        let budget = MemoryBudget { host: Some(8 * GB), gpu: Some(CudaMemory::Own(24 * GB)), context: None };
         let verdicts = [16, 21, 26].map(|weights| budget.verdict(weights * GB));
         assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::PartlyOnCpu]);
         assert!(matches!(budget.verdict(32 * GB), Verdict::TooBig { by_bytes } if by_bytes / GB == 2));

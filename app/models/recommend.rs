@@ -45,14 +45,16 @@ impl Catalogue {
 
 #[cfg(test)]
 mod tests {
+    use sconce_engine::CudaMemory;
+
     use super::*;
     use crate::models::MemoryBudget;
 
-    /// The best of the built-in entries, with the free memory of the host and of a GPU in GB, and the bandwidth in GB/s.
-    fn best(host: f64, gpu: Option<f64>, bandwidth: f64) -> String {
-        let bytes = |gigabytes: f64| (gigabytes * 1e9) as u64;
-        let budget = MemoryBudget { host: Some(bytes(host)), gpu: gpu.map(bytes), context: None };
-        let mut speeds = Speeds::with_bandwidth(bandwidth * 1e9, gpu.map_or(Device::Cpu, |_| Device::Cuda));
+    /// The best of the built-in entries, with the host's free memory in GB, and the bandwidth in GB/s.
+    fn best(host: f64, gpu: Option<CudaMemory>, bandwidth: f64) -> String {
+        let budget = MemoryBudget { host: Some((host * 1e9) as u64), gpu, context: None };
+        let mut speeds =
+            Speeds::with_bandwidth(bandwidth * 1e9, if budget.uses_cuda() { Device::Cuda } else { Device::Cpu });
         let mut catalogue = Catalogue::built_in().0;
         // This entry would be the best, but for its 14.6 GB.
         catalogue.entries.get_mut("gemma-4-26b-a4b").unwrap().recommend = Some(99);
@@ -66,7 +68,8 @@ mod tests {
         assert_eq!(best(24.0, None, 20.0), "granite-4.0-h-tiny");
         assert_eq!(best(24.0, None, 50.0), "qwen3.5-4b");
         assert_eq!(best(6.0, None, 400.0), "qwen3.5-4b");
-        assert_eq!(best(24.0, Some(24.0), 20.0), "qwen3.5-9b");
+        assert_eq!(best(24.0, Some(CudaMemory::Own(24_000_000_000)), 20.0), "qwen3.5-9b");
+        assert_eq!(best(24.0, Some(CudaMemory::Unified), 20.0), "qwen3.5-9b");
     }
 
     #[test]

@@ -64,9 +64,13 @@ impl Download {
 
     /// Downloads, checks and unpacks the package. Stopped at any point, it leaves nothing that the engine would load.
     pub fn run(&self, control: &Control, emit: &dyn Fn(Event)) -> Result<(), Abort> {
-        let archive = self.fetch(control, emit)?;
-        let unpack = || self.unpack(&archive).map_err(|error| files::write_failed(&self.folder(), error));
-        Ok(while_locked(&self.downloads.join(STAGING), unpack)?)
+        self.install(&self.fetch(control, emit)?, control)
+    }
+
+    fn install(&self, archive: &File, control: &Control) -> Result<(), Abort> {
+        let unpack = || self.unpack(archive, control).map_err(|error| files::write_failed(&self.folder(), error));
+        while_locked(&self.downloads.join(STAGING), unpack)
+            .map_err(|failure| if control.is_cancelled() { Abort::Cancelled } else { failure.into() })
     }
 
     /// Returns the checked archive. Its file has no name, so nothing can change it after the check or leave it behind.
@@ -99,11 +103,14 @@ impl Download {
         }
     }
 
-    fn unpack(&self, archive: &File) -> io::Result<()> {
+    fn unpack(&self, archive: &File, control: &Control) -> io::Result<()> {
         let staging = self.downloads.join(STAGING);
         remove_folder(&staging)?;
         fs::create_dir(&staging)?;
         let unpacked = self.extract(archive, &staging).and_then(|()| {
+            if control.is_cancelled() {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
             // A copy that is already there is damaged, or the engine would have taken it.
             remove_folder(&self.folder())?;
             fs::rename(&staging, self.folder())

@@ -129,6 +129,17 @@ fn a_cancelled_download_installs_nothing() {
 }
 
 #[test]
+fn cancelling_after_the_download_installs_nothing() {
+    let (home, server, control) = (TempDir::new().unwrap(), serving(Response::new(200, wheel())), Control::default());
+    let download = download(&wheel(), &server.url(), &home);
+    let archive = download.fetch(&control, &|_| {}).unwrap();
+    control.cancel();
+    let result = download.install(&archive, &control);
+    assert!(matches!(result, Err(Abort::Cancelled)), "{result:?}");
+    assert_eq!(written(&home), [""; 0]);
+}
+
+#[test]
 fn only_the_known_files_leave_the_archive() {
     let names = [LIBRARY, BUILTINS, LICENCE_FILE, "../../escaped", "out/escaped", "nvidia/cu13/lib/libcuda.so"];
     let (hostile, home) = (archive(&names, &["out"]), TempDir::new().unwrap());

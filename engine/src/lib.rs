@@ -46,7 +46,7 @@ pub use generate::{SCHEMA_BYTES, check_schema};
 pub use job::Control;
 pub use load::gpu_memory_free;
 #[doc(hidden)]
-pub use load::{CudaSetup, cuda_setup};
+pub use load::{CudaMemory, CudaSetup, cuda_memory, cuda_setup};
 pub use requests::Engine;
 pub use sconce_protocol as protocol;
 pub use text::isolate_templates;

@@ -20,11 +20,13 @@ mod simulated {
     use std::{env, fs};
 
     use super::*;
-    use crate::support::pty::{DOWN, ENTER, IDLE, Pty};
+    use crate::support::pty::{DOWN, ENTER, IDLE, Pty, TAB};
     use crate::support::{MockServer, Response};
     use crate::with_tiny;
 
     const QUESTION: &str = "Download NVRTC 13.0.88?";
+    const READY: &str = "Enter confirm";
+    const CHOSEN: &str = "› Yes, download";
 
     /// A sandbox whose only library is the simulator, and whose NVRTC comes from `mirror`.
     fn with_driver(mirror: &MockServer) -> Sandbox {
@@ -69,12 +71,31 @@ mod simulated {
         let mirror = refusing();
         let sandbox = with_driver(&mirror);
         let mut chat = Pty::start(&sandbox, &["tiny"]);
-        chat.see(QUESTION).see("docs.nvidia.com/cuda/eula").press(ENTER).see("Nothing was downloaded.");
+        chat.see(QUESTION).see("docs.nvidia.com/cuda/eula").see(READY).press(ENTER).see("Nothing was downloaded.");
         chat.send("/set context 96").see("context 96").see(IDLE).see_no(QUESTION);
+
+        let mut chat = Pty::start(&sandbox, &["tiny"]);
+        chat.see(READY).press(DOWN).see(CHOSEN).paste("yes").see("› yes").see("› No, not now");
+        chat.press(ENTER).see("Nothing was downloaded.").see_no(QUESTION).see("› yes");
         assert_eq!(mirror.requests().len(), 0);
 
         let mut chat = Pty::start(&sandbox, &["tiny"]);
-        chat.see(QUESTION).press("y\r").see("tiny stays loaded.").see("403").see(IDLE).see_no(QUESTION);
+        chat.see(QUESTION).press("no").see("› no").see("Tab choose").press(TAB).see(CHOSEN).press(ENTER);
+        chat.see("tiny stays loaded.").see("403").see_no(QUESTION).see("› no");
+    }
+
+    #[test]
+    #[ignore = "needs the simulator, on a machine without the CUDA toolkit"]
+    fn each_copy_of_nvrtc_that_cannot_be_used_is_named() {
+        let sandbox = with_driver(&refusing());
+        for folder in ["sconce/nvrtc/first", "sconce/nvrtc/second"].map(|it| sandbox.path(it)) {
+            fs::create_dir_all(&folder).unwrap();
+            for name in ["libnvrtc.so.13", "libnvrtc-builtins.so.13.0"] {
+                fs::write(folder.join(name), "damaged").unwrap();
+            }
+        }
+        let fallback = sandbox.run(&["inspect", "tiny", "--json"]).expect(0).diagnostic("device-fallback");
+        assert_has(&fallback, &["first/libnvrtc.so.13: ", "second/libnvrtc.so.13: ", "could not be loaded"]);
     }
 
     /// `pip download --no-deps nvidia-cuda-nvrtc==13.0.88` gets the wheel.
@@ -85,13 +106,15 @@ mod simulated {
         let mirror = MockServer::start(move |it| Response::new(200, fs::read(wheels.join(&it.path[1..])).unwrap()));
         let sandbox = with_driver(&mirror);
         let mut chat = Pty::start(&sandbox, &["tiny"]);
-        chat.see(QUESTION).press(DOWN).press(ENTER).see("preparing the GPU").see(IDLE).see("cuda");
+        chat.see(READY).press(DOWN).see(CHOSEN).press(ENTER).see("preparing the GPU").see(IDLE).see("cuda");
         drop(chat);
         assert_has(&sandbox.run(&["setup", "cuda"]).expect(0).stdout, &["is ready, with NVRTC 13.0"]);
         assert_eq!(mirror.requests().len(), 1);
 
         fs::remove_dir_all(sandbox.path("sconce/nvrtc")).unwrap();
-        assert_eq!(sandbox.run(&["inspect", "tiny", "--json"]).expect(0).json()["device"], "cuda");
+        let run = sandbox.run(&["inspect", "tiny", "--json"]).expect(0);
+        assert_eq!(run.json()["device"], "cuda");
+        assert_has(&run.stdout, &["NVRTC 13.0's cached kernels"]);
         let kernels = fs::read_dir(sandbox.path("sconce/kernels")).unwrap().map(|entry| entry.unwrap().path());
         let is_matvec = |file: &PathBuf| String::from_utf8_lossy(&fs::read(file).unwrap()).contains(".entry matvec");
         kernels.filter(is_matvec).for_each(|file| fs::remove_file(file).unwrap());

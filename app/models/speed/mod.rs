@@ -100,10 +100,10 @@ pub struct Speeds {
 impl Speeds {
     pub fn load(options: &LoadOptions, budget: &MemoryBudget) -> Self {
         let has_metal = cfg!(all(target_os = "macos", target_arch = "aarch64")) && options.device != Device::Cpu;
-        let device = match budget.gpu_room() {
-            Some(_) => Device::Cuda,
-            None if has_metal => Device::Metal,
-            None => Device::Cpu,
+        let device = match budget.uses_cuda() {
+            true => Device::Cuda,
+            false if has_metal => Device::Metal,
+            false => Device::Cpu,
         };
         Self { timings: Timings::load(), threads: options.threads.unwrap_or_else(usable_cores).max(1), device }
     }

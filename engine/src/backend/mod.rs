@@ -56,6 +56,9 @@ pub use split::{Boundary, MIN_STREAMED_ROWS, Split};
 
 use crate::weights::{Linear, Matrix};
 
+/// The end of the name of an NVIDIA GPU whose compiler is gone.
+pub const CACHED_KERNELS: &str = "'s cached kernels";
+
 /// A part of a model. The embedding lookup counts as a part of the first layer.
 #[derive(Clone, Copy)]
 pub enum Part {

@@ -23,7 +23,7 @@ mod vision;
 
 pub use context::{USUAL_CONTEXT, with_room_to_spare};
 pub use cpu::threads;
-pub use device::{CudaSetup, GpuDescription, cuda_setup, describe_gpu, gpu_memory_free};
+pub use device::{CudaMemory, CudaSetup, GpuDescription, cuda_memory, cuda_setup, describe_gpu, gpu_memory_free};
 pub use draft::LoadedDraft;
 pub use head::own as own_head;
 pub use plan::Plan;

@@ -27,6 +27,11 @@ pub fn get_compiler() -> String {
     format!("{}. If you have it already, add its folder to LD_LIBRARY_PATH (PATH on Windows).", HintPhrase::GetCompiler)
 }
 
+/// The hint for a loaded model that needs a kernel which is not in the cache.
+pub fn get_compiler_and_reload() -> String {
+    format!("{} Then {}.", get_compiler(), HintPhrase::Reload)
+}
+
 /// The info that a bug report needs: the GPU's name and sconce's version.
 pub fn machine(gpu: &str) -> String {
     format!("{gpu}, sconce {}", env!("CARGO_PKG_VERSION"))
@@ -61,8 +66,8 @@ pub fn failure(device: Device, error: &Error) -> Diagnostic {
         return Diagnostic::new(Code::MemoryShort, subject, format!("The GPU ran out of memory: {text}."), hint);
     }
     if error.lacks_compiler() {
-        let hint = format!("{} Then {}.", get_compiler(), HintPhrase::Reload);
-        return Diagnostic::new(Code::DeviceFailed, subject, format!("CUDA cannot go on: {text}."), hint);
+        let hint = get_compiler_and_reload();
+        return Diagnostic::new(Code::DeviceFailed, subject, format!("CUDA lacks its compiler: {text}."), hint);
     }
     let hint = format!("If loading the model again does not help, start sconce again. {REPORT_IT}");
     Diagnostic::new(Code::DeviceFailed, subject, format!("{} failed: {text}.", name(device)), hint)

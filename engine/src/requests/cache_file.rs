@@ -47,13 +47,14 @@ impl Identity {
             0 => report.device.to_string(),
             layers => format!("{} and {layers} of the layers on the cpu", report.device),
         };
+        // Kernels compute the same whether or not their compiler is still there.
+        let hardware = report.instruction_set.trim_end_matches(crate::backend::CACHED_KERNELS);
         let rope = if long_rope { ", the rope of a long context" } else { "" };
         Self {
             engine: env!("CARGO_PKG_VERSION").to_owned(),
             files: stamps(model),
             adapter: report.adapter.iter().flat_map(|adapter| adapter_stamps(Path::new(&adapter.path))).collect(),
-            settings: format!("{device} ({}), {:?} kernels{rope}", report.instruction_set, report.kernels)
-                .to_lowercase(),
+            settings: format!("{device} ({hardware}), {:?} kernels{rope}", report.kernels).to_lowercase(),
         }
     }
 
@@ -285,5 +286,8 @@ mod tests {
             settings(&report)
         });
         assert!(whole == experts && experts != one && one != two);
+
+        report.instruction_set += crate::backend::CACHED_KERNELS;
+        assert_eq!(settings(&report), two);
     }
 }

@@ -3,8 +3,6 @@
 //! It comes up at any moment, so no single key answers it. The user chooses, sees the choice, and presses Enter. Choosing
 //! works only once the question has been on screen for a pause without keys, and all other keys go to the draft.
 
-use std::time::Duration;
-
 use crossterm::event::{KeyCode, KeyEvent};
 use ratatui::style::Style;
 use sconce_protocol::ToolCall;
@@ -12,6 +10,7 @@ use sconce_session::CallPreview;
 
 use super::calling::Phase;
 use super::focus::Focus;
+use super::readiness::Readiness;
 use super::{Chat, Flash, Job};
 use crate::editor::typed_char;
 use crate::format::count;
@@ -21,8 +20,6 @@ use crate::text::{Row, Sheet, Span, fit, spelled_out, wrap};
 use crate::theme::{ColorRole, Theme};
 use crate::{Time, arguments};
 
-/// How long the question must be on screen, without a key, before it takes an answer.
-const PAUSE: Duration = Duration::from_millis(350);
 /// A screen with fewer rows has the choices side by side.
 const ROWS_FOR_LIST: usize = 16;
 
@@ -35,15 +32,6 @@ pub(super) enum Answer {
 
 /// Each answer with the words that choose it, in the order of the list.
 const ANSWERS: [(Answer, &str); 3] = [(Answer::Once, "yes"), (Answer::Always, "always"), (Answer::No, "no")];
-
-#[derive(Clone, Copy, PartialEq)]
-enum Readiness {
-    /// No frame has shown the question since it came up, or since the last key.
-    Unseen,
-    Drawn,
-    QuietSince(Time),
-    Ready,
-}
 
 pub(super) struct Approval {
     pub call: ToolCall,
@@ -97,13 +85,8 @@ impl Approval {
         (self.readiness, self.chosen, self.drawn_choice, self.owns_draft) = (Readiness::Unseen, None, None, false);
     }
 
-    /// Times the pause. It starts at the tick after a frame, since only inputs bring the time.
     pub fn tick(&mut self, now: Time) {
-        self.readiness = match self.readiness {
-            Readiness::Drawn => Readiness::QuietSince(now),
-            Readiness::QuietSince(since) if now.abs_diff(since) >= PAUSE => Readiness::Ready,
-            other => other,
-        };
+        self.readiness.tick(now);
     }
 
     /// Scrolls the call, and returns whether it is long enough for that.
@@ -124,9 +107,7 @@ impl Approval {
 
     /// The rows of the question, at most `room` of them if that leaves one for the call.
     pub fn rows(&mut self, theme: &Theme, (width, height): (usize, usize), room: usize) -> Sheet {
-        if self.readiness == Readiness::Unseen {
-            self.readiness = Readiness::Drawn;
-        }
+        self.readiness.note_frame();
         self.drawn_choice = self.chosen;
         let choices = self.choices(theme, width, height);
         let kept = self.body.take().filter(|(name, body)| *name == theme.name && body.width == width);

@@ -1,6 +1,7 @@
 //! The offer to download NVIDIA's compiler, after a load that lacked only that to use the GPU.
 //!
-//! It comes up when the user may be typing, so no single key accepts it, and Enter alone declines it.
+//! It comes up when the user may be typing. So it takes an answer only after a pause, the draft is never an answer, and
+//! Enter accepts only a choice that has been on screen.
 
 use crossterm::event::{KeyCode, KeyEvent};
 use ratatui::style::Style;
@@ -8,8 +9,11 @@ use sconce_session::CompilerOffer;
 
 use super::focus::{Focus, Question};
 use super::loading::Load;
+use super::readiness::Readiness;
 use super::{Chat, Job};
+use crate::Time;
 use crate::format::bytes;
+use crate::keymap::Action;
 use crate::pages::list_row;
 use crate::text::{Sheet, Span};
 use crate::theme::{ColorRole, Theme};
@@ -18,12 +22,33 @@ pub(super) struct CompilerQuestion {
     offer: CompilerOffer,
     /// The load that downloads the compiler first.
     load: Load,
+    readiness: Readiness,
+    /// Whether the download is chosen, and whether the last frame showed that.
     is_download_chosen: bool,
+    is_download_drawn: bool,
 }
 
 impl CompilerQuestion {
     pub fn new(offer: CompilerOffer, load: Load) -> Self {
-        Self { offer, load, is_download_chosen: false }
+        Self { offer, load, readiness: Readiness::Unseen, is_download_chosen: false, is_download_drawn: false }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.readiness == Readiness::Ready
+    }
+
+    /// Drops the choice, and waits for a new pause.
+    pub fn disarm(&mut self) {
+        (self.readiness, self.is_download_chosen, self.is_download_drawn) = (Readiness::Unseen, false, false);
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        self.readiness.tick(now);
+    }
+
+    pub fn note_frame(&mut self) {
+        self.readiness.note_frame();
+        self.is_download_drawn = self.is_download_chosen;
     }
 
     pub fn text(&self) -> String {
@@ -37,8 +62,9 @@ impl CompilerQuestion {
             sheet.text(Span::gap(2), &fact, theme.style(ColorRole::Muted));
         }
         for (label, downloads) in [("No, not now", false), ("Yes, download it and load the model on the GPU", true)] {
-            let is_chosen = downloads == self.is_download_chosen;
-            sheet.push(list_row(theme, vec![Span::new(label, Style::new())], is_chosen, sheet.width));
+            let is_chosen = self.is_ready() && downloads == self.is_download_chosen;
+            let style = if self.is_ready() { Style::new() } else { theme.style(ColorRole::Muted) };
+            sheet.push(list_row(theme, vec![Span::new(label, style)], is_chosen, sheet.width));
         }
     }
 }
@@ -60,24 +86,34 @@ impl Chat {
         }
     }
 
+    pub(super) fn open_compiler_question(&mut self) -> Option<&mut CompilerQuestion> {
+        if let Focus::Ask(Question::Compiler(question)) = &mut self.focus { Some(question) } else { None }
+    }
+
     pub(super) fn compiler_key(&mut self, mut question: Box<CompilerQuestion>, key: KeyEvent) {
+        let (is_ready, is_chosen) = (question.is_ready(), question.is_download_chosen);
         match key.code {
             KeyCode::Esc => return self.answer_compiler(question.load, false),
-            KeyCode::Enter => {
-                let typed = match &self.composer.text().trim().to_lowercase()[..] {
-                    "y" | "yes" => Some(true),
-                    "n" | "no" => Some(false),
-                    _ => None,
-                };
-                if typed.is_some() {
-                    self.composer.set("");
+            _ if key == KeyCode::Enter.into() => {
+                // If the choice has not been drawn, it came in one burst with Enter.
+                if is_ready && is_chosen == question.is_download_drawn {
+                    return self.answer_compiler(question.load, is_chosen);
                 }
-                return self.answer_compiler(question.load, typed.unwrap_or(question.is_download_chosen));
+                question.disarm();
             }
-            KeyCode::Up | KeyCode::Down => question.is_download_chosen = key.code == KeyCode::Down,
+            // In a draft, the arrows move the cursor, and Tab may be meant to complete a command.
+            KeyCode::Up | KeyCode::Down if is_ready && self.composer.is_empty() => {
+                question.is_download_chosen = key.code == KeyCode::Down;
+            }
+            KeyCode::Tab if is_ready && self.candidates().is_empty() => question.is_download_chosen = !is_chosen,
+            KeyCode::Tab => question.disarm(),
             _ => {
-                question.is_download_chosen = false;
-                self.composer.key(key);
+                question.disarm();
+                if self.keymap().action(key) == Some(Action::Newline) {
+                    self.composer.insert("\n");
+                } else {
+                    self.composer.key(key);
+                }
             }
         }
         self.focus = Focus::Ask(Question::Compiler(question));

@@ -66,6 +66,9 @@ impl Chat {
         self.input(&mut panel, height);
         panel.sheet.push(rule(self.transcript.theme(), width));
         self.below_input(&mut panel.sheet, height);
+        if let Some(question) = self.open_compiler_question() {
+            question.note_frame();
+        }
         top_rule += self.add_approval(&mut panel, height);
 
         let split = area.height.saturating_sub(panel.sheet.rows.len().min(height) as u16);
@@ -164,7 +167,12 @@ impl Chat {
         let theme = self.transcript.theme();
         let (sheet, muted) = (&mut panel.sheet, theme.style(ColorRole::Muted));
         match &self.focus {
-            Focus::Ask(question) => self.question(sheet, question),
+            Focus::Ask(question) => {
+                self.question(sheet, question);
+                if matches!(question, Question::Compiler(_)) && !self.composer.is_empty() {
+                    self.composer(panel, height);
+                }
+            }
             Focus::Browse(_) => {
                 let mut row = pages::keys_row(theme, "↑↓ move · Enter fold · ←→ versions · Esc back", sheet.width);
                 row.spans.insert(0, Span::new("› Browsing the transcript  ", muted));
@@ -298,7 +306,9 @@ impl Chat {
             }
             Focus::Ask(Question::Download(..)) => "Enter download · Esc cancel",
             Focus::Ask(Question::Overwrite(_) | Question::OverwriteCode(_)) => "Enter overwrite · Esc cancel",
-            Focus::Ask(Question::Compiler(_)) => "↑↓ choose · Enter confirm · Esc not now",
+            Focus::Ask(Question::Compiler(question)) if !question.is_ready() => "Esc not now",
+            Focus::Ask(Question::Compiler(_)) if self.composer.is_empty() => "↑↓ choose · Enter confirm · Esc not now",
+            Focus::Ask(Question::Compiler(_)) => "Tab choose · Enter confirm · Esc not now",
             Focus::Ask(Question::Delete(_)) => "Enter delete · Esc cancel",
             Focus::Ask(Question::Attach(_)) => "Enter attach · Esc keep as text",
             Focus::Ask(Question::Switch { .. }) => "Enter switch and send · Esc keep the message",

@@ -226,6 +226,9 @@ impl Chat {
     pub(super) fn paste(&mut self, text: &str) {
         self.flash = None;
         self.disarm_approval();
+        if let Some(question) = self.open_compiler_question() {
+            question.disarm();
+        }
         if let Some(field) = self.focus.field() {
             field.paste_words(text);
             return self.field_changed();

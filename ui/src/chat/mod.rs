@@ -19,6 +19,7 @@ mod page_keys;
 mod pasting;
 mod personas;
 mod read_ahead;
+mod readiness;
 mod replying;
 mod schema;
 mod seeing;
@@ -218,6 +219,9 @@ impl Chat {
                 if let Some(approval) = approval_of(&mut self.job) {
                     approval.tick(now);
                 }
+                if let Some(question) = self.open_compiler_question() {
+                    question.tick(now);
+                }
             }
             Input::Background { light } => self.light_terminal = light,
             Input::ShiftEnterWorks => self.shift_enter = true,
@@ -291,6 +295,9 @@ impl Chat {
             // A question may wait for hours, and has no spinner.
             _ if self.approval().is_some() => self.shown_approval().filter(|it| !it.is_ready()).map(|_| SPINNER_STEP),
             _ if self.is_working() => Some(SPINNER_STEP),
+            _ if matches!(&self.focus, Focus::Ask(focus::Question::Compiler(it)) if !it.is_ready()) => {
+                Some(SPINNER_STEP)
+            }
             Some((DoublePress::Interrupt, until)) => Some(until.saturating_sub(self.now)),
             _ => None,
         };

@@ -9,11 +9,11 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute as Attribute, CUmodul
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
 
-use super::device::{CudaDevice, ErrorContext, Handle};
+use super::device::{CudaDevice, ErrorContext, Handle, version_name};
 use super::kernel_cache::KernelCache;
 use super::nvrtc::Nvrtc;
 use super::program::{Entry, WANTS_CACHE};
-use crate::backend::{Error, Result};
+use crate::backend::{CACHED_KERNELS, Error, Result};
 
 pub type Function = Handle<CUfunction>;
 
@@ -22,34 +22,61 @@ pub type Function = Handle<CUfunction>;
 type Loaded = HashMap<Entry, (Function, usize), RandomState>;
 static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
 
+/// NVRTC's version and its target. Both are a part of a kernel's key.
+type Toolchain = [usize; 2];
+
+fn options([_, target]: Toolchain) -> [String; 3] {
+    [format!("--gpu-architecture=sm_{target}"), "--std=c++17".into(), "-default-device".into()]
+}
+
+/// The toolchains whose kernels the cache holds for `device`, from the one that was last used.
+fn recorded_toolchains(cache: &KernelCache, device: &CudaDevice) -> Vec<Toolchain> {
+    let bytes = cache.read(("compiler", &device.name)).unwrap_or_default();
+    bytes.chunks_exact(size_of::<Toolchain>()).map(bytemuck::pod_read_unaligned).collect()
+}
+
 pub struct Compiler {
     device: &'static CudaDevice,
     /// NVRTC, or the reason why only cached kernels can be loaded.
     nvrtc: Result<&'static Nvrtc>,
-    /// The version of the NVRTC that compiles the kernels or has compiled them, in the form of [`CudaDevice::driver`].
-    pub version: usize,
-    options: [String; 3],
+    /// NVRTC's own toolchain, or without NVRTC all that the cache has recorded. It is never empty.
+    toolchains: Vec<Toolchain>,
     cache: Option<KernelCache>,
+    recorded: Once,
 }
 
 impl Compiler {
-    /// Fails if there is no NVRTC, unless the cache has been used with this GPU before.
+    /// Fails if there is no NVRTC, unless the cache has kernels for this GPU.
     pub fn new(device: &'static CudaDevice, cache: Option<&Path>, nvrtc: Result<&'static Nvrtc>) -> Result<Self> {
         let cache = cache.map(KernelCache::new);
-        // A kernel's key has NVRTC's version and target, so the cache also keeps those that were last used.
-        let key = ("compiler", &device.name);
-        let last = cache.as_ref().and_then(|cache| cache.read(key));
-        let last = last.and_then(|bytes| bytemuck::try_pod_read_unaligned::<[usize; 2]>(&bytes).ok());
-        let [version, target] = match &nvrtc {
-            Ok(nvrtc) => [nvrtc.version, nvrtc.target],
-            Err(error) => last.ok_or_else(|| error.clone())?,
+        let toolchains = match &nvrtc {
+            Ok(nvrtc) => vec![[nvrtc.version, nvrtc.target]],
+            Err(error) => {
+                let recorded = cache.as_ref().map(|cache| recorded_toolchains(cache, device));
+                recorded.filter(|it| !it.is_empty()).ok_or_else(|| error.clone())?
+            }
         };
-        if let Some(cache) = cache.as_ref().filter(|_| last != Some([version, target])) {
-            // Without this file, the kernels are only found while NVRTC is there.
-            let _ = cache.write(key, bytemuck::bytes_of(&[version, target]));
-        }
-        let options = [format!("--gpu-architecture=sm_{target}"), "--std=c++17".into(), "-default-device".into()];
-        Ok(Self { device, nvrtc, version, options, cache })
+        Ok(Self { device, nvrtc, toolchains, cache, recorded: Once::new() })
+    }
+
+    /// Says where the kernels come from, for the GPU's name.
+    pub fn name(&self) -> String {
+        let [version, _] = self.toolchains[0];
+        format!("NVRTC {}{}", version_name(version), if self.nvrtc.is_ok() { "" } else { CACHED_KERNELS })
+    }
+
+    /// Notes that the cache has a kernel of this NVRTC, so that it can be found once NVRTC is gone.
+    fn record_toolchain(&self) {
+        let (Some(cache), Ok(_)) = (&self.cache, &self.nvrtc) else { return };
+        self.recorded.call_once(|| {
+            let (own, mut all) = (self.toolchains[0], recorded_toolchains(cache, self.device));
+            if all.first() != Some(&own) {
+                all.retain(|it| *it != own);
+                all.insert(0, own);
+                // Without this file, the kernels are only found while NVRTC is there.
+                let _ = cache.write(("compiler", &self.device.name), bytemuck::cast_slice(&all));
+            }
+        });
     }
 
     /// Returns the entry's function, and compiles it first if it is new.
@@ -116,26 +143,30 @@ impl Compiler {
         // SAFETY: an image is NVRTC's own output, and one from the cache has passed its checksum.
         let load = |image: &[u8]| unsafe { module::load_data(image.as_ptr().cast()) }.context("loading a kernel");
         let text = entry.text();
-        let key = (&text, &self.options, self.version, &self.device.name);
-        if let Some(module) = self.cache.as_ref().and_then(|it| it.read(key)).and_then(|image| load(&image).ok()) {
+        let key_of = |toolchain: Toolchain| (&text, options(toolchain), toolchain[0], &self.device.name);
+        let cached = |toolchain: &Toolchain| load(&self.cache.as_ref()?.read(key_of(*toolchain))?).ok();
+        if let Some(module) = self.toolchains.iter().find_map(cached) {
+            self.record_toolchain();
             return Ok(module);
         }
         let nvrtc = self.nvrtc.clone().map_err(|reason| {
             Error::NoCompiler(format!("the kernel {} is not in the cache, and {reason}", entry.name()))
         })?;
+        let toolchain = self.toolchains[0];
         #[cfg(test)]
-        if let Some(file) = self.cache.as_ref().map(|cache| cache.file(key)) {
+        if let Some(file) = self.cache.as_ref().map(|cache| cache.file(key_of(toolchain))) {
             // Tests keep the text, for use with nvcc, ptxas and cuobjdump.
             let _ =
                 std::fs::create_dir_all(file.with_file_name("")).and(std::fs::write(file.with_extension("cu"), &text));
         }
         // Machine code runs on a driver that is a little older than NVRTC, and PTX on a GPU that is newer.
-        let [machine_code, ptx] = nvrtc.compile(&text, &self.options)?;
+        let [machine_code, ptx] = nvrtc.compile(&text, &options(toolchain))?;
         let (module, image) =
             load(&machine_code).map(|it| (it, machine_code)).or_else(|_| load(&ptx).map(|it| (it, ptx)))?;
         if let Some(cache) = &self.cache {
             // A failure to write the cache only makes the next load take longer.
-            let _ = cache.write(key, &image);
+            let _ = cache.write(key_of(toolchain), &image);
+            self.record_toolchain();
             // The cache is pruned only when it grows, and so never while a lost kernel could not be compiled again.
             static PRUNED: Once = Once::new();
             PRUNED.call_once(|| cache.prune());

@@ -15,12 +15,12 @@ use crate::backend::{Error, Result};
 pub fn find_cublas(device: &CudaDevice) -> bool {
     // SAFETY: this loads NVIDIA's library, whose initializers ask nothing of the caller.
     let is_present = || unsafe { cudarc::cublas::sys::is_culib_present() };
-    let load_usual_copy = || copies("libcublas", "libcublasLt", device, usual_folders()).flatten().next();
+    let load_usual_copy = || copies("libcublas", "libcublasLt", device, usual_folders()).find_map(|(_, it)| it.ok());
     is_present() || load_usual_copy().map(std::mem::forget).is_some() && is_present()
 }
 
 /// Loads one copy of NVRTC after another: those in the folders under `downloads`, and those in the usual folders.
-pub fn nvrtc_copies(device: &CudaDevice, downloads: Option<&Path>) -> impl Iterator<Item = Result<Library>> {
+pub fn nvrtc_copies(device: &CudaDevice, downloads: Option<&Path>) -> impl Iterator<Item = (PathBuf, Result<Library>)> {
     let mut folders = downloads.filter(|it| it.is_absolute()).map(|it| starting_with(it, "")).unwrap_or_default();
     // A hidden folder is one that is still being unpacked.
     folders.retain(|folder| folder.file_name().is_some_and(|name| !name.to_string_lossy().starts_with('.')));
@@ -35,13 +35,14 @@ fn copies(
     companion: &str,
     device: &CudaDevice,
     folders: Vec<PathBuf>,
-) -> impl Iterator<Item = Result<Library>> {
+) -> impl Iterator<Item = (PathBuf, Result<Library>)> {
     let majors = (OLDEST_DRIVER / 1000..=device.driver / 1000).rev();
     let places: Vec<_> = majors.flat_map(|major| folders.iter().map(move |it| (it.clone(), major))).collect();
     places.into_iter().filter_map(move |(folder, major)| {
         let file = Some(folder.join(format!("{name}.so.{major}"))).filter(|file| file.exists())?;
         let companion = starting_with(&folder, &format!("{companion}.so.{major}")).into_iter().next()?;
-        Some(open(&companion).map(std::mem::forget).and_then(|()| open(&file)))
+        let library = open(&companion).map(std::mem::forget).and_then(|()| open(&file));
+        Some((file, library))
     })
 }
 

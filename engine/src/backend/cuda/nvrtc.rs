@@ -2,7 +2,7 @@
 //! even if that is a stub or does not fit the driver, and a copy that fits could then never be used.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
@@ -50,16 +50,19 @@ impl Nvrtc {
         if let Some(nvrtc) = FOUND.get() {
             return Ok(nvrtc);
         }
-        let by_name = NAMES.iter().filter_map(|name| libraries::open(Path::new(name)).ok()).map(Ok);
-        let mut first_flaw = None;
-        for library in by_name.chain(libraries::nvrtc_copies(device, downloads)) {
+        let by_name =
+            NAMES.iter().filter_map(|name| Some((PathBuf::from(name), Ok(libraries::open(Path::new(name)).ok()?))));
+        let mut flaws = Vec::new();
+        for (file, library) in by_name.chain(libraries::nvrtc_copies(device, downloads)) {
             match library.and_then(|library| Self::if_it_fits(library, device)) {
                 Ok(nvrtc) => return Ok(FOUND.get_or_init(|| nvrtc)),
-                Err(flaw) => first_flaw = first_flaw.or(Some(flaw.to_string())),
+                Err(flaw) => flaws.push(format!("{}: {flaw}", file.display())),
             }
         }
-        let absent = || "NVRTC, NVIDIA's library that compiles the kernels, was not found".into();
-        Err(Error::NoCompiler(first_flaw.unwrap_or_else(absent)))
+        Err(Error::NoCompiler(match flaws.is_empty() {
+            true => "NVRTC, NVIDIA's library that compiles the kernels, was not found".into(),
+            false => format!("no copy of NVRTC works ({})", flaws.join("; ")),
+        }))
     }
 
     pub fn if_it_fits(library: Library, device: &CudaDevice) -> Result<Self> {

@@ -79,9 +79,8 @@ impl Stream {
     pub fn open(kernel_cache: Option<&Path>, nvrtc_downloads: Option<&Path>) -> Result<Self> {
         let device = CudaDevice::first()?;
         let compiler = Compiler::new(device, kernel_cache, Nvrtc::find(device, nvrtc_downloads))?;
-        let (driver, nvrtc) = (version_name(device.driver), version_name(compiler.version));
         let info = DeviceInfo {
-            name: format!("{}, CUDA {driver}, NVRTC {nvrtc}", device.name),
+            name: format!("{}, CUDA {}, {}", device.name, version_name(device.driver), compiler.name()),
             working_set: device.usable_bytes()?,
             unified_memory: device.is_integrated,
             largest_buffer: usize::MAX / 2,

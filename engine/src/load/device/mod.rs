@@ -31,11 +31,31 @@ const SHORTEST_ADVISED: usize = 2048;
 ///
 /// Returns `None` if the model would not run on a GPU with memory of its own.
 pub fn gpu_memory_free(options: &LoadOptions) -> Option<u64> {
-    // Only CUDA's GPUs have memory of their own, so no other is opened to ask.
+    cuda_memory(options)?.own_bytes()
+}
+
+/// The memory of an NVIDIA GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CudaMemory {
+    /// The GPU has memory of its own, of which a model could take these bytes.
+    Own(u64),
+    Unified,
+}
+
+impl CudaMemory {
+    pub fn own_bytes(self) -> Option<u64> {
+        if let Self::Own(bytes) = self { Some(bytes) } else { None }
+    }
+}
+
+/// Returns `None` if a model loaded with `options` would not run on CUDA.
+pub fn cuda_memory(options: &LoadOptions) -> Option<CudaMemory> {
+    // A Mac's GPU is Metal's, which is not opened to ask.
     if cfg!(target_os = "macos") {
         return None;
     }
-    OpenGpu::built_in(options, &Findings::default()).filter(|gpu| !gpu.unified_memory).map(|gpu| gpu.working_set)
+    let gpu = OpenGpu::built_in(options, &Findings::default())?;
+    Some(if gpu.unified_memory { CudaMemory::Unified } else { CudaMemory::Own(gpu.working_set) })
 }
 
 /// A GPU that has room for a model, or for a part of it.

@@ -124,7 +124,6 @@ impl TowerPlan {
             let hint = format!("The answers are the same, but pictures take longer. {hint}");
             Diagnostic::new(Code::DeviceFallback, gpu.device.to_string(), message, hint)
         };
-        let take_less = device_errors::take_less(gpu.device);
         // The model has not yet taken all the working memory that was planned for it, so what is free now would mislead.
         let room =
             gpu.gpu_bytes.saturating_sub(report.division.map_or(report.memory, |it| it.gpu_memory).total_bytes());
@@ -132,13 +131,24 @@ impl TowerPlan {
         if needed > room {
             let (needed, room) = (format_bytes(needed), format_bytes(room));
             let message = format!("The vision tower needs {needed}, and the model leaves {room} of the GPU.");
-            return Err(fallback(message, &take_less));
+            return Err(fallback(message, &device_errors::take_less(gpu.device)));
         }
         gpu.add_weights(workload).map_err(|error| {
             let (api, machine) = (device_errors::name(gpu.device), device_errors::machine(&gpu.hardware));
-            let hint = if error.is_out_of_memory() { &take_less } else { device_errors::REPORT_IT };
-            fallback(format!("{api} could not take the vision tower: {error} ({machine})."), hint)
+            fallback(
+                format!("{api} could not take the vision tower: {error} ({machine})."),
+                &hint_after(&error, gpu.device),
+            )
         })
+    }
+}
+
+/// What to do about a GPU that could not take the tower.
+fn hint_after(error: &crate::backend::Error, device: Device) -> String {
+    match error {
+        _ if error.is_out_of_memory() => device_errors::take_less(device),
+        _ if error.lacks_compiler() => device_errors::get_compiler_and_reload(),
+        _ => device_errors::REPORT_IT.to_owned(),
     }
 }
 

@@ -211,3 +211,9 @@ fn no_value_of_any_key_causes_a_panic() {
         }
     }
 }
+
+#[test]
+fn a_missing_compiler_is_not_reported_as_a_bug() {
+    let hint = super::hint_after(&crate::backend::Error::NoCompiler("it is gone".into()), Device::Cuda);
+    assert!(hint.contains("NVRTC") && !hint.contains("report"), "{hint}");
+}

@@ -152,7 +152,8 @@ fn typing_never_accepts_the_compiler_and_it_is_offered_once() {
     let mut harness = Harness::open(Opening::Model("tiny".into()));
     harness.send("Queued").input(compiler_offer()).finish_load();
     harness.shows("Download NVRTC 13?").shows("MB from a.test").shows("https://a.test/licence");
-    harness.press(KeyCode::Down).send("you there?").hides("Download NVRTC").has_draft("you there?");
+    harness.pause(600).press(KeyCode::Down).shows("Enter confirm").send("you there?").shows("Download NVRTC");
+    harness.pause(600).press(KeyCode::Enter).hides("Download NVRTC").has_draft("you there?");
     assert_eq!(harness.last_request(), ["Queued"]);
     harness.finish(FinishReason::Stop).ctrl('c').send("/model other").input(compiler_offer()).finish_load();
     harness.shows("other").hides("Download NVRTC");
@@ -160,9 +161,32 @@ fn typing_never_accepts_the_compiler_and_it_is_offered_once() {
 }
 
 #[test]
+fn only_a_choice_that_was_seen_accepts_the_compiler_and_the_draft_stays() {
+    let asked = |queued: &str| {
+        let mut harness = Harness::open(Opening::Model("tiny".into()));
+        harness.send(queued).input(compiler_offer()).event(Event::Finished(Outcome::Failed));
+        harness
+    };
+    let fetches = |it: &mut Harness| it.effects.iter().any(|effect| matches!(effect, Effect::FetchCompiler { .. }));
+    let (enter, down, tab) = (KeyCode::Enter, KeyCode::Down, KeyCode::Tab);
+    for draft in ["yes", "no"] {
+        assert!(!fetches(asked(draft).press(enter).pause(600).press(enter).hides("Download NVRTC").has_draft(draft)));
+        assert!(!fetches(asked(draft).pause(600).press(down).shows("NVRTC").press(enter).has_draft(draft)));
+        assert!(fetches(asked(draft).pause(600).press(tab).shows("Tab choose").press(enter).has_draft(draft)));
+    }
+    // These keys come before the pause, in one burst, and around a paste.
+    assert!(!fetches(asked("").shows("NVRTC").press(down).shows("NVRTC").press(enter)));
+    assert!(!fetches(asked("").pause(600).press(down).key(enter, KeyModifiers::NONE)));
+    assert!(!fetches(
+        asked("").pause(600).press(down).shows("NVRTC").paste("a").pause(600).press(enter).has_draft("a")
+    ));
+}
+
+#[test]
 fn a_load_that_was_refused_for_want_of_the_compiler_offers_it_too() {
     let mut harness = Harness::open(Opening::Model("tiny".into()));
-    harness.input(compiler_offer()).event(Event::Finished(Outcome::Failed)).press(KeyCode::Down).press(KeyCode::Enter);
+    harness.input(compiler_offer()).event(Event::Finished(Outcome::Failed));
+    harness.pause(600).press(KeyCode::Down).shows("Enter confirm").press(KeyCode::Enter);
     harness.did(Effect::FetchCompiler { name: "tiny".into(), settings: Settings::default() });
     harness.event(progress(Stage::Downloading, 1, 9)).event(Event::Finished(Outcome::Cancelled));
     harness.shows("Stopped downloading NVIDIA's compiler.");

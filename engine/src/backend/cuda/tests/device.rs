@@ -33,6 +33,8 @@ fn an_integrated_gpu_has_the_hosts_available_memory_and_a_gb10_spins() {
     // The driver reports as little as it would if the page cache had the rest.
     assert!(result::mem_get_info().unwrap().0 as u64 <= 16 * MIB);
     assert_eq!([cuda.info().unified_memory, cuda.info().working_set > 64 * MIB], [is_gb10; 2]);
+    #[cfg(not(target_os = "macos"))]
+    assert_eq!(crate::cuda_memory(&Default::default()) == Some(crate::CudaMemory::Unified), is_gb10);
 }
 
 /// The picker opens a back end and drops it on a thread of its own, while the chat may be capturing a graph.

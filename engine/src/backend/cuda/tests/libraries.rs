@@ -128,7 +128,18 @@ fn cached_kernels_need_no_compiler_and_a_missing_one_is_named() {
     if var_os("STEP").unwrap() == "fill" {
         return assert_computes(&Cuda::open(Some(&cache)).unwrap());
     }
+    let first = without_nvrtc(&cache).unwrap().name();
+    assert!(first.starts_with("NVRTC 1") && first.ends_with("'s cached kernels"), "{first}");
+
+    // Another version hides nothing, whether it only opens the GPU or compiles a kernel too.
+    let library = ["libnvrtc.so.13", "libnvrtc.so.12"].iter().find_map(|it| libraries::open(Path::new(it)).ok());
+    let mut other = Nvrtc::if_it_fits(library.expect("NVRTC is on the library path"), device).unwrap();
+    other.version += 10;
+    let other = Compiler::new(device, Some(&cache), Ok(Box::leak(Box::new(other)))).unwrap();
+    assert_eq!(without_nvrtc(&cache).unwrap().name(), first);
+    other.function(&Entry::Portable(Shader::Convolve, None), 0).unwrap();
     let compiler = without_nvrtc(&cache).unwrap();
+    assert!(compiler.name().starts_with(&other.name()));
     compiler.function(&Entry::Portable(Shader::Map, None), 0).unwrap();
     let missing = compiler.function(&Entry::Portable(Shader::Route, None), 0).err();
     let expected = format!("the kernel {} is not in the cache, and it is gone", Shader::Route.name());

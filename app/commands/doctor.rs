@@ -76,7 +76,10 @@ async fn find_gpu(runner: &mut Runner<'_>, wanted: Device, report: &mut Report) 
         report.gpu_absence = Some(absence);
         return Ok(());
     }
-    let Ended { answer, diagnostics, .. } = wait(runner, child::find_gpu(wanted)).await?;
+    let mut ended = Ended::default();
+    report.gpu_absence = Some("the search for it did not end");
+    wait(runner, child::find_gpu(wanted, &mut ended)).await?;
+    let Ended { answer, diagnostics, .. } = ended;
     report.gpu_absence = match (&answer, diagnostics.is_empty()) {
         (Some(_), _) => None,
         (None, true) => Some("this build has no GPU back end, and no NVIDIA driver was found"),
@@ -95,7 +98,9 @@ async fn check_model(
     report: &mut Report,
 ) -> Result<(), CommandError> {
     let plain = Trial { kind, device: Device::Cpu, kernels: Kernels::Reference, is_timed: false };
-    let reference = match wait(runner, child::run(plain, folder)).await? {
+    let mut ended = Ended::default();
+    wait(runner, child::run(plain, folder, &mut ended)).await?;
+    let reference = match ended {
         Ended { answer: Some(measured), .. } => measured.logits,
         failed => {
             report.checks.push(Check { device: REFERENCE.into(), ..Check::judge(plain, failed, &[]) });
@@ -105,12 +110,12 @@ async fn check_model(
     // The GPU is named, so that a load that fails there is an error and does not go to the CPU.
     for device in [Device::Cpu].into_iter().chain(report.gpu.as_ref().map(|gpu| gpu.device)) {
         let trial = Trial { kind, device, kernels: Kernels::Fast, is_timed };
-        let ended = wait(runner, child::run(trial, folder)).await;
-        if let Err(CommandError::Interrupted) = ended {
+        let mut ended = Ended::default();
+        if let Err(error) = wait(runner, child::run(trial, folder, &mut ended)).await {
             // If a GPU hangs, this line says in which model.
-            report.checks.push(Check::unmeasured(kind, device.to_string(), Verdict::Interrupted, Vec::new()));
+            report.checks.push(Check::unmeasured(kind, device.to_string(), Verdict::Interrupted, ended.diagnostics));
+            return Err(error);
         }
-        let ended = ended?;
         if let Some(measured) = ended.answer.as_ref().filter(|_| device == Device::Cpu) {
             report.machine.instruction_set = Some(measured.report.instruction_set.clone());
             report.machine.threads = Some(measured.report.threads);

@@ -22,6 +22,7 @@ use self::runner::Runner;
 use crate::abort::Abort;
 use crate::cli::{Bench, Command, Inspect, Pull, Quantize, Score};
 use crate::doctor::redact::Redactor;
+use crate::models::Catalogue;
 
 /// Why a command did not finish.
 enum CommandError {
@@ -92,7 +93,12 @@ pub fn run(command: Command) -> ExitCode {
 }
 
 async fn dispatch(command: Command, console: &mut Console) -> Result<(), CommandError> {
-    let runner = &mut Runner::start(console)?;
+    let (catalogue, warnings) = Catalogue::load();
+    // The doctor's output is published, and a warning about models.toml may quote a line that holds a key.
+    if !matches!(command, Command::Doctor(_)) {
+        warnings.into_iter().for_each(|warning| console.report(warning));
+    }
+    let runner = &mut Runner::start(console, catalogue)?;
     match command {
         Command::Ask(arguments) => ask::run(runner, &arguments).await,
         Command::Serve(arguments) => serve::run(runner, &arguments).await,

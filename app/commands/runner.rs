@@ -36,10 +36,8 @@ pub struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    pub fn start(console: &'a mut Console) -> Result<Self, CommandError> {
+    pub fn start(console: &'a mut Console, catalogue: Catalogue) -> Result<Self, CommandError> {
         let signals = Signals::listen().map_err(internal)?;
-        let (catalogue, warnings) = Catalogue::load();
-        warnings.into_iter().for_each(|warning| console.report(warning));
         let (worker, events) = Worker::start();
         Ok(Self { console, catalogue, worker, events, signals, interrupted: false })
     }

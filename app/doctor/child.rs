@@ -1,17 +1,20 @@
 //! Does each of the doctor's tasks in a second copy of this program. A driver that crashes, or that refuses all work
 //! after a kernel's fault, then costs one line of the report.
 //!
-//! The child gets its task as an argument. It prints each diagnostic at once as a line of JSON, and then its answer.
+//! The child gets its task as an argument. It prints each diagnostic at once as a line of JSON, and its answer as soon
+//! as it has one. A later answer replaces an earlier one.
 
 use std::io::{self, Read};
 use std::path::Path;
 use std::process::{self, Stdio};
+use std::time::Duration;
 use std::{env, thread};
 
 use sconce_engine::{GpuDescription, describe_gpu};
 use sconce_protocol::{Code, Device, Diagnostic, Kernels};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Command;
 
 use super::trial::{self, Measured, Trial};
@@ -21,6 +24,8 @@ use crate::{crash, paths};
 const ARGUMENT: &str = concat!("--sconce-doctor-process=", env!("CARGO_PKG_VERSION"));
 /// How many of its last lines of standard error a crashed child gets in the report.
 const LAST_LINES: usize = 12;
+/// After this long a child counts as hung. It is ample for compiling a model's kernels on one core.
+const DEADLINE: Duration = Duration::from_secs(600);
 
 #[derive(Serialize, Deserialize)]
 enum Task {
@@ -31,14 +36,20 @@ enum Task {
 #[derive(Serialize, Deserialize)]
 enum Line<T> {
     Diagnostic(Diagnostic),
-    Answer(Option<T>),
+    Answer(T),
 }
 
-/// What a child has said. If it crashed, the last diagnostic says so.
+/// What a child has said. If it crashed or hung, the last diagnostic says so.
 pub struct Ended<T> {
     pub answer: Option<T>,
     pub diagnostics: Vec<Diagnostic>,
     pub has_crashed: bool,
+}
+
+impl<T> Default for Ended<T> {
+    fn default() -> Self {
+        Self { answer: None, diagnostics: Vec::new(), has_crashed: false }
+    }
 }
 
 /// Call this at the start of `main`. In the child it does not return.
@@ -60,11 +71,13 @@ pub fn isolate() {
         Task::FindGpu(device) => {
             let (gpu, diagnostics) = describe_gpu(&trial::options(device, Kernels::Fast));
             diagnostics.into_iter().for_each(report);
-            say(&Line::Answer(gpu));
+            if let Some(gpu) = gpu {
+                say(&Line::Answer(gpu));
+            }
         }
         Task::Run(trial) => {
             let folder = arguments.next().unwrap_or_default();
-            say(&Line::Answer(trial.run(Path::new(&folder), &mut report)));
+            trial.run(Path::new(&folder), &mut report, &|measured| say(&Line::Answer(measured)));
         }
     }
     process::exit(0)
@@ -75,16 +88,16 @@ fn say<T: Serialize>(line: &Line<T>) {
     println!("\n{}", serde_json::to_string(line).expect("it is plain data"));
 }
 
-pub async fn find_gpu(device: Device) -> io::Result<Ended<GpuDescription>> {
-    ask(&Task::FindGpu(device), Path::new(""), device).await
+pub async fn find_gpu(device: Device, ended: &mut Ended<GpuDescription>) -> io::Result<()> {
+    ask(&Task::FindGpu(device), Path::new(""), device, ended).await
 }
 
-pub async fn run(trial: Trial, folder: &Path) -> io::Result<Ended<Measured>> {
-    ask(&Task::Run(trial), folder, trial.device).await
+pub async fn run(trial: Trial, folder: &Path, ended: &mut Ended<Measured>) -> io::Result<()> {
+    ask(&Task::Run(trial), folder, trial.device, ended).await
 }
 
-/// Dropping the future kills the child.
-async fn ask<T: DeserializeOwned>(task: &Task, folder: &Path, device: Device) -> io::Result<Ended<T>> {
+/// Dropping the future kills the child. What it has said until then stays in `ended`.
+async fn ask<T: DeserializeOwned>(task: &Task, folder: &Path, device: Device, ended: &mut Ended<T>) -> io::Result<()> {
     let mut command = Command::new(paths::own_program()?);
     command.arg(ARGUMENT).arg(serde_json::to_string(task)?).arg(folder).env("RUST_BACKTRACE", "0");
     // In a group of its own, the child does not get Ctrl+C, which would look like a crash.
@@ -93,23 +106,32 @@ async fn ask<T: DeserializeOwned>(task: &Task, folder: &Path, device: Device) ->
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut child = command.spawn()?;
     let _open_input = child.stdin.take();
-    let output = child.wait_with_output().await?;
-
-    let mut ended = Ended { answer: None, diagnostics: Vec::new(), has_crashed: true };
-    for line in String::from_utf8_lossy(&output.stdout).lines().filter_map(|line| serde_json::from_str(line).ok()) {
-        match line {
-            Line::Diagnostic(diagnostic) => ended.diagnostics.push(diagnostic),
-            Line::Answer(answer) => (ended.answer, ended.has_crashed) = (answer, !output.status.success()),
+    let mut lines = BufReader::new(child.stdout.take().expect("it is piped")).split(b'\n');
+    let (mut stderr, mut said) = (child.stderr.take().expect("it is piped"), Vec::new());
+    let listen = async {
+        while let Some(line) = lines.next_segment().await? {
+            match serde_json::from_slice(&line) {
+                Ok(Line::Diagnostic(diagnostic)) => ended.diagnostics.push(diagnostic),
+                Ok(Line::Answer(answer)) => ended.answer = Some(answer),
+                // A driver may print lines of its own.
+                Err(_) => {}
+            }
         }
-    }
-    if ended.has_crashed {
-        let said = String::from_utf8_lossy(&output.stderr);
-        let lines: Vec<_> = said.lines().filter(|line| !line.trim().is_empty()).collect();
-        let last: String =
-            lines[lines.len().saturating_sub(LAST_LINES)..].iter().map(|it| format!("\n  {it}")).collect();
-        let message = format!("The process that ran this check crashed ({}).{last}", output.status);
-        let code = if device == Device::Cpu { Code::InternalError } else { Code::DeviceFailed };
-        ended.diagnostics.push(Diagnostic::new(code, "doctor", message, "Please report this, with the whole report."));
-    }
-    Ok(ended)
+        child.wait().await
+    };
+    let both = async { tokio::try_join!(listen, stderr.read_to_end(&mut said)) };
+    let ending = match tokio::time::timeout(DEADLINE, both).await {
+        Ok(Ok((status, _))) if status.success() => return Ok(()),
+        Ok(ended) => format!("crashed ({})", ended?.0),
+        Err(_) => format!("hung, and was ended after {} minutes", DEADLINE.as_secs() / 60),
+    };
+
+    let said = String::from_utf8_lossy(&said);
+    let lines: Vec<_> = said.lines().filter(|line| !line.trim().is_empty()).collect();
+    let last: String = lines[lines.len().saturating_sub(LAST_LINES)..].iter().map(|it| format!("\n  {it}")).collect();
+    let message = format!("The process that ran this check {ending}.{last}");
+    let code = if device == Device::Cpu { Code::InternalError } else { Code::DeviceFailed };
+    ended.diagnostics.push(Diagnostic::new(code, "doctor", message, "Please report this, with the whole report."));
+    ended.has_crashed = true;
+    Ok(())
 }

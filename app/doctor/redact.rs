@@ -10,8 +10,19 @@ use crate::paths;
 
 /// A folder's or a file's name. It ends where the sentence around the path seems to go on.
 const NAME: &str = r#"[^\s/\\"'`,;:()]+"#;
+/// A name that a separator follows is surely inside the path, so it may have a few spaces and parentheses.
+const INNER_NAME: &str = r#"[^\s/\\"`,;:]+(?: [^\s/\\"`,;:]+){0,4}(?=[/\\])"#;
+/// A backslash is doubled where a path is quoted, as in a panic's message.
+const SEPARATOR: &str = r"(?:/|\\{1,2})";
+/// Names of users and hosts that name nobody, and that a report needs as words.
+const COMMON_NAMES: [&str; 7] = ["cpu", "cuda", "gpu", "metal", "nvidia", "root", "sconce"];
 /// The starts of paths that name nobody, and that say where a library came from.
-const PUBLIC: [&str; 5] = ["/usr/", "/lib/", "/lib64/", "/opt/cuda", "/System/"];
+const PUBLIC: [&str; 5] = ["/usr/", "/lib/", "/lib64/", "/opt/cuda", "/System/Library/"];
+
+/// After a space or a parenthesis, a second path may have begun.
+fn is_public(path: &str) -> bool {
+    PUBLIC.iter().any(|start| path.starts_with(start)) && !path.contains("/home/") && !path.contains([' ', '('])
+}
 
 #[derive(Clone)]
 pub struct Redactor {
@@ -37,20 +48,22 @@ impl Redactor {
         folders.sort_by_key(|folder| std::cmp::Reverse(folder.len()));
         let known: String = folders.iter().map(|folder| format!(r"{}(?![\w-])|", escape(folder))).collect();
         // A path of one name is more likely a slash command, and one after a colon and a slash is part of a URL.
-        let any = format!(r"(?<![\w./])(?:~|(?:[A-Za-z]:)?[/\\]{NAME}(?=[/\\]{NAME}[/\\]))");
+        let any = format!(r"(?<![\w./])(?:~|(?:[A-Za-z]:)?{SEPARATOR}{NAME}(?={SEPARATOR}{INNER_NAME}))");
         let short = format!(r"(?<![\w./])[/\\]{NAME}[/\\]{NAME}(?![^\s\x22'`,;:()])");
-        let paths = Regex::new(&format!(r"(?:{known}{any}|{short})(?:[/\\]({NAME}))*")).expect("it is escaped");
+        let paths = Regex::new(&format!(r"(?:{known}{any}|{short})(?:{SEPARATOR}({INNER_NAME}|{NAME}))*"))
+            .expect("it is escaped");
         let word = |name: &str| Regex::new(&format!(r"(?<![^\W_]){}(?![^\W_])", escape(name))).expect("it is escaped");
-        let names = names.iter().filter(|(name, _)| !name.is_empty()).map(|(name, label)| (word(name), *label));
+        let names = names
+            .iter()
+            .filter(|(name, _)| !name.is_empty() && !COMMON_NAMES.contains(&name.as_str()))
+            .map(|(name, label)| (word(name), *label));
         Self { paths, names: names.collect() }
     }
 
     /// Cuts each path down to its last name, and replaces the user's and the host's names.
     pub fn text(&self, text: &str) -> String {
         let shorten = |found: &Captures| match found.get(1) {
-            _ if PUBLIC.iter().any(|start| found[0].starts_with(start)) && !found[0].contains("/home/") => {
-                found[0].to_owned()
-            }
+            _ if is_public(&found[0]) => found[0].to_owned(),
             Some(last) => format!("…/{}", last.as_str()),
             None => "…".to_owned(),
         };

@@ -13,7 +13,9 @@ fn logits(kind: Kind, model: &BuiltIn) -> Vec<Vec<f32>> {
     let folder = TempDir::new().unwrap();
     model.write(folder.path()).unwrap();
     let trial = Trial { kind, device: Device::Cpu, kernels: Kernels::Fast, is_timed: false };
-    trial.run(folder.path(), &mut |it| assert!(!it.is_error(), "{it}")).unwrap().logits
+    let logits = std::cell::Cell::new(None);
+    trial.run(folder.path(), &mut |it| assert!(!it.is_error(), "{it}"), &|it| logits.set(Some(it.logits.clone())));
+    logits.take().unwrap()
 }
 
 /// A tensor of zeros stands for a kernel that leaves its part out.
@@ -91,13 +93,22 @@ fn right_logits_are_no_pass_if_the_cpu_or_a_spare_kernel_gave_them() {
 #[test]
 fn paths_and_names_are_taken_out_and_other_text_stays() {
     let folders = ["/Users/Ada Byron", r"C:\Users\Ada Byron\", "/var/tmp/", "/", ""].map(Into::into);
-    let redactor = Redactor::new(folders.into(), vec![("ada".into(), "USER"), ("engine-1".into(), "HOST")]);
+    let redactor = Redactor::new(
+        folders.into(),
+        vec![("ada".into(), "USER"), ("nvidia".into(), "USER"), ("engine-1".into(), "HOST")],
+    );
     for (text, expected) in [
         ("in /Users/Ada Byron/work/acme/libnvrtc.so.12: no", "in …/libnvrtc.so.12: no"),
         ("in /Users/Ada Byron, or ~/acme/x", "in …, or …/x"),
         (r"(C:\Users\Ada Byron\acme\nvrtc.dll) D:\acme\lib\a.dll", "(…/nvrtc.dll) …/a.dll"),
         ("\"/var/tmp/sconce-doctor-x/model\" /home/grace", "\"…/model\" …"),
         ("PATH=/mnt/acme/lib/a.so:/srv/acme/b.so", "PATH=…/a.so:…/b.so"),
+        ("/home/grace/Acme Merger/secret client (old)/x is gone", "…/x is gone"),
+        ("/mnt/c/Users/Grace Hopper/cuda/libnvrtc.so.12", "…/libnvrtc.so.12"),
+        (r#""C:\\Users\\Grace Hopper\\acme\\x.dll""#, "\"…/x.dll\""),
+        ("/System/Volumes/Data/Users/grace/acme/x", "…/x"),
+        ("/usr/lib/a.so (/Users/grace/acme/b.so)", "…/b.so)"),
+        ("run nvidia-smi", "run nvidia-smi"),
         ("ada@engine-1 has ada_env on an adapter", "USER@HOST has USER_env on an adapter"),
     ] {
         assert_eq!(redactor.text(text), expected);

@@ -45,8 +45,9 @@ pub fn options(device: Device, kernels: Kernels) -> LoadOptions {
 }
 
 impl Trial {
-    /// Runs the model whose files are in `folder`. Returns `None` after an error, which has gone to `report`.
-    pub fn run(self, folder: &Path, report: &mut dyn FnMut(Diagnostic)) -> Option<Measured> {
+    /// Runs the model whose files are in `folder`. `answer` gets the logits before the timing, which may fail, and
+    /// again with the rates after it.
+    pub fn run(self, folder: &Path, report: &mut dyn FnMut(Diagnostic), answer: &dyn Fn(&Measured)) {
         let mut emit = |event| {
             if let Event::Diagnostic(diagnostic) = event {
                 report(diagnostic);
@@ -56,18 +57,19 @@ impl Trial {
         let mut options = options(self.device, self.kernels);
         options.adapter = self.kind.adapter_in(folder);
         let load = Request::Load { path: self.kind.model_in(folder), options };
-        let Outcome::Loaded(loaded) = engine.run(load, &control, &mut emit) else { return None };
+        let Outcome::Loaded(loaded) = engine.run(load, &control, &mut emit) else { return };
 
         let last_steps = [&[FEW_TOKENS][..], &[1; SINGLE_TOKENS]].concat();
-        let logits = engine.logits(&[prompt(self.kind)], &last_steps, &mut emit)?;
+        let Some(logits) = engine.logits(&[prompt(self.kind)], &last_steps, &mut emit) else { return };
         let mut measured = Measured { report: *loaded, logits, prefill_tps: None, decode_tps: None };
+        answer(&measured);
         if self.is_timed {
             let mut plan = BenchPlan::default();
             (plan.prompt, plan.generate, plan.repeats) = (TIMED_PROMPT, TIMED_REPLY, 3);
-            let Outcome::Benched(rates) = engine.run(Request::Bench(plan), &control, &mut emit) else { return None };
+            let Outcome::Benched(rates) = engine.run(Request::Bench(plan), &control, &mut emit) else { return };
             (measured.prefill_tps, measured.decode_tps) = (rates.prefill_tps, rates.decode_tps);
+            answer(&measured);
         }
-        Some(measured)
     }
 }
 

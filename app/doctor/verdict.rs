@@ -76,6 +76,8 @@ impl Check {
             Verdict::Crashed
         } else if !differences.are_within(BOUND) {
             Verdict::Wrong
+        } else if check.diagnostics.iter().any(Diagnostic::is_error) {
+            Verdict::Error
         } else if fell_back {
             Verdict::RanOnCpu
         } else if check.diagnostics.iter().any(|it| it.hint.contains(REPORT_IT)) {

@@ -68,17 +68,16 @@ fn nothing_personal_is_printed_even_inside_diagnostics() {
     let home = sandbox.home().with_file_name("").display().to_string();
     let host = std::process::Command::new("uname").arg("-n").output().unwrap().stdout;
     let host = String::from_utf8(host).unwrap().trim().to_owned();
-    // The engine quotes this variable in a warning, and a broken models.toml is named by its path.
+    // The engine quotes this variable in a warning, and a warning about models.toml would quote its line.
     sandbox.set("SCONCE_INSTRUCTION_SET", format!("lovelace@{host} {home}acme/set"));
     sandbox.set("USER", "lovelace").set("SCONCE_API_KEY", "hunter2").set("HF_TOKEN", "hunter2");
-    sandbox.write("sconce/models.toml", "not toml");
+    sandbox.write("sconce/models.toml", "api_key: hunter2");
     let text = sandbox.run(&["doctor", "convolution", "--no-timing"]).expect(0);
     assert_has(
         &text.stdout,
         &["SCONCE_INSTRUCTION_SET=USER@HOST …/set", "SCONCE_INSTRUCTION_SET is \"USER@HOST …/set\""],
     );
     let json = sandbox.run(&["doctor", "convolution", "--no-timing", "--json"]).expect(0);
-    assert_has(&json.stdout, &["…/models.toml"]);
     sandbox.set("TMPDIR", sandbox.path("acme/absent"));
     let refused = sandbox.run(&["doctor", "--json"]).expect(1);
     assert_has(&refused.diagnostic("write-failed"), &["temporary folder"]);

@@ -35,11 +35,11 @@ use std::path::Path;
 
 use program::{Entry, Program};
 use stream::{Grid, Stream};
-pub use tiles::describe_cublas;
 #[cfg(not(target_os = "macos"))]
 pub use {
     device::{CudaDevice, version_name},
     nvrtc::Nvrtc,
+    tiles::describe_cublas,
 };
 
 use super::Result;

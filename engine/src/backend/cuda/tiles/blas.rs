@@ -34,6 +34,7 @@ impl Drop for Blas {
 }
 
 /// Names the cuBLAS that long prompts would use, as in `cuBLAS 12.4.5`.
+#[cfg_attr(target_os = "macos", expect(dead_code))]
 pub fn describe_cublas() -> String {
     if !CudaDevice::first().is_ok_and(find_cublas) {
         return "no cuBLAS".into();

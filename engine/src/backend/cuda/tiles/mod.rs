@@ -10,6 +10,7 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use blas::Blas;
+#[cfg(not(target_os = "macos"))]
 pub use blas::describe_cublas;
 use kernels::{CAST, CAST_THREADS, CastArgs, PIECE, SUM, SumArgs};
 

@@ -3,7 +3,7 @@
 use std::env::consts::ARCH;
 
 /// NVIDIA's own server for its wheels.
-const SERVER: &str = "https://pypi.nvidia.com";
+pub(super) const SERVER: &str = "https://pypi.nvidia.com";
 
 #[derive(Clone, Copy)]
 pub struct Package {

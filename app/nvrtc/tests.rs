@@ -59,11 +59,12 @@ fn assert_refused(pinned: &[u8], response: Response, cause: &str) {
 
 #[test]
 fn the_driver_and_the_host_choose_the_package() {
-    // The first two addresses are from pip's logs in public repositories.
-    let url = |arch, driver| Package::choose(arch, driver).map(|package| package.url());
-    let cuda_12 = "https://pypi.nvidia.com/nvidia-cuda-nvrtc-cu12/\
+    // The first two paths on the server are from pip's logs in public repositories.
+    let url =
+        |arch, driver| Package::choose(arch, driver).map(|package| package.url().replacen(package::SERVER, "", 1));
+    let cuda_12 = "/nvidia-cuda-nvrtc-cu12/\
                    nvidia_cuda_nvrtc_cu12-12.9.86-py3-none-manylinux2010_x86_64.manylinux_2_12_x86_64.whl";
-    let cuda_13 = "https://pypi.nvidia.com/nvidia-cuda-nvrtc/\
+    let cuda_13 = "/nvidia-cuda-nvrtc/\
                    nvidia_cuda_nvrtc-13.0.88-py3-none-manylinux2010_x86_64.manylinux_2_12_x86_64.whl";
     assert_eq!([12, 13, 14].map(|driver| url("x86_64", driver).unwrap()), [cuda_12, cuda_13, cuda_13]);
     assert!(url("aarch64", 13).unwrap().ends_with("13.0.88-py3-none-manylinux2014_aarch64.manylinux_2_17_aarch64.whl"));

@@ -202,7 +202,7 @@ fn without_a_gpu_auto_falls_back_and_cuda_is_refused() {
     let load = |device| load_on("llama", &options(device), Device::Cuda, &|| Err(Error::failed("there is no driver")));
     let [auto, named, other, cpu] = [Device::Auto, Device::Cuda, Device::Metal, Device::Cpu].map(load);
     assert_eq!(auto.diagnostics[0].message, "CUDA cannot be used: there is no driver. The model runs on the CPU.");
-    assert!(auto.diagnostics[0].hint.contains("NVRTC") && named.model.is_none() && other.model.is_none());
+    assert!(auto.diagnostics[0].hint.contains("a driver") && named.model.is_none() && other.model.is_none());
     assert_eq!((named.codes(), cpu.codes()), (vec![Code::DeviceUnavailable], vec![]));
     auto.on(Device::Cpu);
 }

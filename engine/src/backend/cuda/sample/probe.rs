@@ -46,6 +46,7 @@ pub fn run(checker: &Checker) -> Result<()> {
         // Tokens are not compared as numbers, so the probe gives its own verdict.
         checker.check_together(&format!("sampling with {what}"), 0.0, &[], &|| {
             let sampled = checker.backend.sample(&checker.backend.upload(&logits, VOCABULARY)?, 0, &request)?;
+            let sampled = sampled.filter(|_| !checker.backend.stream().plans_only());
             sampled.map_or(Ok(()), |sampled| require_as_on_the_host(&sampled, &request, &logits)).map(|()| Vec::new())
         })?;
     }

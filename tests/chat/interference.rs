@@ -54,7 +54,7 @@ fn a_model_whose_file_changed_is_refused_until_it_is_loaded_again() {
             let weights = last_weights(&sandbox.path("m"));
             let (whole, name) = (fs::read(&weights).unwrap(), weights.file_name().unwrap().to_str().unwrap());
             let mut chat = open(&sandbox, &[model.to_str().unwrap()]);
-            chat.run("/set max-tokens 3");
+            chat.run("/set max-tokens 3").run("/set seed 1");
             change(&weights);
             chat.send("Hi").see("error model-changed").see(name).see("cannot be trusted");
             assert!(!chat.shows("tok/s"), "{}", chat.screen());
@@ -72,7 +72,7 @@ fn a_file_that_is_renamed_over_or_removed_leaves_the_loaded_model_working() {
     let weights = last_weights(&sandbox.path("qwen3"));
     let mut chat = open(&sandbox, &["./qwen3"]);
     fs::rename(sandbox.write("newer", "other weights"), &weights).unwrap();
-    chat.run("/set max-tokens 3").run("Hi").see("tok/s").run("/new").see_no("tok/s");
+    chat.run("/set max-tokens 3").run("/set seed 1").run("Hi").see("tok/s").run("/new").see_no("tok/s");
     fs::remove_file(&weights).unwrap();
     assert!(!chat.run("Hi").see("tok/s").output().contains("model-changed"));
 }
@@ -104,5 +104,5 @@ fn a_reply_stops_when_the_memory_for_its_cache_is_gone_and_goes_on_when_it_is_ba
     chat.see("error memory-short").see("Memory has run short since the model was loaded").see(IDLE);
     process::limit(chat.id(), libc::RLIMIT_RSS, u64::MAX);
     // This prompt is longer than the cache has been, so it is checked too.
-    chat.run("/set max-tokens 3").run(&"word ".repeat(30)).see("tok/s").send("/exit").exits_with(0);
+    chat.run("/set max-tokens 3").run("/set seed 1").run(&"word ".repeat(30)).see("tok/s").send("/exit").exits_with(0);
 }

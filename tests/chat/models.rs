@@ -18,7 +18,7 @@ fn ask_stop_switch_meet_a_refusal_and_leave() {
 
     chat.run("/new").run("/set max-tokens 3").run("/model ./qwen3").see("Loaded qwen3");
     chat.run("/model ./file-truncated").see("error file-corrupt").see("qwen3 stays loaded");
-    chat.run("Hi").see("tok/s").send("/exit").exits_with(0);
+    chat.run("/set seed 1").run("Hi").see("tok/s").send("/exit").exits_with(0);
 
     open(&sandbox, &[]).see("Loaded qwen3");
 }
@@ -128,7 +128,7 @@ fn an_adapter_stays_with_its_model_and_its_conversation() {
     copy_adapter("gguf-on-llama", &sandbox.path("other"));
     let mut chat = open(&sandbox, &["./llama", "--lora", "tuned"]);
     chat.resize_and_wait(160, 50).see("adapter: /").see("PEFT, rank 5");
-    chat.run("/set max-tokens 2").run("Hi").see("tok/s").run("/new");
+    chat.run("/set max-tokens 2").run("/set seed 1").run("Hi").see("tok/s").run("/new");
     chat.run("/model ./twin").see("Loaded twin").see("tuned was left behind").see_no("adapter: /");
     chat.run("/set lora absent").see("error model-not-found").see("/set lora off").see("twin stays loaded");
     chat.send("/exit").exits_with(0);
@@ -147,7 +147,7 @@ fn another_name_for_the_same_model_keeps_its_adapter() {
     let sandbox = with_cases(&["llama"]);
     copy_adapter("peft-patterns-on-llama", &sandbox.path("tuned"));
     let mut chat = open(&sandbox, &["./llama", "--lora", "tuned"]);
-    chat.run("/set max-tokens 2").run("Hi").see("tok/s").send("/exit").exits_with(0);
+    chat.run("/set max-tokens 2").run("/set seed 1").run("Hi").see("tok/s").send("/exit").exits_with(0);
 
     let mut chat = open(&sandbox, &["./llama", "--continue"]);
     chat.resize_and_wait(160, 50).see("PEFT, rank 5").run("/model ./llama");
@@ -160,7 +160,7 @@ fn a_conversation_whose_adapter_is_gone_is_not_answered_without_it_unasked() {
     let sandbox = with_cases(&["llama"]);
     copy_adapter("peft-patterns-on-llama", &sandbox.path("tuned"));
     let mut chat = open(&sandbox, &["./llama", "--lora", "tuned"]);
-    chat.run("/set max-tokens 2").run("Hi").see("tok/s").send("/exit").exits_with(0);
+    chat.run("/set max-tokens 2").run("/set seed 1").run("Hi").see("tok/s").send("/exit").exits_with(0);
     std::fs::remove_dir_all(sandbox.path("tuned")).unwrap();
 
     let mut chat = open(&sandbox, &["./llama"]);

@@ -24,7 +24,6 @@ fn is_public(path: &str) -> bool {
     PUBLIC.iter().any(|start| path.starts_with(start)) && !path.contains("/home/") && !path.contains([' ', '('])
 }
 
-#[derive(Clone)]
 pub struct Redactor {
     paths: Regex,
     /// Each name, with what stands for it.

@@ -61,7 +61,7 @@ impl Packing {
         require(it.present && it.columns == matrix.columns(), "its matrices differ in shape")?;
         require(matrix.rows() > 0 && it.columns > 0, "it is empty")?;
         require(it.columns.is_multiple_of(RUN), "its rows are no multiple of 16 weights")?;
-        let code_start = it.codes_high << 32 | it.codes_low;
+        let code_start = it.code_start();
         require((code_start | it.code_stride).is_multiple_of(self.alignment()), "its rows are not aligned")?;
         let whole_rows = it.code_stride * self.weights >= it.columns * self.bytes;
         require(whole_rows && code_start + matrix.rows() * it.code_stride <= codes.bytes, "its codes are cut short")?;

@@ -192,3 +192,10 @@ impl RopeLayout {
 pub fn split(number: usize) -> [usize; 2] {
     [number & 0xFFFF_FFFF, (number as u64 >> 32) as usize]
 }
+
+impl MatrixLayout {
+    /// Where the codes begin in their buffer. Shaders get this offset in two 32-bit halves.
+    pub fn code_start(&self) -> usize {
+        self.codes_low | self.codes_high.unbounded_shl(32)
+    }
+}

@@ -10,13 +10,9 @@ use super::product::Slots;
 use super::weights::Group;
 use crate::backend::Result;
 
-fn offset(layout: &MatrixLayout) -> usize {
-    layout.codes_low | layout.codes_high.unbounded_shl(32)
-}
-
 /// The distance from each matrix to the next, if it is always the same, as in a tensor of stacked experts.
 fn stride(layouts: &[MatrixLayout]) -> Option<usize> {
-    let mut distances = layouts.windows(2).map(|pair| offset(&pair[1]).checked_sub(offset(&pair[0])));
+    let mut distances = layouts.windows(2).map(|pair| pair[1].code_start().checked_sub(pair[0].code_start()));
     let first = distances.next().unwrap_or(Some(0));
     first.filter(|_| distances.all(|distance| distance == first))
 }
@@ -41,7 +37,7 @@ impl<D: Driver> Gpu<D> {
             None if group.count == 1 => None,
             None => return None,
         };
-        let (linear, offset) = (&group.first, offset(&stack.layouts[0]));
+        let (linear, offset) = (&group.first, stack.layouts[0].code_start());
         let call = ProductCall { linear, offset, tokens: slots.tokens, in_tiles: slots.are_many(), experts };
         let kernel = D::Library::for_product(&call)?;
         self.may_run(FastKernel::Library(kernel)).then_some((kernel, call))

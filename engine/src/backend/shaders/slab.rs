@@ -116,15 +116,14 @@ impl<D: Driver> Gpu<D> {
         }
         let memory = self.allocate(bytes)?;
         let (slab, mut placed) = (&mut *self.slab.borrow_mut(), Vec::new());
-        for (layer, StreamedLayer { dense, experts }) in (slab.layers..).zip(&workload.streamed) {
-            let linears = dense.iter().copied().chain(experts.iter().flat_map(Mlp::linears));
+        for (layer, streamed) in (slab.layers..).zip(&workload.streamed) {
             let mut offset = 0;
-            for bytes in runs(planes(linears)) {
+            for bytes in runs(planes(streamed.linears())) {
                 let length = bytes.len().next_multiple_of(RUN_ALIGNMENT);
                 placed.push(Run { bytes, layer, memory: memory.clone(), offset });
                 offset += length;
             }
-            if let [first, .., last] = experts {
+            if let [first, .., last] = streamed.experts {
                 slab.routed.extend(first.linears().zip(last.linears()).map(|(first, last)| ends(first, last)));
             }
         }

@@ -128,7 +128,7 @@ impl Cuda {
         let (stack, outputs) = (&group.stacks[0], group.first.outputs());
         let stored = stack.layouts[0];
         if is_bf16(group) {
-            self.gemm(x, pointer(&stack.planes[0], stored.codes_low | stored.codes_high << 32), 0, outputs, to)?;
+            self.gemm(x, pointer(&stack.planes[0], stored.code_start()), 0, outputs, to)?;
         } else {
             // The copies have about one size, so that the last is not too small to fill the GPU.
             let most = (self.tiles.copy_bytes / (2 * x.stride) / TILE_ROWS).max(1) * TILE_ROWS;
